@@ -13,7 +13,7 @@ test: $(VENV)/.test
 # The engine alone, which needs nothing compiled: for trying another interpreter.
 test-core: $(VENV)/.base
 	$(VENV)/bin/python -m pip install --quiet hypothesis pytest pytest-timeout
-	$(VENV)/bin/python -m pytest tests/core tests/dropin tests/stress $(ARGS)
+	$(VENV)/bin/python -m pytest tests/engine tests/dropin tests/stress $(ARGS)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

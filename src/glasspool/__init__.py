@@ -1,7 +1,12 @@
 """A thread pool for Python that you can see into and steer while it runs."""
 
-from glasspool.core.context import JobContext, current_job
-from glasspool.core.errors import (
+from glasspool.engine.context import JobContext, current_job
+from glasspool.engine.future import Job
+from glasspool.events import Event
+from glasspool.letterfile import DeadLetterFile, ReplayReport
+from glasspool.observe.serve import serve_metrics
+from glasspool.pool import Pool
+from glasspool.records.errors import (
     JobCancelled,
     JobCrashed,
     JobTimeout,
@@ -12,13 +17,15 @@ from glasspool.core.errors import (
     QueueFull,
     RetryAfter,
 )
-from glasspool.core.events import Event
-from glasspool.core.future import Job
-from glasspool.core.policy import Backoff, RateLimit
-from glasspool.core.stats import DeadLetter, JobRecord, RunningJob, ShutdownReport, Stats, TaskStats
-from glasspool.letterfile import DeadLetterFile, ReplayReport
-from glasspool.observe.serve import serve_metrics
-from glasspool.pool import Pool
+from glasspool.records.options import Backoff, RateLimit
+from glasspool.records.stats import (
+    DeadLetter,
+    JobRecord,
+    RunningJob,
+    ShutdownReport,
+    Stats,
+    TaskStats,
+)
 from glasspool.task import Task
 
 __all__ = [

@@ -6,7 +6,7 @@ from concurrent.futures.thread import ThreadPoolExecutor
 from functools import cached_property
 from typing import Any, Generic, TypeVar
 
-from glasspool.core.engine import Engine
+from glasspool.engine.engine import Engine
 
 T = TypeVar("T")
 

@@ -14,22 +14,28 @@ from time import monotonic
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeVar, Unpack, overload
 
-from glasspool.core import checks
-from glasspool.core.engine import MAX_NAME, Engine
-from glasspool.core.events import Event
-from glasspool.core.future import Job
-from glasspool.core.limits import Limits
-from glasspool.core.naming import innermost, name_of
-from glasspool.core.policy import Policy, PolicyOptions, RateLimit, TaskOptions, check_rate_limit
-from glasspool.core.process import sigterm
-from glasspool.core.protocol import Ids
-from glasspool.core.settings import Settings, ShutdownMode
-from glasspool.core.stats import DeadLetter, JobRecord, RunningJob, ShutdownReport, Stats
-from glasspool.core.text import clean
-from glasspool.core.threads import on_main_thread
+from glasspool.engine.engine import MAX_NAME, Engine
+from glasspool.engine.future import Job
+from glasspool.engine.limits import Limits
+from glasspool.engine.settings import Settings, ShutdownMode
+from glasspool.events import Event
 from glasspool.executor import ExecutorInsides, Live
 from glasspool.observe.logs import EventLog
+from glasspool.process import sigterm
+from glasspool.protocols import Ids
+from glasspool.records import checks
+from glasspool.records.naming import innermost, name_of
+from glasspool.records.options import (
+    Policy,
+    PolicyOptions,
+    RateLimit,
+    TaskOptions,
+    check_rate_limit,
+)
+from glasspool.records.stats import DeadLetter, JobRecord, RunningJob, ShutdownReport, Stats
+from glasspool.records.text import clean
 from glasspool.task import Task, wrap
+from glasspool.threads.identity import on_main_thread
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -166,7 +172,7 @@ class Pool(ExecutorInsides):
         """As `__exit__`, off the loop. Cancellation, which is asyncio's Ctrl-C, stops the pool."""
         from asyncio import CancelledError
 
-        from glasspool.core.awaiting import off_the_loop
+        from glasspool.engine.awaiting import off_the_loop
 
         engine = self._engine
         if isinstance(error, KeyboardInterrupt | CancelledError):

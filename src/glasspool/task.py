@@ -5,15 +5,17 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
 
-from glasspool.core.door import AWAIT, BLOCK, REFUSE
-from glasspool.core.engine import Engine
-from glasspool.core.errors import PoolError
-from glasspool.core.feed import Feed
-from glasspool.core.future import Job
-from glasspool.core.policy import PolicyOptions
-from glasspool.core.results import Results
-from glasspool.core.work import Route
+from glasspool.engine.door import AWAIT, BLOCK, REFUSE
+from glasspool.engine.engine import Engine
+from glasspool.engine.feed import Feed
+from glasspool.engine.future import Job
+from glasspool.engine.port import TaskPort
+from glasspool.engine.results import Results
+from glasspool.engine.work import Route
 from glasspool.letterfile import ReplayReport, replay_file
+from glasspool.protocols import Port
+from glasspool.records.errors import PoolError
+from glasspool.records.options import PolicyOptions
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -78,7 +80,7 @@ class Task(Generic[P, R]):
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """As `call`, without blocking the event loop even when the queue is full."""
-        from glasspool.core.awaiting import outcome_of
+        from glasspool.engine.awaiting import outcome_of
 
         job: Job[R] = Job(self._engine.scheduler)
         self._engine.admit(self._route, self._fn, args, kwargs, job, AWAIT)
@@ -159,6 +161,10 @@ class Task(Generic[P, R]):
         """
         results = Results(self._engine.scheduler, self._route, with_inputs)
         return results.stream(self._fn, iter(items), ordered, return_exceptions, self.pool)
+
+    def port(self) -> Port:
+        """The way in for a source that keeps this task's jobs outside the pool."""
+        return TaskPort(self._engine, self._fn, self.options(submit_timeout=None)._route)
 
     def replay_file(self, path: str | os.PathLike[str]) -> ReplayReport:
         """Run again what `DeadLetterFile(path)` saved for this task, and wait for it."""

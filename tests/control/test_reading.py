@@ -5,7 +5,7 @@ import weakref
 
 from glasspool.control import codec, letters, tail
 from glasspool.control.wire import Cursor, Selection
-from glasspool.core.events import RECENT
+from glasspool.events import RECENT
 from tests.control.harness import bury, remote
 from tests.support import until
 

@@ -13,9 +13,9 @@ from glasspool.control.errors import Gone, NotAnswering, Refused, VersionMismatc
 from glasspool.control.exchange import READ_PATIENCE
 from glasspool.control.rates import parse_rate
 from glasspool.control.wire import Snapshot
-from glasspool.core.policy import RateLimit
-from glasspool.core.stats import Stats
 from glasspool.observe.history import Point
+from glasspool.records.options import RateLimit
+from glasspool.records.stats import Stats
 from tests.control.harness import GATED, remote
 from tests.support import PATIENCE
 

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from glasspool.core.stats import BOUNDS, Histogram, Stats, TaskStats
 from glasspool.observe import history, words
+from glasspool.records.histogram import BOUNDS, Histogram
+from glasspool.records.stats import Stats, TaskStats
 
 
 @pytest.fixture

@@ -6,11 +6,13 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from glasspool.core.stats import BOUNDS, Histogram, Stats, StreamStats, TaskStats
 from glasspool.observe import fleet as fleet_module
 from glasspool.observe.families import families
 from glasspool.observe.fleet import Fleet
 from glasspool.observe.ledger import Account, Ledger
+from glasspool.records.histogram import BOUNDS, Histogram
+from glasspool.records.stats import Stats, TaskStats
+from glasspool.records.streams import StreamStats
 
 PID = os.getpid()
 

@@ -11,7 +11,7 @@ from textual.binding import BindingType
 
 from glasspool.control.client import RemotePool
 from glasspool.control.wire import Cursor, Ending, Tail
-from glasspool.core.events import ERROR, INFO, RECENT, WARNING, Event
+from glasspool.events import ERROR, INFO, RECENT, WARNING, Event
 from glasspool.observe import words
 from glasspool_dashboard.keys import keys
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN

@@ -4,8 +4,9 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from glasspool.control.wire import Snapshot
-from glasspool.core.stats import BOUNDS, TaskStats
 from glasspool.observe.words import seconds, short
+from glasspool.records.histogram import BOUNDS
+from glasspool.records.stats import TaskStats
 from glasspool_dashboard.palette import MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import TaskTable

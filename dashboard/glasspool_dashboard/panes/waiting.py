@@ -5,8 +5,8 @@ from textual.app import ComposeResult
 
 from glasspool.control.client import RemotePool
 from glasspool.control.wire import Ending, Snapshot
-from glasspool.core.stats import WaitingJob
 from glasspool.observe.words import seconds
+from glasspool.records.stats import WaitingJob
 from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import HoldTable

@@ -10,8 +10,8 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from glasspool.control.rates import parse_rate
-from glasspool.core.policy import RateLimit
-from glasspool.core.text import clip
+from glasspool.records.options import RateLimit
+from glasspool.records.text import clip
 from glasspool_dashboard.keys import keys
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED
 from glasspool_dashboard.widgets.bars import hints

@@ -7,9 +7,9 @@ from rich.text import Text
 from glasspool.control.client import RemotePool
 from glasspool.control.errors import NotAnswering
 from glasspool.control.wire import Ending, Snapshot
-from glasspool.core.text import clip
 from glasspool.observe import words
 from glasspool.observe.history import Progress
+from glasspool.records.text import clip
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN
 from glasspool_dashboard.reader import Silent

@@ -11,10 +11,10 @@ from textual.message import Message
 from glasspool.control.client import RemotePool
 from glasspool.control.errors import NotAnswering
 from glasspool.control.wire import Selection, Snapshot
-from glasspool.core.stats import Stats
-from glasspool.core.text import clip
 from glasspool.observe.history import stored_letters
 from glasspool.observe.words import plural
+from glasspool.records.stats import Stats
+from glasspool.records.text import clip
 from glasspool_dashboard.keys import keys
 from glasspool_dashboard.panes.dead import Dead
 from glasspool_dashboard.panes.events import Events

@@ -12,10 +12,10 @@ from textual.screen import Screen
 from glasspool.control.client import RemotePool
 from glasspool.control.errors import ControlError
 from glasspool.control.wire import Outcome, Selection
-from glasspool.core.policy import RateLimit
-from glasspool.core.stats import RunningJob, Stats, WaitingJob
 from glasspool.observe.history import unfinished
 from glasspool.observe.words import plural
+from glasspool.records.options import RateLimit
+from glasspool.records.stats import RunningJob, Stats, WaitingJob
 from glasspool_dashboard.reader import in_background
 from glasspool_dashboard.screens.dialogs import Confirm, RatePrompt
 

@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from glasspool import Pool, PoolClosed, PoolError, Task, serve_metrics
-from glasspool.core.text import describe
+from glasspool.records.text import describe
 
 #: After the second signal, running jobs have this long to notice that they are cancelled.
 STOP_TIMEOUT = 3.0

@@ -13,7 +13,7 @@ from glasspool.control.client import RemotePool
 from glasspool.control.discovery import Listed
 from glasspool.control.errors import Gone, NotAnswering
 from glasspool.control.wire import Cursor, Tail
-from glasspool.core.events import ERROR, RECENT, WARNING, Event
+from glasspool.events import ERROR, RECENT, WARNING, Event
 from glasspool.observe import words
 
 POLL = 0.2

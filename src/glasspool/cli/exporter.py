@@ -12,9 +12,9 @@ from glasspool.cli.exporter_collector import HostCollector
 from glasspool.cli.targets import Command
 from glasspool.control.folder import runtime_folder
 from glasspool.control.wire import VERSION
-from glasspool.core.checks import check_period
 from glasspool.observe.endpoint import MetricsServer
 from glasspool.observe.health import STALLED_AFTER
+from glasspool.records.checks import check_period
 
 
 @click.command(cls=Command, context_settings={"show_default": True})

@@ -16,10 +16,10 @@ from glasspool.control.client import Process
 from glasspool.control.discovery import ask_each, processes
 from glasspool.control.errors import ControlError, Gone
 from glasspool.control.handover import Inbox, Parting
-from glasspool.core.stats import Stats
 from glasspool.observe.families import families
 from glasspool.observe.fleet import Fleet
 from glasspool.observe.health import stalls
+from glasspool.records.stats import Stats
 
 #: How long a scrape waits for the processes. One that takes longer shows its last answer.
 PATIENCE = 0.5

@@ -21,9 +21,9 @@ from glasspool.cli.targets import (
 from glasspool.control.client import RemotePool
 from glasspool.control.discovery import Listed, address, survey
 from glasspool.control.wire import Selection, Working
-from glasspool.core.text import clean
 from glasspool.observe import words
 from glasspool.observe.history import STREAM_LISTS, unlisted_letters
+from glasspool.records.text import clean
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., None])

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 
 from glasspool.control.client import RemotePool
 from glasspool.control.codec import plain
-from glasspool.core.text import clip
+from glasspool.records.text import clip
 
 MAX_CELL = 60
 

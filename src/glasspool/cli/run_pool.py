@@ -11,8 +11,8 @@ from concurrent.futures.thread import BrokenThreadPool, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from glasspool.core.errors import PoolClosed
 from glasspool.pool import Pool
+from glasspool.records.errors import PoolClosed
 
 #: A subclass that overrides one of these runs its jobs in its own way.
 _MACHINERY = ("_adjust_thread_count", "_initializer_failed", "prepare_context")

@@ -25,9 +25,9 @@ from glasspool.control.client import Follower, RemotePool
 from glasspool.control.discovery import Listed
 from glasspool.control.errors import ControlError, Gone, NotAnswering
 from glasspool.control.wire import Ending
-from glasspool.core.checks import MAX_SECONDS
 from glasspool.observe import words
 from glasspool.observe.history import unfinished
+from glasspool.records.checks import MAX_SECONDS
 
 POLL = 0.25
 LINE_EVERY = 5.0  # seconds between lines of progress, without a terminal

@@ -21,9 +21,9 @@ from glasspool.control.client import RemotePool
 from glasspool.control.discovery import Listed
 from glasspool.control.rates import parse_rate
 from glasspool.control.wire import Outcome
-from glasspool.core.text import clean
 from glasspool.observe.history import unlisted_letters
 from glasspool.observe.words import plural
+from glasspool.records.text import clean
 
 
 def _steer(found: Sequence[Listed], action: Callable[[RemotePool], Outcome]) -> None:

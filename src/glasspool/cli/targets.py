@@ -13,8 +13,8 @@ from glasspool.control.client import RemotePool
 from glasspool.control.discovery import Listed, Survey, address, survey
 from glasspool.control.errors import ControlError
 from glasspool.control.folder import runtime_folder
-from glasspool.core.text import clean
 from glasspool.observe.words import plural
+from glasspool.records.text import clean
 
 T = TypeVar("T")
 

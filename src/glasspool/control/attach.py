@@ -13,9 +13,9 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from glasspool.core.events import WARNING
-from glasspool.core.protocol import Watched
-from glasspool.core.text import describe
+from glasspool.events import WARNING
+from glasspool.protocols import Watched
+from glasspool.records.text import describe
 
 if TYPE_CHECKING:
     from glasspool.control.served import Served

@@ -26,10 +26,10 @@ from glasspool.control.wire import (
     Tail,
     Working,
 )
-from glasspool.core.events import RECENT
-from glasspool.core.policy import RateLimit
-from glasspool.core.stats import Stats, WaitingJob
-from glasspool.core.text import clean
+from glasspool.events import RECENT
+from glasspool.records.options import RateLimit
+from glasspool.records.stats import Stats, WaitingJob
+from glasspool.records.text import clean
 
 T = TypeVar("T")
 

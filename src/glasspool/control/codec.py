@@ -7,7 +7,7 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from glasspool.core.text import MAX_LINE, MAX_TRACEBACK, clean, clean_block, clip
+from glasspool.records.text import MAX_LINE, MAX_TRACEBACK, clean, clean_block, clip
 
 T = TypeVar("T")
 _Reader = Callable[[Any], Any]
@@ -21,7 +21,7 @@ _SCALARS = frozenset({int, float, bool, NoneType})
 @cache
 def _names(kind: type) -> tuple[str, ...]:
     if dataclasses.is_dataclass(kind):
-        return tuple(field.name for field in dataclasses.fields(kind))
+        return tuple(field.name for field in dataclasses.fields(kind) if field.name != "cost")
     return getattr(kind, "_fields", ())
 
 
@@ -76,7 +76,8 @@ def _reader(kind: Any, field: str) -> _Reader:
 
 
 def _record_reader(kind: Any, field: str) -> _Reader:
-    readers = {name: _reader(hint, name) for name, hint in get_type_hints(kind).items()}
+    hints = get_type_hints(kind)
+    readers = {name: _reader(hints[name], name) for name in _names(kind)}
 
     def read(value: Any) -> Any:
         _expect(type(value) is dict, field or "the request", value)

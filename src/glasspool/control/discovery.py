@@ -10,7 +10,7 @@ from glasspool.control import folder
 from glasspool.control.client import TIMEOUT, Process, RemotePool
 from glasspool.control.errors import ControlError, Gone, NotAnswering
 from glasspool.control.wire import Snapshot
-from glasspool.core.text import clean
+from glasspool.records.text import clean
 
 T = TypeVar("T")
 

@@ -19,7 +19,7 @@ from typing import Any
 from glasspool.control.codec import plain
 from glasspool.control.errors import Refused
 from glasspool.control.wire import VERSION, VERSION_HEADER
-from glasspool.core.text import clean
+from glasspool.records.text import clean
 
 MAX_HEAD = 8 * 1024
 MAX_BODY = 256 * 1024

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from glasspool.control.wire import MAX_GROUPS, Group, Letter, Outcome, Selection
-from glasspool.core.errors import PoolClosed, QueueFull
-from glasspool.core.protocol import Watched
-from glasspool.core.stats import DeadLetter
-from glasspool.core.text import clean
 from glasspool.observe.history import STREAM_LISTS, unlisted_letters
 from glasspool.observe.words import plural
+from glasspool.protocols import Watched
+from glasspool.records.errors import PoolClosed, QueueFull
+from glasspool.records.stats import DeadLetter
+from glasspool.records.text import clean
 
 NEWEST = 50  # letters shown of one group
 ROOM_PATIENCE = 3.0  # seconds that a replay waits for a full queue to take one more

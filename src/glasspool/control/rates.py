@@ -2,8 +2,8 @@
 
 import re
 
-from glasspool.core.policy import RateLimit
-from glasspool.core.text import clean
+from glasspool.records.options import RateLimit
+from glasspool.records.text import clean
 
 _RATE = re.compile(r"(\d{1,12}(?:\.\d+)?)\s*(?:/|per)\s*(\d+(?:\.\d+)?)?\s*([a-z]+)", re.ASCII)
 _UNITS = {

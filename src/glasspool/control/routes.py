@@ -12,13 +12,13 @@ from glasspool.control.errors import Refused
 from glasspool.control.exchange import Exchange
 from glasspool.control.served import MAX_FOLLOWERS, Served
 from glasspool.control.wire import VERSION, Cursor, Outcome, Selection
-from glasspool.core import checks
-from glasspool.core.errors import PoolClosed, PoolError
-from glasspool.core.events import RECENT, WARNING
-from glasspool.core.policy import RateLimit
-from glasspool.core.text import describe
+from glasspool.events import RECENT, WARNING
 from glasspool.observe import totals
 from glasspool.observe.words import plural, seconds
+from glasspool.records import checks
+from glasspool.records.errors import PoolClosed, PoolError
+from glasspool.records.options import RateLimit
+from glasspool.records.text import describe
 
 MAX_WAITING = 1000
 LOG_PATIENCE = 1.0

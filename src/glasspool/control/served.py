@@ -12,9 +12,9 @@ from glasspool.control.errors import Refused
 from glasspool.control.exchange import Exchange
 from glasspool.control.tail import EventTail
 from glasspool.control.wire import Cursor, Ending, Snapshot
-from glasspool.core.protocol import Watched
 from glasspool.observe.findings import diagnose
 from glasspool.observe.history import History
+from glasspool.protocols import Watched
 
 MAX_FOLLOWERS = 64
 LAST_EVENTS = 50

@@ -1,32 +1,27 @@
 """The live stacks of running jobs: places and source lines, never locals."""
 
-import gc
 import linecache
 import os
-import sys
-from collections.abc import Collection
 from itertools import dropwhile
-from types import FrameType
 
 from glasspool.control.wire import Frame, Working
-from glasspool.core.protocol import Watched
-from glasspool.core.stats import RunningJob
+from glasspool.protocols import Watched
+from glasspool.records.stats import RunningJob
+from glasspool.threads.stacks import Place, read_stacks
 
 MAX_FRAMES = 60
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_POOL = tuple(os.path.join(_PACKAGE, part) for part in ("core", "pool.py", "task.py"))
+_POOL = tuple(os.path.join(_PACKAGE, part) for part in ("engine", "pool.py", "task.py"))
 _STANDARD = os.path.dirname(linecache.__file__)
 _THREADING = os.path.join(_STANDARD, "threading.py")
-
-_Place = tuple[str, int, str]
 
 
 def working(pool: Watched, stacks: int, also: int | None) -> list[Working]:
     """Oldest first, with the stacks of the first `stacks` and of the job `also`."""
     jobs = sorted(pool.running(), key=lambda job: -job.age)
     wanted = [job for index, job in enumerate(jobs) if index < stacks or job.id == also]
-    places = _places({job.thread_id for job in wanted}) if wanted else {}
+    places = read_stacks({job.thread_id for job in wanted}) if wanted else {}
     # A thread that has moved on meanwhile may have shown another job's stack.
     still = {(job.id, job.attempt) for job in pool.running()} if wanted else set()
     return [
@@ -35,32 +30,7 @@ def working(pool: Watched, stacks: int, also: int | None) -> list[Working]:
     ]
 
 
-def _places(threads: Collection[int]) -> dict[int, list[_Place]]:
-    # Before 3.11.9 a collection that starts inside `_current_frames` can deadlock.
-    guard = sys.version_info < (3, 11, 9) and gc.isenabled()
-    if guard:
-        gc.disable()
-    try:
-        frames = sys._current_frames()
-    finally:
-        if guard:
-            gc.enable()
-    try:
-        return {thread: _walk(frames.get(thread)) for thread in threads}
-    finally:
-        frames.clear()  # it holds this very frame: a cycle that would pin every thread's locals
-
-
-def _walk(frame: FrameType | None) -> list[_Place]:
-    places = []
-    while frame is not None:
-        code = frame.f_code
-        places.append((code.co_filename, frame.f_lineno or 0, code.co_qualname))
-        frame = frame.f_back
-    return places[::-1]
-
-
-def _with_stack(job: RunningJob, places: list[_Place]) -> Working:
+def _with_stack(job: RunningJob, places: list[Place]) -> Working:
     own = list(dropwhile(lambda place: place[0].startswith((_THREADING, *_POOL)), places))
     if (extra := len(own) - MAX_FRAMES) > 0:
         own[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [("", 0, f"… {extra} more calls")]
@@ -68,7 +38,7 @@ def _with_stack(job: RunningJob, places: list[_Place]) -> Working:
     return Working(*fields, stack=tuple(map(_frame, own)))  # type: ignore[misc]
 
 
-def _frame(place: _Place) -> Frame:
+def _frame(place: Place) -> Frame:
     file, line, function = place
     library = file.startswith((_STANDARD, "<frozen", *_POOL)) or "-packages" + os.sep in file
     source = linecache.getline(file, line).strip().expandtabs(4)

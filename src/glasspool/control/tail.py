@@ -7,7 +7,7 @@ from collections.abc import Callable
 from itertools import count
 
 from glasspool.control.wire import Cursor, Tail
-from glasspool.core.events import RECENT, Event, Events
+from glasspool.events import RECENT, Event, Events
 
 LEASE = 3.0  # seconds that the success path stays on after the last request for it
 

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from glasspool.core.events import Event
-from glasspool.core.stats import RunningJob, Stats
+from glasspool.events import Event
 from glasspool.observe.findings import Finding
 from glasspool.observe.history import Point, Progress, Trend
 from glasspool.observe.words import plural
+from glasspool.records.stats import RunningJob, Stats
 
 #: In every path, as `/v1/`, and in every answer's header. It changes when a record does.
 VERSION = 1

@@ -4,8 +4,8 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
-from glasspool.core.stats import DeadLetter
 from glasspool.letterfile.values import Encoder, decode
+from glasspool.records.stats import DeadLetter
 
 VERSION = 1
 

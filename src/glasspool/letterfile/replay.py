@@ -14,17 +14,17 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from glasspool.core.errors import JobCancelled, JobTimeout, PoolClosed, PoolDeadlock, PoolError
-from glasspool.core.events import ERROR, INFO, WARNING, Events
-from glasspool.core.future import Job
-from glasspool.core.text import clean, describe, format_traceback
-from glasspool.core.threads import PoolThread
-from glasspool.core.timer import timer
-from glasspool.core.waker import Waker
+from glasspool.engine.future import Job
+from glasspool.events import ERROR, INFO, WARNING, Events
 from glasspool.letterfile import record
 from glasspool.letterfile.edit import Edit, Line
 from glasspool.letterfile.report import ReplayReport, SkippedLine
 from glasspool.letterfile.writer import ReplayedLetter, StrPath, absolute
+from glasspool.records.errors import JobCancelled, JobTimeout, PoolClosed, PoolDeadlock, PoolError
+from glasspool.records.text import clean, describe, format_traceback
+from glasspool.threads.identity import PoolThread
+from glasspool.threads.timer import timer
+from glasspool.threads.waker import Waker
 
 #: The most jobs, and bytes of their records, in the pool at once, unless workers would go idle.
 WINDOW, WINDOW_BYTES = 2048, 16 << 20

@@ -17,7 +17,7 @@ from pathlib import PosixPath, PurePosixPath
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from glasspool.core.text import clean
+from glasspool.records.text import clean
 
 MAX_DEPTH = 50
 MAX_REPR = 10_000

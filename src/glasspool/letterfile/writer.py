@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass, field
 
-from glasspool.core import checks
-from glasspool.core.stats import DeadLetter
+from glasspool.records import checks
+from glasspool.records.stats import DeadLetter
 
 StrPath = str | os.PathLike[str]
 

@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
-from glasspool.core.protocol import Watched
-from glasspool.core.stats import Stats
+from glasspool.protocols import Watched
+from glasspool.records.stats import Stats
 
 #: Below this many cores for the whole process, the workers are not looked at one by one.
 NOTABLE = 0.15

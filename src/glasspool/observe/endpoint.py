@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from glasspool.core import checks
-from glasspool.core.text import describe
+from glasspool.records import checks
+from glasspool.records.text import describe
 
 Check = Callable[[], list[str]]
 

@@ -10,8 +10,9 @@ from prometheus_client import Metric
 from prometheus_client.samples import Sample
 from prometheus_client.utils import floatToGoString
 
-from glasspool.core.stats import BOUNDS, Histogram, Stats
 from glasspool.observe.ledger import STATES
+from glasspool.records.histogram import BOUNDS, Histogram
+from glasspool.records.stats import Stats
 
 # Each entry: the name after `glasspool_`, the field, the help text.
 _POOL_GAUGES = (

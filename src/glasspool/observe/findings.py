@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from glasspool.core.events import Event
-from glasspool.core.stats import Hold, RunningJob, Stats, TaskStats
-from glasspool.core.text import clip
+from glasspool.events import Event
 from glasspool.observe import words
 from glasspool.observe.cpu import has_gil, usable_cores
 from glasspool.observe.history import History, Sample, finished
 from glasspool.observe.words import plural, rate, seconds
+from glasspool.records.stats import Hold, RunningJob, Stats, TaskStats
+from glasspool.records.text import clip
 
 LASTING = 3  # samples
 STUCK_FACTOR = 10  # times the task's p95

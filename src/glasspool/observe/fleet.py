@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from glasspool.core.stats import OTHER, Stats
 from glasspool.observe.ledger import Account, Ledger
+from glasspool.records.stats import OTHER, Stats
 
 #: A process without a pool may make another, and will then report its old counts again. So the
 #: marks of one that has left are kept while it lives, and those of this many more besides.

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
-from glasspool.core.stats import Stats
-from glasspool.core.text import clean
 from glasspool.observe.totals import Ended
+from glasspool.records.stats import Stats
+from glasspool.records.text import clean
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from glasspool.core.protocol import Watched
-from glasspool.core.stats import Counts, Histogram, Stats, TaskStats
 from glasspool.observe.cpu import CpuMeter, CpuUse
+from glasspool.protocols import Watched
+from glasspool.records.histogram import Histogram
+from glasspool.records.stats import Counts, Stats, TaskStats
 
 KEPT = 300  # points, one a second
 RATE_WINDOW = 10  # samples behind a rate or a finding

@@ -11,16 +11,9 @@ from collections.abc import Collection, Iterator, Sequence
 from operator import add, attrgetter, sub
 from typing import Any, Self, get_args
 
-from glasspool.core.stats import (
-    BOUNDS,
-    MAX_TASK_NAMES,
-    OTHER,
-    Histogram,
-    State,
-    Stats,
-    StreamStats,
-    TaskStats,
-)
+from glasspool.records.histogram import BOUNDS, Histogram
+from glasspool.records.stats import MAX_TASK_NAMES, OTHER, State, Stats, TaskStats
+from glasspool.records.streams import StreamStats
 
 #: How many names of ended pools keep their own counters. The rest count as `other`.
 MAX_ENDED_NAMES = 100

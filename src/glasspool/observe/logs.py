@@ -8,7 +8,7 @@ import logging
 import sys
 from typing import Any
 
-from glasspool.core.events import Event
+from glasspool.events import Event
 
 _STANDARD = logging.getLogger("glasspool")
 _STANDARD_KINDS = (logging.Logger, logging.LoggerAdapter)
@@ -50,7 +50,7 @@ class EventLog:
             return False
         return not hasattr(type(bound), "is_enabled_for") or bool(bound.is_enabled_for(level))
 
-    def write(self, event: Event) -> None:
+    def write(self, event: Event, error: BaseException | None = None) -> None:
         target, fields = self._target(), event.fields()
         log, traceback = getattr(target, _METHODS[event.level]), fields.pop("traceback", None)
         if isinstance(target, _STANDARD_KINDS):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from prometheus_client import REGISTRY, CollectorRegistry, Metric
 
-from glasspool.core.checks import refuse
-from glasspool.core.protocol import Watched
 from glasspool.observe.families import families
 from glasspool.observe.totals import Totals
+from glasspool.protocols import Watched
+from glasspool.records.checks import refuse
 
 
 class PoolCollector:

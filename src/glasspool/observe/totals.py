@@ -11,9 +11,9 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
-from glasspool.core.protocol import Watched
-from glasspool.core.stats import Stats
 from glasspool.observe.ledger import Account, Ledger
+from glasspool.protocols import Watched
+from glasspool.records.stats import Stats
 
 
 class Ended(NamedTuple):

@@ -2,10 +2,11 @@
 
 import time
 
-from glasspool.core.events import Event
-from glasspool.core.stats import Hold, RunningJob, StreamStats
-from glasspool.core.text import clip
+from glasspool.events import Event
 from glasspool.observe.history import Progress
+from glasspool.records.stats import Hold, RunningJob
+from glasspool.records.streams import StreamStats
+from glasspool.records.text import clip
 
 NONE = "-"
 

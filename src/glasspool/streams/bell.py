@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from glasspool.core.threads import PoolThread
 from glasspool.streams.group import Group
+from glasspool.threads.identity import PoolThread
 
 _AFTER_ERROR = 0.5
 

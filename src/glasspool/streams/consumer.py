@@ -12,11 +12,12 @@ from typing import Any, Self
 
 from redis import BusyLoadingError
 
-from glasspool.core import checks
-from glasspool.core.errors import PoolClosed
-from glasspool.core.events import INFO
-from glasspool.core.process import exiting
-from glasspool.core.stats import DeadLetter, StreamStats
+from glasspool.events import INFO
+from glasspool.process import exiting
+from glasspool.records import checks
+from glasspool.records.errors import PoolClosed
+from glasspool.records.stats import DeadLetter
+from glasspool.records.streams import StreamStats
 from glasspool.streams.dead import DeadStream
 from glasspool.streams.group import Group
 from glasspool.streams.message import Message

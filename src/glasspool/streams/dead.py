@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from glasspool.core.stats import DeadLetter
-from glasspool.core.text import clean, clean_block
+from glasspool.records.stats import DeadLetter
+from glasspool.records.text import clean, clean_block
 from glasspool.streams import scripts
 from glasspool.streams.group import Group
 from glasspool.streams.message import REPLAY_MARK, Death

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from time import monotonic
 
-from glasspool.core.events import INFO, WARNING
+from glasspool.events import INFO, WARNING
 from glasspool.streams.bell import Bell
 from glasspool.streams.group import Group
 from glasspool.streams.jobs import Jobs

@@ -10,10 +10,10 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from glasspool.core.door import AWAIT
-from glasspool.core.errors import JobCancelled, PoolClosed
-from glasspool.core.future import Job
-from glasspool.core.text import describe, format_traceback
+from glasspool.engine.door import AWAIT
+from glasspool.engine.future import Job
+from glasspool.records.errors import JobCancelled, PoolClosed
+from glasspool.records.text import describe, format_traceback
 from glasspool.streams.message import Death, Entry
 from glasspool.streams.window import Size, Window
 from glasspool.task import Task

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from glasspool.core.future import Job
+from glasspool.engine.future import Job
 
 #: The first field of an entry that a replay had to add anew. It holds `FIRST_ID GROUP`.
 REPLAY_MARK = b"glasspool:replay"

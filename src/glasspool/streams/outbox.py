@@ -5,9 +5,9 @@ from typing import Any
 
 from redis import ResponseError
 
-from glasspool.core.events import ERROR, INFO
-from glasspool.core.future import Job
-from glasspool.core.text import describe
+from glasspool.engine.future import Job
+from glasspool.events import ERROR, INFO
+from glasspool.records.text import describe
 from glasspool.streams.dead import DeadStream
 from glasspool.streams.group import Group
 from glasspool.streams.jobs import Jobs

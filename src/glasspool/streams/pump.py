@@ -7,11 +7,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any
 
-from glasspool.core.events import INFO, WARNING
-from glasspool.core.policy import Backoff
-from glasspool.core.text import describe
-from glasspool.core.threads import PoolThread
-from glasspool.core.waker import Waker
+from glasspool.events import INFO, WARNING
+from glasspool.records.options import Backoff
+from glasspool.records.text import describe
 from glasspool.streams.bell import Bell
 from glasspool.streams.dead import DeadStream
 from glasspool.streams.group import Group
@@ -20,6 +18,8 @@ from glasspool.streams.jobs import Jobs
 from glasspool.streams.outbox import Outbox
 from glasspool.streams.report import Report
 from glasspool.task import Task
+from glasspool.threads.identity import PoolThread
+from glasspool.threads.waker import Waker
 
 #: How long a closing consumer keeps trying to reach Redis with its last outcomes.
 PATIENCE = 5.0

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from glasspool.core.events import Events
-from glasspool.core.stats import StreamStats
-from glasspool.core.text import clean
+from glasspool.events import Events
+from glasspool.records.streams import StreamStats
+from glasspool.records.text import clean
 from glasspool.streams.group import Group, Totals
 
 

@@ -9,8 +9,8 @@ import redis
 from redis.client import NEVER_DECODE
 from redis.exceptions import AskError, RedisClusterException
 
-from glasspool.core.errors import PoolError
-from glasspool.core.text import clean, describe
+from glasspool.records.errors import PoolError
+from glasspool.records.text import clean, describe
 
 Client = redis.Redis | redis.RedisCluster
 

@@ -4,8 +4,8 @@ from collections import deque
 from time import monotonic
 from typing import NamedTuple
 
-from glasspool.core.limits import Limits
-from glasspool.core.stats import Stats, TaskStats
+from glasspool.engine.limits import Limits
+from glasspool.records.stats import Stats, TaskStats
 
 #: It reads ahead by what it finished in this many seconds, or in a few round trips if longer.
 HORIZON = 0.1

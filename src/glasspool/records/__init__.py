@@ -1,0 +1,1 @@
+"""Plain data: options, errors, snapshots and text. Nothing here knows the engine."""

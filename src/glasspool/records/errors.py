@@ -1,0 +1,57 @@
+"""The exceptions that a pool raises, and the one that a job raises to talk back."""
+
+import queue
+
+from glasspool.records.checks import check_flag, check_seconds
+
+
+class PoolError(Exception):
+    """The base of every error that the pool itself raises."""
+
+    #: How many items `push_many` had accepted before this error.
+    accepted: int = 0
+
+
+class PoolClosed(PoolError, RuntimeError):
+    """The pool has shut down. The job was refused, or dropped before it started."""
+
+
+class PoolDraining(PoolClosed):
+    """The pool is finishing its accepted jobs, and takes new ones only from them."""
+
+
+class QueueFull(PoolError, queue.Full):
+    """The queue had no room in time. The job was refused."""
+
+
+class JobTimeout(PoolError):
+    """A job outlasted `attempt_timeout` or `total_timeout`."""
+
+
+class JobCancelled(PoolError):
+    """Raised inside a job that was asked to cancel, by `current_job().sleep`."""
+
+
+class JobCrashed(PoolError):
+    """A job raised a `BaseException` such as `SystemExit`, which is this error's cause."""
+
+
+class PoolDeadlock(PoolError):
+    """Every worker is waiting for a job of its own pool, so none of those jobs can run."""
+
+
+class RetryAfter(Exception):
+    """Raise this in a job to spend a retry after `seconds`, whatever `backoff` and `retry_on` say.
+
+    With `hold=True` no job of the same task, or of the same key, starts before then.
+    """
+
+    def __init__(self, seconds: float, hold: bool = False) -> None:
+        check_seconds("seconds", seconds)
+        check_flag("hold", hold)
+        super().__init__(seconds, hold)
+        self.seconds = seconds
+        self.hold = hold
+
+    def __str__(self) -> str:
+        return f"asked to be retried after {self.seconds:g} s"

@@ -1,0 +1,183 @@
+"""The frozen records that a pool gives out about itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from glasspool.records.histogram import Histogram
+from glasspool.records.options import RateLimit
+from glasspool.records.stores import StoreStats
+from glasspool.records.streams import StreamStats
+
+State = Literal["running", "paused", "draining", "stopping", "stopped"]
+
+#: The name under which tasks past the first `MAX_TASK_NAMES` of a pool are counted.
+OTHER = "other"
+MAX_TASK_NAMES = 100
+
+_EMPTY = Histogram()
+
+
+@dataclass(frozen=True, slots=True)
+class Counts:
+    """`submitted` equals the sum of the seven fields after it, and `returned`."""
+
+    submitted: int = 0
+    queued: int = 0
+    scheduled: int = 0
+    in_flight: int = 0
+    succeeded: int = 0
+    dead: int = 0
+    cancelled: int = 0
+    discarded: int = 0
+    retries: int = 0
+    rejected: int = 0
+    timeouts: int = 0
+    returned: int = 0  # handed back unfinished to the store that they came from
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStats(Counts):
+    """One task name's counts. `wait` and `run` have an entry for each attempt."""
+
+    wait: Histogram = _EMPTY
+    run: Histogram = _EMPTY
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """A limit that keeps jobs waiting now. `task` is None for the pool's own rate limit."""
+
+    task: str | None
+    key: str | None
+    reason: str  # the rule's name, such as "rate_limit", "max_concurrency" or "breaker"
+    waiting: int
+    opens_in: float | None  # None while it waits for a running job to end
+    more: bool = False  # further jobs may wait for it outside this process's memory
+    detail: str = ""  # the rule's own account, as a phrase that follows "held by"
+
+
+@dataclass(frozen=True, slots=True)
+class LimitStats:
+    """The present state of one rule of the pool, a task or a key, whether or not jobs wait."""
+
+    task: str | None
+    key: str | None
+    rule: str  # as `Hold.reason`
+    value: float  # the concurrency allowed, the starts allowed a second, or 1 for an open breaker
+    detail: str  # what it is doing and why, in plain words
+    alarming: bool = False  # an operator should know, as of an open breaker
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    """An `imap` or `push_many` that is under way."""
+
+    task: str
+    done: int
+    total: int | None
+    age: float  # seconds since it began
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Stats(Counts):
+    """A pool at one moment."""
+
+    name: str
+    state: State
+    max_workers: int
+    workers: int = 0
+    overdue: int = 0  # threads still running a job that has timed out
+    in_handlers: int = 0  # workers that are in a callback, a handler or the log
+    stuck: bool = False  # overdue threads leave it no way to start its queued jobs
+    auto: bool = False  # its tasks find their own concurrency, up to `max_workers`
+    max_queue: int | None = None
+    rate_limit: RateLimit | None = None  # the pool's first that counts starts; see `limits`
+    oldest_queued_age: float = 0.0
+    stalled_for: float = 0.0  # how long it has had a job that it may start, and started none
+    blocked_producers: int = 0
+    dead_letters_stored: int = 0
+    dead_letters_evicted: int = 0
+    tasks: Mapping[str, TaskStats] = field(default_factory=dict)
+    holds: tuple[Hold, ...] = ()  # at most 20, the longest lines first
+    limits: tuple[LimitStats, ...] = ()  # at most 100, the alarming ones first
+    progress: tuple[Progress, ...] = ()
+    streams: tuple[StreamStats, ...] = ()
+    stores: tuple[StoreStats, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RunningJob:
+    id: int
+    task: str
+    label: str | None
+    attempt: int
+    age: float  # of this attempt
+    overdue: bool
+    cancelling: bool
+    worker: str  # the thread's name
+    thread_id: int  # its `threading.get_ident()`
+    in_handler: bool = False  # the attempt is over, and its worker is in a callback or handler
+
+
+@dataclass(frozen=True, slots=True)
+class WaitingJob:
+    id: int
+    task: str
+    label: str | None
+    attempts: int  # made so far
+    priority: float
+    age: float  # of this wait
+    reason: Literal["queued", "limit", "delay", "backoff"]
+    starts_in: float | None  # for a delay or a backoff
+    error: str | None  # of the last attempt
+
+
+class JobRecord(NamedTuple):
+    """A job that was taken out of the pool or left behind, with what it takes to run it again."""
+
+    id: int
+    task: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    fn: Any
+
+    def __repr__(self) -> str:
+        return f"JobRecord(id={self.id}, task={self.task!r})"
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    """A job that failed for good.
+
+    A handler gets every field. In `Pool.dead_letters()` a job that had a future is a text
+    record: its `args`, `kwargs` and `error` are None.
+    """
+
+    id: int | str  # a string for an entry of an outside stream
+    task: str
+    args: tuple[Any, ...] | None = field(repr=False)
+    kwargs: dict[str, Any] | None = field(repr=False)
+    error: BaseException | None = field(repr=False)
+    attempts: int
+    traceback: str = field(repr=False)
+    summary: str = ""  # the error's type and message, on one line
+    label: str | None = None
+    time: float = 0.0  # seconds since the epoch
+    replayable: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ShutdownReport:
+    """The whole shutdown so far, whichever call asked."""
+
+    complete: bool  # it is over, and nothing was dropped, cut short or left running
+    dead: int  # jobs that died since it began
+    unrun: Sequence[JobRecord] = ()
+    still_running: Sequence[JobRecord] = ()
+
+    def __repr__(self) -> str:
+        return (
+            f"ShutdownReport(complete={self.complete}, dead={self.dead}, "
+            f"unrun=<{len(self.unrun)} jobs>, still_running=<{len(self.still_running)} jobs>)"
+        )

@@ -1,0 +1,109 @@
+"""The seam for limits: a rule says when a job may start, and hears how each attempt went.
+
+Every method runs under the scheduler's lock, so a rule needs no lock of its own, must be quick,
+and must call no user code. It reads no clock either: the time is an argument.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple, Protocol
+
+
+class JobView(Protocol):
+    """What a rule may read of a job."""
+
+    @property
+    def id(self) -> int:
+        """It tells jobs apart, and may be 0 until the job's first attempt starts."""
+
+    @property
+    def failed(self) -> int:
+        """How many of its attempts have failed before the present one."""
+
+    @property
+    def costs(self) -> Mapping[Callable[..., float], float]:
+        """What each `RateLimit.cost` function returned for it, worked out by its producer."""
+
+
+class Load(Protocol):
+    """What a rule may read of the pool, task or key that it limits."""
+
+    @property
+    def running(self) -> int:
+        """Attempts under way. It includes one that `started` hears of, and none that has ended."""
+
+    @property
+    def overdue(self) -> int:
+        """Attempts that timed out, and so have ended, but whose threads have not returned."""
+
+    @property
+    def waiting(self) -> int:
+        """Queued jobs. Those in a delay or a backoff do not count."""
+
+    @property
+    def ceiling(self) -> int:
+        """The pool's `max_workers`."""
+
+    def announce(self, event: str, level: int, detail: str) -> None:
+        """Emit an event that names the task and key. It is delivered outside the lock."""
+
+
+class Fault(NamedTuple):
+    """How an attempt failed. The worker has already asked the policy's predicates."""
+
+    #: "refused" is `RetryAfter` or a connection error, and "timeout" is any kind of timeout.
+    kind: Literal["error", "refused", "timeout"]
+    summary: str  # the error's type and message
+    retryable: bool  # `retry_on` accepts it, whether or not a retry is left
+    outage: bool  # the job's policy has a breaker, and that breaker's `on` accepts it
+    retries: int  # the policy's `retries`
+    retries_left: int
+    hold: float = 0  # the seconds of a `RetryAfter(hold=True)`
+
+
+class Status(NamedTuple):
+    """A rule's state for people. It becomes a `LimitStats`."""
+
+    value: float
+    detail: str
+    alarming: bool = False
+
+
+class Rule:
+    """One instance limits one pool, one task or one key. The defaults let everything through."""
+
+    #: What holds, findings and metrics call it.
+    name = "rule"
+
+    def opens_at(self, job: JobView, load: Load, now: float) -> float:
+        """When `job`, which is first in its line, may start. A time up to `now` means at once.
+
+        It is asked again at that time and whenever an attempt ends, so `math.inf` waits for one to
+        end. Snapshots ask too, and a job that may start may not, so asking must change nothing.
+        """
+        return -math.inf
+
+    def started(self, job: JobView, load: Load, now: float) -> None:
+        """An attempt has started."""
+
+    def ended(
+        self, job: JobView, load: Load, now: float, seconds: float, fault: Fault | None
+    ) -> bool:
+        """An attempt has returned or been given up, after `seconds`. No `fault` means success.
+
+        Returning True excuses a failure: a retryable one is retried, and spends no retry. A rule
+        that was added while attempts ran hears of their ends without having heard of their starts.
+        """
+        return False
+
+    def forgettable_at(self) -> float:
+        """When a key with no job may be dropped with its rules, as a new rule would do the same."""
+        return -math.inf
+
+    def holding(self, load: Load, now: float) -> str:
+        """Why it keeps jobs waiting, as a phrase that follows "held by"."""
+        return f"its rule {self.name}"
+
+    def status(self, load: Load, now: float) -> Status | None:
+        """Its present state, or None if there is nothing to show."""
+        return None

@@ -1,0 +1,1 @@
+"""Threads that any layer may use: the timer, callback threads and an interruptible sleep."""
