@@ -1,7 +1,10 @@
 """The app: it opens the pool that was named, or the list of pools."""
 
 import asyncio
+import os
 import signal
+import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import ClassVar
@@ -24,6 +27,16 @@ from glasspool_dashboard.screens.pools import Open, PoolsScreen
 
 #: How long the first screen waits to learn whether there is just one pool.
 GLANCE = 0.25
+
+
+def _end_with_terminal() -> None:
+    """End as SIGHUP would have, which a process outside the terminal's session is not sent.
+
+    Textual cannot close without a terminal: its reader spins, and its writes block for good.
+    """
+    while os.isatty(0):
+        time.sleep(0.25)
+    os._exit(128 + signal.SIGHUP)
 
 
 class Dashboard(App[None]):
@@ -67,7 +80,9 @@ class Dashboard(App[None]):
         return self._plain if self.no_color else super().get_line_filters()
 
     def on_mount(self) -> None:
-        if not self.is_headless:  # so that `kill` leaves the terminal usable
+        if not self.is_headless:
+            threading.Thread(target=_end_with_terminal, daemon=True).start()
+            # This is so that `kill` leaves the terminal usable.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit)
         with suppress(ControlError):  # the list says what is wrong
             found = survey(self._target, GLANCE)

@@ -1,6 +1,7 @@
 """The commands that open the dashboard, in a real terminal."""
 
 import os
+import pty
 import re
 import shlex
 import subprocess
@@ -9,7 +10,7 @@ import sys
 import pytest
 
 from tests.control.harness import GATED, remote
-from tests.support import needs, until
+from tests.support import PATIENCE, needs, until
 
 pytestmark = needs("tmux")
 
@@ -74,3 +75,20 @@ def test_keys_that_arrive_all_at_once_act_in_order(terminal, program):
     terminal.sees("bounce")
     terminal.press("-l", "?qxndy")
     terminal.sees("DRAINING")
+
+
+def test_it_exits_when_its_terminal_goes_without_a_signal(make_pool):
+    make_pool()
+    keyboard, screen = pty.openpty()
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), screen)
+    command = [sys.executable, "-m", "glasspool", "top"]
+    with subprocess.Popen(command, start_new_session=True, **streams) as top:
+        try:
+            os.close(screen)
+            shown = b""
+            while b"RUNNING" not in shown:
+                shown += os.read(keyboard, 1 << 16)
+            os.close(keyboard)
+            assert top.wait(PATIENCE) == 129
+        finally:
+            top.kill()
