@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -27,6 +28,18 @@ def usable_cores() -> int:
 
 def has_gil() -> bool:
     return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+def thread_clocks(threads: Collection[int]) -> dict[int, float]:
+    """The CPU seconds that each thread has used. Only Linux tells, and not of an ended thread."""
+    clocks = {}
+    if sys.platform == "linux":
+        for thread in threading.enumerate():
+            if thread.ident in threads and thread.ident and thread.native_id:
+                # This is the thread's clock id. `pthread_getcpuclockid` may crash on an ended one.
+                with suppress(OSError):
+                    clocks[thread.ident] = time.clock_gettime(~thread.native_id << 3 | 6)
+    return clocks
 
 
 class CpuMeter:
@@ -55,12 +68,6 @@ class CpuMeter:
         return CpuUse(cores, os.getloadavg()[0] > usable_cores())
 
     def _spent_by_workers(self, pool: Watched) -> float:
-        busy = {job.thread_id for job in pool.running()}
-        before, self._threads = self._threads, {}
-        for thread in threading.enumerate():
-            native = thread.native_id
-            if native is not None and (thread.ident in busy or native in before):
-                # Linux's clock for a thread. `pthread_getcpuclockid` may crash on an ended one.
-                with suppress(OSError):
-                    self._threads[native] = time.clock_gettime(~native << 3 | 6)
-        return sum(spent - before.get(native, spent) for native, spent in self._threads.items())
+        before = self._threads
+        self._threads = thread_clocks({job.thread_id for job in pool.running()})
+        return sum(max(0, spent - before.get(one, spent)) for one, spent in self._threads.items())

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
 
 from glasspool.events import Event
 from glasspool.observe import words
 from glasspool.observe.cpu import has_gil, usable_cores
 from glasspool.observe.history import History, Sample, finished
 from glasspool.observe.words import plural, rate, seconds
+from glasspool.records.findings import Finding as Finding
 from glasspool.records.stats import Hold, RunningJob, Stats, TaskStats
 from glasspool.records.text import clip
 
@@ -25,15 +25,6 @@ STALLED_AFTER = 60.0  # seconds, for a task that has no usual time
 USUAL_AFTER = 5  # attempts, before a task has a usual time
 FAILURES_AT_LEAST = 10
 FAILING_SHARE = 1 / 3
-
-
-@dataclass(frozen=True, slots=True)
-class Finding:
-    kind: str
-    severity: Literal["warning", "error"]
-    title: str
-    evidence: str
-    remedy: str
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,13 +3,17 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from glasspool.observe.cpu import CpuMeter, CpuUse
 from glasspool.protocols import Watched
 from glasspool.records.histogram import Histogram
 from glasspool.records.stats import Counts, Stats, TaskStats
+from glasspool.records.stats import Progress as Batch
+from glasspool.records.trends import Estimate
+from glasspool.records.trends import Percentiles as Percentiles
+from glasspool.records.trends import Point as Point
+from glasspool.records.trends import Trend as Trend
 
 KEPT = 300  # points, one a second
 RATE_WINDOW = 10  # samples behind a rate or a finding
@@ -25,54 +29,7 @@ class Sample(NamedTuple):
     cpu: CpuUse = CpuUse()  # since the sample before
 
 
-class Point(NamedTuple):
-    """One second of a chart. Rates are per second."""
-
-    at: float  # seconds since the pool started
-    queued: int
-    in_flight: int
-    succeeded: float
-    failed: float  # attempts that ended in a retry or a dead letter
-    wait_p95: float | None
-    run_p95: float | None
-
-
-@dataclass(frozen=True, slots=True)
-class Percentiles:
-    p50: float | None = None
-    p95: float | None = None
-    p99: float | None = None
-
-    @classmethod
-    def of(cls, now: Histogram, before: Histogram) -> "Percentiles":
-        """Of what was measured since `before` or, when nothing was, of everything."""
-        recent = now - before if now.counts != before.counts else now
-        return cls(*map(recent.quantile, (0.5, 0.95, 0.99)))
-
-
-@dataclass(frozen=True, slots=True)
-class Trend:
-    """Recent rates per second, and recent percentiles in seconds."""
-
-    submitted: float = 0.0
-    succeeded: float = 0.0
-    retries: float = 0.0
-    dead: float = 0.0
-    wait: Percentiles = Percentiles()
-    run: Percentiles = Percentiles()
-
-
-@dataclass(frozen=True, slots=True)
-class Progress:
-    """How far a shutdown has come."""
-
-    done: int
-    left: int
-    seconds_left: float | None
-
-    @property
-    def share(self) -> float:
-        return self.done / (self.done + self.left) if self.left else 1.0
+Progress = Estimate  # its old name
 
 
 def unfinished(counts: Counts) -> int:
@@ -120,6 +77,16 @@ def _trend(now: Counts, before: Counts, span: float, timed: TaskStats, old: Task
     )
 
 
+def _estimate(batch: Batch, before: Stats, span: float) -> Estimate:
+    ended, during = batch.done, batch.age
+    for old in before.progress:  # a batch has no id, so it is known by when it began
+        if old.task == batch.task and abs(batch.age - span - old.age) < 0.1:
+            ended, during = batch.done - old.done, span
+    left = None if batch.total is None else max(0, batch.total - batch.done)
+    seconds_left = left * during / ended if left is not None and ended > 0 else None
+    return Estimate(batch.done, left, seconds_left, batch.task)
+
+
 class History:
     """One thread calls `sample` each second. Any thread may read."""
 
@@ -163,19 +130,19 @@ class History:
         return list(self._samples.copy())[-RATE_WINDOW:]
 
     def trend(self, now: Sample) -> Trend:
-        before, old = self._back(RATE_WINDOW), self._back(LATENCY_WINDOW).stats
+        before, old = self._rates_from(now), self._back(LATENCY_WINDOW).stats
         span = now.at - before.at
         return _trend(now.stats, before.stats, span, _latencies(now.stats), _latencies(old))
 
     def task_trends(self, now: Sample) -> Mapping[str, Trend]:
-        before, old = self._back(RATE_WINDOW), self._back(LATENCY_WINDOW).stats.tasks
+        before, old = self._rates_from(now), self._back(LATENCY_WINDOW).stats.tasks
         span, then = now.at - before.at, before.stats.tasks
         return {
             name: _trend(task, then.get(name, _NOTHING), span, task, old.get(name, _NOTHING))
             for name, task in now.stats.tasks.items()
         }
 
-    def progress(self, now: Sample) -> Progress | None:
+    def progress(self, now: Sample) -> Estimate | None:
         """Counted from the first time that the pool was seen shutting down."""
         if now.stats.state in ("running", "paused"):
             return None
@@ -183,7 +150,18 @@ class History:
         done = max(0, finished(now.stats) - finished(began.stats))
         since = began if done and now.at - began.at >= 1 else self._back(RATE_WINDOW)
         ended, left = finished(now.stats) - finished(since.stats), unfinished(now.stats)
-        return Progress(done, left, left * (now.at - since.at) / ended if ended > 0 else None)
+        return Estimate(done, left, left * (now.at - since.at) / ended if ended > 0 else None)
+
+    def batches(self, now: Sample) -> tuple[Estimate, ...]:
+        """Each open `imap` and `push_many`, with the time left at its recent pace."""
+        before = self._back(LATENCY_WINDOW)
+        return tuple(
+            _estimate(batch, before.stats, now.at - before.at) for batch in now.stats.progress
+        )
+
+    def _rates_from(self, now: Sample) -> Sample:
+        """Where the time behind a rate begins. A stopped pool has no rates."""
+        return now if now.stats.state == "stopped" else self._back(RATE_WINDOW)
 
     def _back(self, count: int) -> Sample:
         """The sample `count` ago, or the empty pool that it began as."""

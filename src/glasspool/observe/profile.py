@@ -1,0 +1,168 @@
+"""Sampling the stacks of a pool's workers: once a second always, and faster while watched."""
+
+import linecache
+import os
+import random
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import dropwhile
+
+from glasspool.observe.cpu import has_gil, thread_clocks, usable_cores
+from glasspool.protocols import Watched
+from glasspool.records.profile import MAX_STACKS, Frame, Profile, Stack
+from glasspool.records.stats import RunningJob
+from glasspool.threads.identity import PoolThread
+from glasspool.threads.stacks import Place, read_stacks
+
+KEPT = 60  # seconds
+MAX_FRAMES = 60
+MAX_THREADS = 64  # in one sample; beyond that a random few stand for the rest
+FAST_GAP = 0.04  # the least mean time between samples while watched, in seconds
+FAST_SHARE = 0.01  # the most of a core that watching may use
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = os.path.dirname(linecache.__file__) + os.sep
+_random = random.Random()  # the program may depend on the sequence of the shared one
+
+_Places = tuple[Place, ...]
+
+
+@dataclass(slots=True)
+class _Second:
+    """The samples of about one second. Each place has its seconds, and those spent computing."""
+
+    began: float
+    samples: int = 0
+    spent: dict[tuple[str, _Places], tuple[float, float]] = field(default_factory=dict)
+
+
+class Profiler:
+    """One thread calls `tick` each second. Any thread may call `watch` and `read`."""
+
+    def __init__(self, pool: Watched) -> None:
+        self._pool = pool
+        self._seconds: deque[_Second] = deque(maxlen=KEPT + 1)
+        self._sampled = time.monotonic()
+        self._watched_until = 0.0
+        self._watching = threading.Lock()  # held by the fast thread for as long as it runs
+        self._lock = threading.Lock()  # guards `_seconds` and `_sampled`
+
+    def tick(self, running: list[RunningJob]) -> None:
+        if not self._watching.locked():
+            self._sample(running)
+
+    def watch(self, seconds: float = 3.0) -> None:
+        """Sample fast for the next `seconds`."""
+        self._watched_until = max(self._watched_until, time.monotonic() + seconds)
+        if not self._watching.locked():
+            PoolThread("glasspool-profiler", self._sample_fast).start()
+
+    def read(self, seconds: float = KEPT) -> Profile:
+        """What was sampled in the last `seconds`, to the nearest second."""
+        now = time.monotonic()
+        totals: dict[tuple[str, _Places], tuple[float, float]] = {}
+        with self._lock:
+            recent = [one for one in self._seconds if one.began > now - seconds - 0.5]
+            for second in recent:
+                for key, spent in second.spent.items():
+                    _add(totals, key, *spent)
+            span = self._sampled - recent[0].began if recent else 0.0
+        heaviest = sorted(totals.items(), key=lambda item: -item[1][0])[:MAX_STACKS]
+        stacks = tuple(
+            Stack(task, tuple(map(_frame, places)), spent, min(spent, computing))
+            for (task, places), (spent, computing) in heaviest
+        )
+        return Profile(span, sum(second.samples for second in recent), stacks)
+
+    def _sample_fast(self) -> None:
+        """A second thread, started in a race, finds the lock taken and ends."""
+        if not self._watching.acquire(blocking=False):
+            return
+        try:
+            while time.monotonic() < self._watched_until and self._pool.state != "stopped":
+                began = time.thread_time()
+                self._sample(self._pool.running())
+                gap = max(FAST_GAP, (time.thread_time() - began) / FAST_SHARE)
+                time.sleep(gap * _random.uniform(0.5, 1.5))  # so as not to fall in step with jobs
+        finally:
+            self._watching.release()
+
+    def _sample(self, running: list[RunningJob]) -> None:
+        """Each sample stands for the time since the one before."""
+        jobs = running if len(running) <= MAX_THREADS else _random.sample(running, MAX_THREADS)
+        threads = {job.thread_id for job in jobs}
+        stacks = read_stacks(threads) if jobs else {}
+        computing = _computing(threads) if jobs else {}
+        with self._lock:
+            before, self._sampled = self._sampled, time.monotonic()
+            if not self._seconds or self._sampled - self._seconds[-1].began > 1.25:
+                self._seconds.append(_Second(before))
+            second = self._seconds[-1]
+            second.samples += 1
+            for job in jobs:
+                weight = (self._sampled - before) * len(running) / len(jobs)
+                key = job.task, _own_places(tuple(stacks[job.thread_id]))
+                if key in second.spent or len(second.spent) < MAX_STACKS:
+                    _add(second.spent, key, weight, weight * computing.get(job.thread_id, 0.0))
+
+
+def stacks_of(jobs: Iterable[RunningJob]) -> Mapping[int, tuple[Frame, ...]]:
+    """Where each job is now, by its thread's id, from the job's own function inwards."""
+    stacks = read_stacks({job.thread_id for job in jobs})
+    return {
+        thread: tuple(map(_frame, _own_places(tuple(places)))) for thread, places in stacks.items()
+    }
+
+
+def _add(
+    totals: dict[tuple[str, _Places], tuple[float, float]],
+    key: tuple[str, _Places],
+    seconds: float,
+    computing: float,
+) -> None:
+    before = totals.get(key, (0.0, 0.0))
+    totals[key] = before[0] + seconds, before[1] + computing
+
+
+def _computing(threads: set[int]) -> dict[int, float]:
+    """The share of the next moment in which each thread computes. Only its mean is meaningful.
+
+    The moment is short, so that it speaks of the line where the thread was just seen. It outlasts
+    a switch interval, so that every thread that waits for the interpreter lock stirs in it.
+    """
+    began, before = time.monotonic(), thread_clocks(threads)
+    time.sleep(min(1.2 * sys.getswitchinterval(), 0.01))
+    after, span = thread_clocks(threads), time.monotonic() - began
+    used = {one: (spent - before.get(one, spent)) / span for one, spent in after.items()}
+    cores, stirred = sum(used.values()), sum(share > 0 for share in used.values())
+    # Threads that take turns each run for a part of the time, but want to compute for all of it.
+    at_once = 1 if has_gil() and cores < 1.2 else usable_cores()
+    turns = max(1.0, stirred / at_once) if cores > 0.25 * at_once else 1.0
+    return {one: share * turns for one, share in used.items()}
+
+
+def _is_the_pools(file: str) -> bool:
+    return file.startswith(_PACKAGE) and not file.startswith(_PACKAGE + "cli")
+
+
+@lru_cache(maxsize=2 * MAX_STACKS)  # equal stacks then share one tuple
+def _own_places(places: _Places) -> _Places:
+    started = dropwhile(lambda place: not _is_the_pools(place[0]), places)
+    own = list(dropwhile(lambda place: _is_the_pools(place[0]), started))
+    if (extra := len(own) - MAX_FRAMES) > 0:
+        own[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [("", 0, f"… {extra} more calls")]
+    return tuple(own)
+
+
+@lru_cache(maxsize=2048)
+def _frame(place: Place) -> Frame:
+    file, line, function = place
+    library = file.startswith((_STANDARD, "<frozen")) or "-packages" + os.sep in file
+    source = linecache.getline(file, line).strip().expandtabs(4)
+    function = function.replace(".<locals>", "")
+    return Frame(file, line, function, source, library or _is_the_pools(file) or not file)

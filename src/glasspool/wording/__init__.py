@@ -1,0 +1,1 @@
+"""Text for people: numbers, records and findings in plain words."""
