@@ -11,7 +11,7 @@ class StreamStats:
     group: str
     consumer: str
     connected: bool
-    lag: int | None  # the group's entries not yet delivered; None when unknown
+    lag: int | None  # the group's entries that wait in Redis; None when unknown
     pending: int  # the group's entries delivered and not acknowledged
     dead_stored: int  # entries in the dead-letter stream
     read: int  # this and the rest count what this consumer did
@@ -19,3 +19,5 @@ class StreamStats:
     acknowledged: int
     dead: int
     closed: bool = False  # on purpose, so `connected` is False too
+    set_aside: int = 0  # the part of `lag` that was put back, as its key fails or is at its limit
+    stalled_for: float = 0.0  # how long it has reached Redis, had unread entries and taken none

@@ -13,7 +13,7 @@ from typing import Any, Self
 from redis import BusyLoadingError
 
 from glasspool.events import INFO
-from glasspool.process import exiting
+from glasspool.protocols import Request
 from glasspool.records import checks
 from glasspool.records.errors import PoolClosed
 from glasspool.records.stats import DeadLetter
@@ -54,10 +54,12 @@ class Consumer:
         checks.check_number("claim_after", claim_after, MIN_CLAIM_AFTER, 1e8, " of seconds")
         checks.check_count("max_deliveries", max_deliveries, 2)
         self.name = name
-        self._task = task
+        self._task = task  # a pool closes once nothing refers to it or to one of its tasks
+        port = task.port()
+        self._host = port.host
         self._group = Group(Server(url), stream, group, name, claim_after, int(max_deliveries))
         self._dead = DeadStream(self._group, task.name)
-        self._pump = Pump(task, self._group, self._dead)
+        self._pump = Pump(port, self._group, self._dead)
 
     def __repr__(self) -> str:
         group = self._group
@@ -70,11 +72,11 @@ class Consumer:
 
     def start(self) -> None:
         """Join the group and consume in the background. Raises `StreamError` if Redis refuses."""
-        pump, group, engine = self._pump, self._group, self._task._engine
+        pump, group, host = self._pump, self._group, self._host
         if pump.thread.ident is not None or pump.closing:
             raise RuntimeError("a Consumer runs only once: make a new one")
-        if self._task.pool.closed:
-            raise PoolClosed(f"pool {engine.name!r} is {engine.state}, and takes no consumer")
+        if self._host.closed:
+            raise PoolClosed(f"pool {host.name!r} is {host.state}, and takes no consumer")
         with self._talking(f"join group {group.name!r} of stream {group.stream!r}"):
             try:
                 group.join()
@@ -86,11 +88,11 @@ class Consumer:
         pump.report.emit("started", INFO, detail)
         pump.thread.start()
         _live[self] = os.getpid()
-        engine.on_end(self._settle)
+        host.on_end(self._settle)
 
     def _enlist(self) -> None:
         """Take the place of a closed consumer of the same group, so dead entries show once."""
-        sources = self._task._engine.sources
+        sources = self._host.sources
         for index, other in enumerate(sources):
             if isinstance(other, Consumer) and other._dead.where == self._dead.where:
                 if not (earlier := other.stats()).closed:
@@ -116,7 +118,7 @@ class Consumer:
         """
         self._pump.closing = True
         self._pump.wake()
-        if wait and self._may_wait() and self._task._engine.may_wait():
+        if wait and self._may_wait() and self._host.may_wait():
             self._wait()
 
     def __enter__(self) -> Self:
@@ -141,8 +143,8 @@ class Consumer:
     def _wait(self) -> None:
         try:
             while not self._pump.settled.wait(0.1):
-                if self._task.pool.closed:  # a shutdown's timeout may leave jobs running
-                    self._task._engine.wait_closed()
+                if self._host.closed:  # a shutdown's timeout may leave jobs running
+                    self._host.wait_closed()
                     return
         except KeyboardInterrupt:
             self._recall()
@@ -159,7 +161,15 @@ class Consumer:
             self._pump.settled.wait(_LAST_WAIT)
         _live.pop(self, None)
 
-    # As `core.protocol.Source`: the pool's own methods of these names include them.
+    # The rest is `protocols.Source`. The pool's own methods of these names include them.
+
+    #: A stream has no end, so a pool that is asked to finish waits only for the entries in hand.
+    busy = False
+
+    def notify(self, request: Request) -> None:
+        """Hear that the pool is about to end. This is safe in a signal handler."""
+        if request != "wait":
+            self.close(wait=False)
 
     def stats(self) -> StreamStats:
         """Its counts, and the group's as of half a second ago."""
@@ -197,8 +207,6 @@ _live: dict[Consumer, int] = {}  # with the pid that runs each
 @atexit.register
 def _give_back_at_exit() -> None:
     """Jobs that outlasted a shutdown's timeout end with the process: free their entries now."""
-    if _live:
-        exiting.at_exit()  # first, so that every pool has had its chance to finish
     for consumer in list(_live):
         if _live.get(consumer) == os.getpid():
             consumer._pump.abandoning = True

@@ -10,13 +10,11 @@ from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
-from glasspool.engine.door import AWAIT
-from glasspool.engine.future import Job
+from glasspool.protocols import Port, Ticket
 from glasspool.records.errors import JobCancelled, PoolClosed
 from glasspool.records.text import describe, format_traceback
 from glasspool.streams.message import Death, Entry
 from glasspool.streams.window import Size, Window
-from glasspool.task import Task
 
 #: Such a result is a body that has not run, as from an `async def` behind a plain decorator.
 _LAZY: dict[type, str] = {
@@ -37,13 +35,11 @@ def _left_undone(result: Any) -> TypeError:
 
 
 class Jobs:
-    def __init__(self, task: Task[..., Any], wake: Callable[[], object]) -> None:
-        self._task = task.options(submit_timeout=None)
-        self._task._route.outside = True
-        self._scheduler = task._engine.scheduler
+    def __init__(self, port: Port, wake: Callable[[], object]) -> None:
+        self._port = port
         self._wake = wake
         self._done: deque[Entry] = deque()
-        self.window = Window(task.name, task._route.limits)
+        self.window = Window(port)
         #: The pump is woken when this many jobs have finished.
         self.batch = 1
 
@@ -56,16 +52,14 @@ class Jobs:
         self.dead: deque[Death] = deque()
 
     def size(self) -> Size:
-        size = self.window.size(self._task.pool.stats(), self._scheduler.backlog.gates.parked)
+        size = self.window.size()
         self.batch = max(min(size.ahead, size.limit - size.width) // 2, 1)
         return size
 
     def submit(self, entry: Entry) -> None:
         """Never blocks: in a full queue the job waits in line with the other producers."""
-        task, engine = self._task, self._task._engine
-        job: Job[Any] = Job(self._scheduler)
         try:
-            engine.admit(task._route, task._fn, (entry.message(),), None, job, AWAIT)
+            job = self._port.submit((entry.message(),))
         except PoolClosed:
             self.returned.append(entry)
         except BaseException as error:  # from the task's `key`
@@ -76,7 +70,8 @@ class Jobs:
             job.add_done_callback(partial(self._finished, entry))
 
     def _finished(self, entry: Entry, _: object) -> None:
-        entry.stopped = self._scheduler.shutdown.stop_asked  # by `collect`, it may have changed
+        # The state is read now, because a job that died just before a stop is still dead.
+        entry.stopped = self._port.host.state in ("stopping", "stopped")
         self._done.append(entry)
         if len(self._done) >= self.batch:
             self._wake()
@@ -104,10 +99,10 @@ class Jobs:
                 self.dead.append(Death(entry, describe(error), format_traceback(error)))
         self.window.note_finished(count - (len(self.returned) - returned))
 
-    def _refused(self, job: Job[Any], error: BaseException) -> bool:
+    def _refused(self, job: Ticket, error: BaseException) -> bool:
         """Whether a closing pool turned the job away, or cancelled it."""
         unrun = job.cancelled() or (isinstance(error, PoolClosed) and not job.attempts)
-        return unrun and self._task.pool.closed
+        return unrun and self._port.host.closed
 
     def recall(self, entries: Iterable[Entry]) -> None:
         """Cancel their jobs, so that they go back to the group."""

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
-from glasspool.engine.future import Job
+from glasspool.protocols import Ticket
 
 #: The first field of an entry that a replay had to add anew. It holds `FIRST_ID GROUP`.
 REPLAY_MARK = b"glasspool:replay"
@@ -34,7 +33,7 @@ class Entry:
     id: bytes
     pairs: list[bytes]  # name, value, name, value...
     deliveries: int
-    job: Job[Any] | None = None
+    job: Ticket | None = None
     recalled: bool = False  # unless its job succeeds, it goes back to the group
     stopped: bool = False  # its job ended after the pool was told to stop
     lost: bool = False  # another consumer has claimed it

@@ -1,12 +1,11 @@
 """Telling Redis how jobs ended. An outcome is forgotten only once Redis has it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from redis import ResponseError
 
-from glasspool.engine.future import Job
 from glasspool.events import ERROR, INFO
+from glasspool.protocols import Ticket
 from glasspool.records.text import describe
 from glasspool.streams.dead import DeadStream
 from glasspool.streams.group import Group
@@ -27,7 +26,7 @@ class Outbox:
         self._report = report
         self._refused = False  # the dead-letter stream took no entry, last time
         #: By dead id, the jobs that timed out and still have a thread.
-        self.overdue: dict[bytes, Job[Any]] = {}
+        self.overdue: dict[bytes, Ticket] = {}
 
     def send(self) -> None:
         jobs = self._jobs
@@ -50,7 +49,7 @@ class Outbox:
             self._bury()
         if not self.overdue:
             return
-        states = {dead_id: str(job._late) for dead_id, job in self.overdue.items()}
+        states = {dead_id: str(job.late) for dead_id, job in self.overdue.items()}
         self._dead.follow_up(states)
         for dead_id, state in states.items():
             if state != "running":
@@ -78,7 +77,7 @@ class Outbox:
 
     def _bury_one(self, death: Death) -> None:
         entry, report = death.entry, self._report
-        late = entry.job._late if entry.job is not None else None
+        late = entry.job.late if entry.job is not None else None
         if not (dead_id := self._dead.bury(death, running=late in ("running", "succeeded"))):
             return
         if entry.job is not None and late is not None:

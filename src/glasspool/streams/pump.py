@@ -5,9 +5,9 @@ import threading
 import time
 from contextlib import suppress
 from time import monotonic
-from typing import Any
 
 from glasspool.events import INFO, WARNING
+from glasspool.protocols import Port
 from glasspool.records.options import Backoff
 from glasspool.records.text import describe
 from glasspool.streams.bell import Bell
@@ -17,7 +17,6 @@ from glasspool.streams.intake import Intake
 from glasspool.streams.jobs import Jobs
 from glasspool.streams.outbox import Outbox
 from glasspool.streams.report import Report
-from glasspool.task import Task
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.waker import Waker
 
@@ -31,13 +30,13 @@ _TIDY_EVERY = 60.0
 
 
 class Pump:
-    def __init__(self, task: Task[..., Any], group: Group, dead: DeadStream) -> None:
-        self._pool = task.pool
+    def __init__(self, port: Port, group: Group, dead: DeadStream) -> None:
+        self._pool = port.host
         self._group = group
         self._wakes = Waker()
-        self.report = Report(group, task._engine.events, task.name)
+        self.report = Report(group, port.host.events, port.name)
         self._bell = Bell(group, self._ring)
-        self._jobs = Jobs(task, self.wake)
+        self._jobs = Jobs(port, self.wake)
         self._intake = Intake(group, self._jobs, self.report, self._bell)
         self._outbox = Outbox(group, dead, self._jobs, self.report, self._renew)
         self.thread = PoolThread("glasspool-stream", self._run)

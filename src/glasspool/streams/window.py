@@ -4,8 +4,8 @@ from collections import deque
 from time import monotonic
 from typing import NamedTuple
 
-from glasspool.engine.limits import Limits
-from glasspool.records.stats import Stats, TaskStats
+from glasspool.protocols import Port
+from glasspool.records.stats import TaskStats
 
 #: It reads ahead by what it finished in this many seconds, or in a few round trips if longer.
 HORIZON = 0.1
@@ -22,9 +22,8 @@ class Size(NamedTuple):
 
 
 class Window:
-    def __init__(self, task: str, limits: Limits) -> None:
-        self._task = task
-        self._limits = limits
+    def __init__(self, port: Port) -> None:
+        self._port = port
         self._finishes: deque[tuple[float, int]] = deque()
         self._finished = 0
         self.round_trip = 0.0
@@ -33,30 +32,16 @@ class Window:
         self._finishes.append((monotonic(), count))
         self._finished += count
 
-    def size(self, stats: Stats, at_gates: int) -> Size:
-        """`at_gates` counts the pool's jobs that stand in line for a task's or key's limit."""
+    def size(self) -> Size:
         since = monotonic() - max(HORIZON, min(3 * self.round_trip, 1.0))
         while self._finishes and self._finishes[0][0] < since:
             self._finished -= self._finishes.popleft()[1]
-        task = stats.tasks.get(self._task) or TaskStats()
-        width = self._width(stats, task)
+        port = self._port
+        stats, width = port.host.stats(), port.width()
+        task = stats.tasks.get(port.name) or TaskStats()
         ahead = min(max(self._finished - width, 0), MAX_AHEAD)
-        parked = task.scheduled
-        if self._limits.key is not None:
-            # Each is at most the true count: `stats.holds` lists only the longest few lines.
-            others = sum(each.queued for name, each in stats.tasks.items() if name != self._task)
-            listed = (hold.waiting for hold in stats.holds if hold.task == self._task)
-            parked += max(min(at_gates - others, task.queued), sum(listed))
+        parked = task.scheduled + (min(port.held(), task.queued) if port.key else 0)
         limit = width + ahead + min(parked, max(MAX_PARKED, stats.max_workers))
         if stats.max_queue is not None:
             limit = min(limit, stats.max_workers + stats.max_queue)
         return Size(width, ahead, limit)
-
-    def _width(self, stats: Stats, task: TaskStats) -> int:
-        bounds: list[float] = [stats.max_workers - stats.overdue]
-        rates = [stats.rate_limit]
-        if self._limits.key is None:
-            bounds.append(self._limits.max_concurrency)
-            rates.append(self._limits.rate_limit)
-        bounds += (task.in_flight + rate.n for rate in rates if rate is not None)
-        return max(int(min(bounds)), 0)
