@@ -10,7 +10,6 @@ from contextlib import suppress
 from typing import ClassVar
 
 from textual.app import App
-from textual.binding import BindingType
 from textual.filter import LineFilter, NoColor
 from textual.reactive import Reactive
 from textual.screen import ModalScreen
@@ -19,8 +18,7 @@ from textual.theme import Theme
 from glasspool.control.discovery import survey
 from glasspool.control.errors import ControlError
 from glasspool_dashboard import palette
-from glasspool_dashboard.keys import keys
-from glasspool_dashboard.reader import Ended
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.screens.dialogs import Help
 from glasspool_dashboard.screens.pool import PoolScreen
 from glasspool_dashboard.screens.pools import Open, PoolsScreen
@@ -45,9 +43,12 @@ class Dashboard(App[None]):
     ENABLE_COMMAND_PALETTE = False
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-medium"), (150, "-wide")]  # noqa: RUF012
     VERTICAL_BREAKPOINTS = [(0, "-short"), (32, "-middling"), (44, "-tall")]  # noqa: RUF012
-    BINDINGS: ClassVar[list[BindingType]] = keys(
-        {"q": "leave", "ctrl+c": "quit", "question_mark": "help", "t": "theme"}
-    )
+    BINDINGS: ClassVar[Keys] = [
+        key("question_mark", "help", "? help"),
+        key("q", "leave", "q quit"),
+        key("ctrl+c", "quit"),
+        key("t", "theme"),
+    ]
 
     # As defaults, since each assignment would parse and apply the stylesheet again.
     theme: Reactive[str] = Reactive("dark")
@@ -101,7 +102,7 @@ class Dashboard(App[None]):
         if isinstance(self.screen, PoolScreen):
             self.switch_screen(PoolsScreen(self._target if self._several else None, waiting=False))
 
-    def on_ended(self, message: Ended) -> None:
+    def on_pool_screen_ended(self) -> None:
         if self._exit_at_end:
             self.exit()
 

@@ -5,10 +5,12 @@ routed. Over a slow link `/proxy` arrives all at once, and would pause the pool 
 filtering. A priority binding has run before the next key is looked at.
 """
 
-from collections.abc import Mapping
-
 from textual.binding import Binding, BindingType
 
+Keys = list[BindingType]
 
-def keys(actions: Mapping[str, str]) -> list[BindingType]:
-    return [Binding(key, action, priority=True) for key, action in actions.items()]
+
+def key(keys: str, action: str, hint: str = "") -> Binding:
+    """A `hint` such as "+/- resize" puts the key in the footer."""
+    shown, _, does = hint.partition(" ")
+    return Binding(keys, action, does, show=bool(hint), key_display=shown, priority=True)

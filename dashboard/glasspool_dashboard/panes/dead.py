@@ -1,6 +1,7 @@
 """Dead letters, grouped by error. Enter opens a group."""
 
 import time
+from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -9,8 +10,10 @@ from glasspool.control.client import RemotePool
 from glasspool.control.wire import MAX_GROUPS, Ending, Group, Letter, Selection, Snapshot
 from glasspool.observe.history import stored_letters, unlisted_letters
 from glasspool.observe.words import plural, seconds
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, GOOD, MUTED
 from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.reader import ask
 from glasspool_dashboard.widgets.detail import Detail, note, traceback_text
 from glasspool_dashboard.widgets.table import Column, Row, Table
 
@@ -26,8 +29,12 @@ _LETTERS = (
 
 class Dead(Pane):
     TITLE = "Dead letters"
-    KEYS = (("enter", "open"), ("/", "filter"))
-    ACTIONS = (("r", "replay"), ("u", "purge"), ("R/U", "all"))
+    BINDINGS: ClassVar[Keys] = [
+        key("enter", "screen.drill", "enter open"),
+        key("r", "screen.steer_letters('replay', False)", "r replay"),
+        key("u", "screen.steer_letters('purge', False)", "u purge"),
+        key("R", "screen.steer_letters('replay', True)", "R/U all"),
+    ]
     table: Table
     detail: Detail
 
@@ -47,20 +54,17 @@ class Dead(Pane):
     def compose(self) -> ComposeResult:
         yield from (self._groups, self._letters, self.detail)
 
-    def fetch(self, pool: RemotePool) -> tuple[list[Group], Letter | None]:
-        wanted, whole = self._wanted, self._whole
-        if wanted and not (whole and whole.id == wanted.id):
-            whole = next(iter(pool.dead_letters(Selection(ids=(str(wanted.id),)))), wanted)
-        return pool.dead_groups(), whole
-
     def show(self, snapshot: Snapshot) -> None:
         self._stored, self._unlisted = (
             stored_letters(snapshot.stats),
             unlisted_letters(snapshot.stats),
         )
 
-    def show_fetched(self, data: tuple[list[Group], Letter | None]) -> None:
-        groups, self._whole = data
+    async def read(self, pool: RemotePool) -> None:
+        if (wanted := self._wanted) and not (self._whole and self._whole.id == wanted.id):
+            whole = await ask(pool.dead_letters, Selection(ids=(str(wanted.id),)))
+            self._whole = next(iter(whole), wanted)
+        groups = await ask(pool.dead_groups)
         self._found = {group.key: group for group in groups}
         self._groups.show([Row(group.key, _group_cells(group), group) for group in groups])
         listed = sum(group.count for group in groups)
@@ -74,16 +78,16 @@ class Dead(Pane):
             self._groups.show_unknown("The pool has ended, so its dead letters cannot be read.")
             self.show_selected()
 
-    def _switch(self, key: str | None) -> None:
-        group = self._found.get(key or "")
+    def _switch(self, opened: str | None) -> None:
+        group = self._found.get(opened or "")
         if group:
             title = f"The newest {len(group.newest)} of {plural(group.count, 'letter')}"
             self._letters.border_title = title
             self._letters.show([Row(one.id, _letter_cells(one), one) for one in group.newest])
-        if (key := group.key if group else None) != self._open:
+        if (opened := group.key if group else None) != self._open:
             self.filter("")
             self.post_message(self.Unfiltered())
-            self._open, self.table = key, self._letters if group else self._groups
+            self._open, self.table = opened, self._letters if group else self._groups
             self._letters.display, self._groups.display = bool(group), not group
             self.remove_class("zoomed")
             if self.display:

@@ -1,21 +1,20 @@
 """A live tail of the pool's events, the newest first."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import BindingType
 
 from glasspool.control.client import RemotePool
 from glasspool.control.wire import Cursor, Ending, Tail
 from glasspool.events import ERROR, INFO, RECENT, WARNING, Event
 from glasspool.observe import words
-from glasspool_dashboard.keys import keys
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
 from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.reader import ask
 from glasspool_dashboard.widgets.detail import Detail, note, traceback_text
 from glasspool_dashboard.widgets.table import Column, Row, Table
 
@@ -25,8 +24,10 @@ _COLUMNS = (Column("TIME"), Column("EVENT"), Column("TASK"), Column("JOB", True,
 
 class Events(Pane):
     TITLE = "Events"
-    KEYS: Sequence[tuple[str, str]] = (("/", "filter"), ("v", "all events"), ("enter", "open"))
-    BINDINGS: ClassVar[list[BindingType]] = keys({"v": "verbose"})
+    BINDINGS: ClassVar[Keys] = [
+        key("enter", "screen.drill", "enter open"),
+        key("v", "verbose", "v all events"),
+    ]
     table: Table
     detail: Detail
 
@@ -52,15 +53,15 @@ class Events(Pane):
         title = "All events, which slows a busy pool" if self._everything else "Notable events"
         self.table.border_title = title + (f" · {self._skipped:,} skipped" if self._skipped else "")
 
-    def fetch(self, pool: RemotePool) -> Tail:
-        tail = pool.events(self._cursor, AT_ONCE, self._everything)
+    async def read(self, pool: RemotePool) -> None:
+        tail = await ask(pool.events, self._cursor, AT_ONCE, self._everything)
         first, self._cursor = not self._cursor.seq, tail.cursor
-        return replace(tail, skipped=0) if first else tail  # the distant past is not a gap
+        self._add(replace(tail, skipped=0) if first else tail)  # the distant past is not a gap
 
     def show_ending(self, ending: Ending) -> None:
-        self.show_fetched(ending.after(self._cursor))
+        self._add(ending.after(self._cursor))
 
-    def show_fetched(self, data: Tail) -> None:
+    def _add(self, data: Tail) -> None:
         if self.table.rows and not (data.events or data.skipped):
             return
         if data.skipped:

@@ -31,7 +31,6 @@ _CHARTS = (
 
 class Overview(Pane):
     TITLE = "Overview"
-    ACTIONS = (("r", "replay"), ("l", "limit"))
     detail: Detail
 
     def __init__(self) -> None:
@@ -74,6 +73,10 @@ class Overview(Pane):
             table.update(snapshot)
         trend = snapshot.trend
         self._latency.show(_spread("wait", trend.wait), _spread("run", trend.run))
+
+    @property
+    def newest(self) -> float:
+        return self.points[-1].at if self.points else 0.0
 
     def show_lost(self) -> None:
         self._verdict = note("Not known: the pool cannot be read.")

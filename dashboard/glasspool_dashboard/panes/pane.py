@@ -1,8 +1,5 @@
 """What the pool screen asks of each of its tabs."""
 
-from collections.abc import Sequence
-from typing import Any
-
 from rich.text import Text
 from textual.message import Message
 from textual.widget import Widget
@@ -16,23 +13,18 @@ from glasspool_dashboard.widgets.table import Table
 
 class Pane(Widget):
     TITLE = ""
-    KEYS: Sequence[tuple[str, str]] = ()  # for the key bar
-    ACTIONS: Sequence[tuple[str, str]] = ()  # likewise, unless read-only
 
     table: Table | None = None  # takes the arrow keys and the filter
     detail: Detail | None = None  # fills the pane on Enter
 
     class Stale(Message):
-        """The pane wants `fetch` called now."""
+        """The pane wants `read` called now."""
 
     class Unfiltered(Message):
         """The pane shows other rows now, to which the filter does not apply."""
 
-    def fetch(self, pool: RemotePool) -> Any:
-        """On the reader's thread: what the pane needs beyond the snapshot."""
-
-    def show_fetched(self, data: Any) -> None:
-        pass
+    async def read(self, pool: RemotePool) -> None:
+        """Ask for what the pane needs beyond the snapshot, and show it."""
 
     def show_refusal(self, reason: str) -> None:
         """What was shown before may no longer be true."""

@@ -1,5 +1,7 @@
 """Each task's rates, failures and latency, and the spread of the chosen one's times."""
 
+from typing import ClassVar
+
 from rich.text import Text
 from textual.app import ComposeResult
 
@@ -7,6 +9,7 @@ from glasspool.control.wire import Snapshot
 from glasspool.observe.words import seconds, short
 from glasspool.records.histogram import BOUNDS
 from glasspool.records.stats import TaskStats
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import TaskTable
@@ -15,7 +18,7 @@ from glasspool_dashboard.widgets.detail import Detail, note
 
 class Tasks(Pane):
     TITLE = "Tasks"
-    KEYS = (("/", "filter"), ("enter", "times"))
+    BINDINGS: ClassVar[Keys] = [key("enter", "screen.drill", "enter times")]
     table: TaskTable
     detail: Detail
 

@@ -1,5 +1,7 @@
 """What starts next, what is in backoff or delay, and the limits that hold jobs back."""
 
+from typing import ClassVar
+
 from rich.text import Text
 from textual.app import ComposeResult
 
@@ -7,9 +9,11 @@ from glasspool.control.client import RemotePool
 from glasspool.control.wire import Ending, Snapshot
 from glasspool.observe.words import seconds
 from glasspool.records.stats import WaitingJob
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import HoldTable
+from glasspool_dashboard.reader import ask
 from glasspool_dashboard.widgets.table import Column, Row, Table
 
 _COLOURS = {"queued": CALM, "limit": WARN, "delay": OTHER, "backoff": BAD}
@@ -22,8 +26,7 @@ _COLUMNS = (
 
 class Waiting(Pane):
     TITLE = "Waiting"
-    KEYS = (("/", "filter"),)
-    ACTIONS = (("c", "cancel"), ("l", "limit"))
+    BINDINGS: ClassVar[Keys] = [key("c", "screen.steer_cancel", "c cancel")]
     table: Table
 
     def __init__(self) -> None:
@@ -35,8 +38,8 @@ class Waiting(Pane):
         yield self.table
         yield self._holds
 
-    def fetch(self, pool: RemotePool) -> list[WaitingJob]:
-        return pool.waiting()
+    async def read(self, pool: RemotePool) -> None:
+        self._list(await ask(pool.waiting))
 
     def show(self, snapshot: Snapshot) -> None:
         now = snapshot.stats
@@ -44,9 +47,9 @@ class Waiting(Pane):
         self._holds.update(snapshot)
 
     def show_ending(self, ending: Ending) -> None:
-        self.show_fetched([])
+        self._list([])
 
-    def show_fetched(self, data: list[WaitingJob]) -> None:
+    def _list(self, data: list[WaitingJob]) -> None:
         # A few of each kind come first, so that a long queue does not hide what is in backoff.
         queued = [job for job in data if job.starts_in is None]
         scheduled = [job for job in data if job.starts_in is not None]

@@ -1,6 +1,7 @@
 """The running jobs, and the live stack of the chosen one."""
 
 import os
+from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -8,8 +9,10 @@ from textual.app import ComposeResult
 from glasspool.control.client import RemotePool
 from glasspool.control.wire import Ending, Frame, Snapshot, Working
 from glasspool.observe import words
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
 from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.reader import ask
 from glasspool_dashboard.widgets.detail import Detail, note
 from glasspool_dashboard.widgets.table import Column, Row, Table
 
@@ -23,8 +26,10 @@ _COLUMNS = (
 
 class Workers(Pane):
     TITLE = "Workers"
-    KEYS = (("/", "filter"), ("enter", "stack"))
-    ACTIONS = (("c", "cancel"),)
+    BINDINGS: ClassVar[Keys] = [
+        key("enter", "screen.drill", "enter stack"),
+        key("c", "screen.steer_cancel", "c cancel"),
+    ]
     table: Table
     detail: Detail
 
@@ -38,17 +43,17 @@ class Workers(Pane):
         yield self.table
         yield self.detail
 
-    def fetch(self, pool: RemotePool) -> list[Working]:
-        return pool.running(STACKS, self._chosen)
+    async def read(self, pool: RemotePool) -> None:
+        self._list(await ask(pool.running, STACKS, self._chosen))
 
     def show(self, snapshot: Snapshot) -> None:
         now = snapshot.stats
         self.table.border_title = f"Running on {words.plural(now.max_workers, 'worker')}"
 
     def show_ending(self, ending: Ending) -> None:
-        self.show_fetched([])
+        self._list([])
 
-    def show_fetched(self, data: list[Working]) -> None:
+    def _list(self, data: list[Working]) -> None:
         self.table.show([Row(job.id, _cells(job), job) for job in data])
         self.show_selected()
 

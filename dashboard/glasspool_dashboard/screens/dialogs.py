@@ -4,7 +4,6 @@ from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.binding import BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, Static
@@ -12,9 +11,8 @@ from textual.widgets import Input, Static
 from glasspool.control.rates import parse_rate
 from glasspool.records.options import RateLimit
 from glasspool.records.text import clip
-from glasspool_dashboard.keys import keys
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED
-from glasspool_dashboard.widgets.bars import hints
 
 _LOOK = {
     "1-6  tab": "choose a tab",
@@ -40,16 +38,11 @@ _STEER = {
 class Confirm(ModalScreen[bool]):
     """Only `y` says yes: Enter is too easy to press by habit."""
 
-    BINDINGS: ClassVar[list[BindingType]] = keys(
-        {
-            "y,Y": "dismiss(True)",
-            "n,N,escape,q": "dismiss(False)",
-        }
-    )
+    BINDINGS: ClassVar[Keys] = [key("y,Y", "dismiss(True)"), key("n,N,escape,q", "dismiss(False)")]
 
     def __init__(self, question: str, consequence: str) -> None:
         super().__init__()
-        answers = hints([("y", "yes"), ("n", "no")])
+        answers = Text.assemble(("y", f"bold {ACCENT}"), " yes  ", ("n", f"bold {ACCENT}"), " no")
         parts = ((clip(question, 120), "bold"), "\n\n", clip(consequence, 300), "\n\n", answers)
         self._text = Text.assemble(*parts)
 
@@ -58,7 +51,7 @@ class Confirm(ModalScreen[bool]):
 
 
 class RatePrompt(ModalScreen[tuple[RateLimit | None] | None]):
-    BINDINGS: ClassVar[list[BindingType]] = keys({"escape": "dismiss(None)"})
+    BINDINGS: ClassVar[Keys] = [key("escape", "dismiss(None)")]
 
     def __init__(self, current: RateLimit | None) -> None:
         super().__init__()
@@ -79,7 +72,7 @@ class RatePrompt(ModalScreen[tuple[RateLimit | None] | None]):
 
 
 class Help(ModalScreen[None]):
-    BINDINGS: ClassVar[list[BindingType]] = keys({"escape,enter,q,question_mark": "dismiss"})
+    BINDINGS: ClassVar[Keys] = [key("escape,enter,q,question_mark", "dismiss")]
 
     def __init__(self, read_only: bool) -> None:
         super().__init__()
@@ -89,7 +82,7 @@ class Help(ModalScreen[None]):
         lines = []
         for title, part in self._parts.items():
             lines.append(Text.assemble((title, f"bold {MUTED}")))
-            for key, does in part.items():
-                lines.append(Text.assemble((f"  {key:<12}", f"bold {ACCENT}"), does))
+            for keys, does in part.items():
+                lines.append(Text.assemble((f"  {keys:<12}", f"bold {ACCENT}"), does))
         with VerticalScroll(classes="dialog"):
             yield Static(Text("\n").join(lines))

@@ -1,19 +1,22 @@
 """A screen whose rows `/` filters."""
 
+import asyncio
 from typing import ClassVar
 
-from textual.binding import BindingType
 from textual.screen import Screen
 from textual.widgets import Input
 
-from glasspool_dashboard.keys import keys
+from glasspool_dashboard.keys import Keys, key
 
 
 class FilteredScreen(Screen[None]):
     AUTO_FOCUS = ""
-    BINDINGS: ClassVar[list[BindingType]] = keys({"slash": "filter"})
+    BINDINGS: ClassVar[Keys] = [key("slash", "filter", "/ filter")]
 
-    _box: Input | None = None
+    def __init__(self) -> None:
+        super().__init__()
+        self.poked = asyncio.Event()  # asks for the next reading now
+        self._box: Input | None = None
 
     def apply_filter(self, needle: str) -> None:
         raise NotImplementedError

@@ -1,18 +1,15 @@
 """The lines at the top of a pool's screen."""
 
-import time
-
 from rich.text import Text
 
 from glasspool.control.client import RemotePool
-from glasspool.control.errors import NotAnswering
+from glasspool.control.errors import ControlError, NotAnswering
 from glasspool.control.wire import Ending, Snapshot
 from glasspool.observe import words
 from glasspool.observe.history import Progress
 from glasspool.records.text import clip
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN
-from glasspool_dashboard.reader import Silent
 
 
 def title(pool: RemotePool, state: str, snapshot: Snapshot | None) -> Text:
@@ -43,10 +40,10 @@ def progress(of: Progress, width: int) -> Text:
     return Text.assemble(("█" * full, ACCENT), ("░" * (room - full), MUTED), told)
 
 
-def silence(silent: Silent) -> Text:
-    if not isinstance(silent.error, NotAnswering):
-        return Text(str(silent.error), f"bold {WARN}")
-    quiet = words.seconds(round(time.monotonic() - silent.since))
+def silence(error: ControlError, lasted: float) -> Text:
+    if not isinstance(error, NotAnswering):
+        return Text(str(error), f"bold {WARN}")
+    quiet = words.seconds(round(lasted))
     return Text(f"No answer for {quiet}. These are its last figures; still trying.", f"bold {WARN}")
 
 

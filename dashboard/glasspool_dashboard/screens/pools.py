@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from rich.text import Text
+from textual import work
 from textual.app import ComposeResult
-from textual.binding import BindingType
 from textual.message import Message
 
 from glasspool.control.client import RemotePool
@@ -15,9 +15,9 @@ from glasspool.control.folder import runtime_folder
 from glasspool.observe.words import plural, rate, seconds
 from glasspool.records.text import clean
 from glasspool_dashboard import palette
-from glasspool_dashboard.keys import keys
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN, count
-from glasspool_dashboard.reader import PATIENCE, Poller, in_background
+from glasspool_dashboard.reader import PATIENCE, ask, rest
 from glasspool_dashboard.screens.filtered import FilteredScreen
 from glasspool_dashboard.widgets.bars import Bar, KeyBar
 from glasspool_dashboard.widgets.detail import Detail
@@ -36,52 +36,40 @@ class Open(Message):
     pool: RemotePool
 
 
-@dataclass
-class Surveyed(Message):
-    found: Survey | ControlError
-
-
 class PoolsScreen(FilteredScreen):
     """With `waiting`, it opens the pool by itself if the first to appear is alone."""
 
-    BINDINGS: ClassVar[list[BindingType]] = keys({"enter": "open", "escape": "back"})
+    BINDINGS: ClassVar[Keys] = [key("enter", "open", "enter open"), key("escape", "back")]
 
     def __init__(self, target: str | None, waiting: bool) -> None:
         super().__init__()
         self._target = target
         self._waiting = waiting
         self._seen: dict[RemotePool, Listed] = {}
-        self._poller = Poller(self._survey)
         self._heading = Bar(id="heading")
         self.table = Table("Pools", _COLUMNS)
         self._notes = Detail("")
         self._notes.display = False
 
     def compose(self) -> ComposeResult:
-        bar = KeyBar()
-        bar.show([("enter", "open"), ("/", "filter")])
-        yield from (self._heading, self.table, self._notes, bar)
+        yield from (self._heading, self.table, self._notes, KeyBar())
 
     def on_mount(self) -> None:
         self.table.focus()
         self._heading.show(Text.assemble((" glasspool", f"bold {ACCENT}")))
-        in_background(self._poller.run)
+        self._follow()
 
-    def on_unmount(self) -> None:
-        self._poller.stop()
+    @work
+    async def _follow(self) -> None:
+        while True:
+            try:
+                self._show(await ask(survey, self._target, PATIENCE))
+            except ControlError as error:
+                self.table.show_unknown("They cannot be listed.")
+                self._note("Cannot look for pools", Text(str(error), BAD))
+            await rest(self.poked)
 
-    def _survey(self) -> bool:
-        try:
-            self.post_message(Surveyed(survey(self._target, PATIENCE)))
-        except ControlError as error:
-            self.post_message(Surveyed(error))
-        return True
-
-    def on_surveyed(self, message: Surveyed) -> None:
-        found = message.found
-        if isinstance(found, ControlError):
-            self.table.show_unknown("They cannot be listed.")
-            return self._note("Cannot look for pools", Text(str(found), BAD))
+    def _show(self, found: Survey) -> None:
         if self._waiting and len(found.pools) == 1 and self.is_active:
             self.post_message(Open(found.pools[0].pool))
         self._waiting = self._waiting and not found.pools

@@ -7,13 +7,12 @@ from rich.cells import cell_len
 from rich.style import Style
 from rich.text import Text
 from textual import events
-from textual.binding import BindingType
 from textual.geometry import Size
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
-from glasspool_dashboard.keys import keys
+from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, MUTED
 
 GAP = 2
@@ -35,16 +34,10 @@ class Row(NamedTuple):
 
 class Table(Widget, can_focus=True):
     COMPONENT_CLASSES: ClassVar[set[str]] = {"table--cursor"}
-    BINDINGS: ClassVar[list[BindingType]] = keys(
-        {
-            "up,k": "move(-1)",
-            "down,j": "move(1)",
-            "pageup": "move(-10)",
-            "pagedown": "move(10)",
-            "home,g": "move(-9999)",
-            "end,G": "move(9999)",
-        }
-    )
+    BINDINGS: ClassVar[Keys] = [
+        *(key("up,k", "move(-1)"), key("pageup", "move(-10)"), key("home,g", "move(-9999)")),
+        *(key("down,j", "move(1)"), key("pagedown", "move(10)"), key("end,G", "move(9999)")),
+    ]
 
     class Moved(Message):
         pass
@@ -72,11 +65,11 @@ class Table(Widget, can_focus=True):
 
     def show(self, rows: Sequence[Row]) -> None:
         before = self.rows
-        key = before[self._index].key if before else None
+        chosen = before[self._index].key if before else None
         self._every, self._unknown = rows, ""
         self.rows = [row for row in rows if not self._needle or self._matches(row)]
         if self._pinned:
-            found = (index for index, row in enumerate(self.rows) if row.key == key)
+            found = (index for index, row in enumerate(self.rows) if row.key == chosen)
             moved = next(found, self._index) - self._index
             self._index, self._top = self._index + moved, self._top + moved * bool(self._top)
         for index, cells in enumerate(zip(*(row.cells for row in self.rows), strict=True)):
