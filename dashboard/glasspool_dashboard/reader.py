@@ -7,6 +7,8 @@ from concurrent.futures import Future
 from contextlib import suppress
 from typing import ParamSpec, TypeVar
 
+from textual.worker import get_current_worker
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -26,7 +28,12 @@ async def ask(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
             answer.set_exception(error)
 
     threading.Thread(target=run, name="glasspool-dashboard", daemon=True).start()
-    return await asyncio.wrap_future(answer)
+    try:
+        return await asyncio.wrap_future(answer)
+    finally:
+        # Textual cancels a screen's workers only after it has removed the screen's widgets.
+        if not get_current_worker().node.is_running:
+            raise asyncio.CancelledError
 
 
 async def rest(poked: asyncio.Event) -> None:

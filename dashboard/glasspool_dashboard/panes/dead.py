@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from glasspool.control.client import RemotePool
 from glasspool.control.wire import MAX_GROUPS, Ending, Group, Letter, Selection, Snapshot
 from glasspool.observe.history import stored_letters, unlisted_letters
-from glasspool.observe.words import plural, seconds
+from glasspool.wording.words import plural, seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, GOOD, MUTED
 from glasspool_dashboard.panes.pane import Pane

@@ -9,7 +9,7 @@ from textual.containers import Grid, Horizontal
 from glasspool.control.wire import Snapshot
 from glasspool.observe.findings import Finding
 from glasspool.observe.history import KEPT, Percentiles, Point, stored_letters
-from glasspool.observe.words import plural, rate, seconds, short
+from glasspool.wording.words import plural, rate, seconds, short
 from glasspool_dashboard.palette import ACCENT, BAD, CALM, GOOD, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import HoldTable, LatencyTable, StreamTable, TaskTable

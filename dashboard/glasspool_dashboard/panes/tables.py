@@ -3,8 +3,8 @@
 from rich.text import Text
 
 from glasspool.control.wire import Snapshot
-from glasspool.observe import words
-from glasspool.observe.words import rate, seconds
+from glasspool.wording import words
+from glasspool.wording.words import rate, seconds
 from glasspool_dashboard.palette import BAD, GOOD, MUTED, WARN, count
 from glasspool_dashboard.widgets.table import Column, Row, Table
 

@@ -6,9 +6,9 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from glasspool.control.wire import Snapshot
-from glasspool.observe.words import seconds, short
 from glasspool.records.histogram import BOUNDS
 from glasspool.records.stats import TaskStats
+from glasspool.wording.words import seconds, short
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane

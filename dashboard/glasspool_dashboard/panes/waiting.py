@@ -7,8 +7,8 @@ from textual.app import ComposeResult
 
 from glasspool.control.client import RemotePool
 from glasspool.control.wire import Ending, Snapshot
-from glasspool.observe.words import seconds
 from glasspool.records.stats import WaitingJob
+from glasspool.wording.words import seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane

@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 
 from glasspool.control.client import RemotePool
 from glasspool.control.wire import Ending, Frame, Snapshot, Working
-from glasspool.observe import words
+from glasspool.wording import words
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
 from glasspool_dashboard.panes.pane import Pane

@@ -5,9 +5,9 @@ from rich.text import Text
 from glasspool.control.client import RemotePool
 from glasspool.control.errors import ControlError, NotAnswering
 from glasspool.control.wire import Ending, Snapshot
-from glasspool.observe import words
 from glasspool.observe.history import Progress
 from glasspool.records.text import clip
+from glasspool.wording import words
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN
 

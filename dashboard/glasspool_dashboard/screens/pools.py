@@ -12,8 +12,8 @@ from glasspool.control.client import RemotePool
 from glasspool.control.discovery import Listed, Survey, survey
 from glasspool.control.errors import ControlError, NotAnswering
 from glasspool.control.folder import runtime_folder
-from glasspool.observe.words import plural, rate, seconds
 from glasspool.records.text import clean
+from glasspool.wording.words import plural, rate, seconds
 from glasspool_dashboard import palette
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN, count

@@ -11,10 +11,10 @@ from glasspool.control.client import RemotePool
 from glasspool.control.errors import ControlError
 from glasspool.control.wire import Outcome, Selection, Snapshot
 from glasspool.observe.history import stored_letters, unfinished
-from glasspool.observe.words import plural
 from glasspool.records.options import RateLimit
 from glasspool.records.stats import RunningJob, Stats
 from glasspool.records.text import clip
+from glasspool.wording.words import plural
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.dead import Dead
 from glasspool_dashboard.panes.pane import Pane

@@ -10,7 +10,7 @@ from textual.color import Color
 from textual.widget import Widget
 
 from glasspool.observe.history import KEPT, Point
-from glasspool.observe.words import seconds
+from glasspool.wording.words import seconds
 from glasspool_dashboard.palette import MUTED, RULE
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
