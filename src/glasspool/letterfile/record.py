@@ -4,13 +4,13 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
-from glasspool.letterfile.values import Encoder, decode
+from glasspool.codec import CallCodec
+from glasspool.codec.values import dumps
 from glasspool.records.stats import DeadLetter
 
 VERSION = 1
 
 Record = dict[str, Any]
-_dumps = json.JSONEncoder(separators=(",", ":")).encode  # ASCII, so harmless in a terminal
 
 
 class Unusable(Exception):
@@ -18,13 +18,9 @@ class Unusable(Exception):
 
 
 def write(letter: DeadLetter) -> bytes:
-    encoder = Encoder()
-    args = [encoder.argument(f"args[{n}]", arg) for n, arg in enumerate(letter.args or ())]
-    kwargs = {
-        name: encoder.argument(f"kwargs[{name!r}]", arg)
-        for name, arg in (letter.kwargs or {}).items()
-    }
-    problem = "the pool had not kept its arguments" if letter.args is None else encoder.problem
+    args, kwargs, problem = CallCodec(None).flatten(letter.args or (), letter.kwargs or {})
+    if letter.args is None:
+        problem = "the pool had not kept its arguments"
     record = {"version": VERSION, "task": letter.task, "args": args, "kwargs": kwargs}
     mark = {"replayable": True} if problem is None else {"replayable": False, "reason": problem}
     return renew({**record, **mark, "label": letter.label}, letter)
@@ -39,7 +35,7 @@ def renew(record: Record, letter: DeadLetter) -> bytes:
         "error": letter.summary,
         "traceback": letter.traceback,
     }
-    return _dumps({**record, **failure}).encode()
+    return dumps({**record, **failure}).encode()
 
 
 def read(line: bytes) -> Record:
@@ -71,6 +67,6 @@ def arguments(record: Record) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if type(args) is not list or type(kwargs) is not dict:
         raise Unusable('it needs a list in "args" and an object in "kwargs"')
     try:
-        return tuple(decode(args)), {name: decode(value) for name, value in kwargs.items()}
-    except (ValueError, RecursionError) as error:
+        return CallCodec(None).rebuild(args, kwargs)
+    except ValueError as error:
         raise Unusable(f"its arguments cannot be rebuilt: {error}") from None

@@ -1,0 +1,105 @@
+"""The standard types that JSON lacks, and how each is written.
+
+The set is closed and is matched by exact type, so a subclass is never passed off as its base.
+"""
+
+import base64
+import functools
+import zoneinfo
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
+from fractions import Fraction
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+from uuid import UUID
+
+#: The fixed offset of a time that pydantic has parsed. It comes back as an equal `timezone`.
+_PYDANTIC_OFFSET = "pydantic_core._pydantic_core.TzInfo"
+
+
+class Inexact(Exception):
+    """Why a value would not come back the same, as a phrase that follows the value's name."""
+
+
+class Tag(NamedTuple):
+    name: str
+    payload: type  # what `pack` gives and `unpack` takes. A list's items are encoded in turn.
+    pack: Callable[[Any], Any]
+    unpack: Callable[[Any], Any]
+
+
+@functools.cache
+def _zones() -> set[str]:
+    return zoneinfo.available_timezones()
+
+
+def _pack_clock(value: datetime | time) -> list[Any]:
+    """ISO text, then the zone's key or the offset's name, then `fold`, without idle defaults."""
+    zone, name = value.tzinfo, None
+    if type(zone) is zoneinfo.ZoneInfo and zone.key in _zones():
+        name = {"zone": zone.key}
+    elif type(zone) is timezone and not zone.utcoffset(None).microseconds:
+        if zone.tzname(None) != timezone(zone.utcoffset(None)).tzname(None):
+            name = {"name": zone.tzname(None)}
+    elif zone is not None and type_name(zone) != _PYDANTIC_OFFSET:
+        raise Inexact(f"has a time zone of type {type_name(zone)}")
+    extras = {**(name or {}), **({"fold": 1} if value.fold else {})}
+    return [value.isoformat(), extras] if extras else [value.isoformat()]
+
+
+def _unpack_clock(kind: type[datetime | time], payload: list[Any]) -> datetime | time:
+    text, extras = payload if len(payload) > 1 else (*payload, {})
+    value = kind.fromisoformat(text)
+    offset, zone = value.utcoffset(), value.tzinfo
+    if "zone" in extras:
+        if extras["zone"] not in _zones():  # `ZoneInfo` would look for a package of that name
+            raise ValueError(f"this machine has no time zone {extras['zone']!r}")
+        zone = zoneinfo.ZoneInfo(extras["zone"])
+    elif "name" in extras and offset is not None:
+        zone = timezone(offset, extras["name"])
+    value = value.replace(tzinfo=zone, fold=extras.get("fold", 0))
+    if value.utcoffset() != offset:
+        raise ValueError(f"{zone} has another offset than {text} on this machine")
+    return value
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _bytes(text: str) -> bytes:
+    return base64.b64decode(text, validate=True)
+
+
+TAGS: dict[type, Tag] = {
+    tuple: Tag("$tuple", list, list, tuple),
+    set: Tag("$set", list, list, set),
+    frozenset: Tag("$frozenset", list, list, frozenset),
+    dict: Tag("$dict", list, lambda value: list(map(list, value.copy().items())), dict),
+    int: Tag("$int", str, hex, lambda text: int(text, 16)),
+    float: Tag("$float", str, repr, float),
+    complex: Tag("$complex", list, lambda z: [z.real, z.imag], lambda parts: complex(*parts)),
+    bytes: Tag("$bytes", str, _base64, _bytes),
+    bytearray: Tag("$bytearray", str, _base64, lambda text: bytearray(_bytes(text))),
+    range: Tag("$range", list, lambda r: [r.start, r.stop, r.step], lambda parts: range(*parts)),
+    Decimal: Tag("$decimal", str, str, Decimal),
+    Fraction: Tag(
+        "$fraction", list, lambda f: [f.numerator, f.denominator], lambda p: Fraction(p[0], p[1])
+    ),
+    UUID: Tag("$uuid", str, str, UUID),
+    date: Tag("$date", str, date.isoformat, date.fromisoformat),
+    time: Tag("$time", list, _pack_clock, functools.partial(_unpack_clock, time)),
+    datetime: Tag("$datetime", list, _pack_clock, functools.partial(_unpack_clock, datetime)),
+    timedelta: Tag(
+        "$timedelta", list, lambda t: [t.days, t.seconds, t.microseconds], lambda p: timedelta(*p)
+    ),
+    type(Path()): Tag("$path", str, str, Path),
+    PurePosixPath: Tag("$purepath", str, str, PurePosixPath),
+}
+BY_NAME = {tag.name: tag for tag in TAGS.values()}
+
+
+def type_name(value: object) -> str:
+    kind = type(value)
+    return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")

@@ -1,0 +1,231 @@
+"""The user's own classes come back from text as they were, or are refused at once."""
+
+import enum
+import functools
+import ipaddress
+from collections import OrderedDict
+from dataclasses import InitVar, dataclass, field, make_dataclass
+from datetime import UTC, date, datetime, timedelta
+from decimal import Decimal
+from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
+from uuid import UUID, uuid4
+
+import numpy as np
+import pandas as pd
+import pydantic
+import pytest
+
+from glasspool.codec import CallCodec, fingerprint
+from tests.support import run_python
+
+T = TypeVar("T")
+
+
+class Colour(enum.IntEnum):
+    RED = 1
+
+
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+class Point(NamedTuple):
+    x: float
+    colour: "Colour | None" = None
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    score: float
+    at: Point | None = None
+    children: list["Row"] = field(default_factory=list)
+    id: UUID = field(init=False, default_factory=uuid4)
+    hidden: "OnlyForTypeCheckers" = None  # noqa: F821
+
+
+@dataclass
+class Box(Generic[T]):
+    item: T
+
+
+class Parcel(TypedDict):
+    row: Row
+
+
+class Hook(pydantic.BaseModel, extra="allow"):
+    url: pydantic.HttpUrl
+    cents: Annotated[int, pydantic.AfterValidator(lambda n: n * 100)] = pydantic.Field(0, alias="€")
+    sent: datetime | None = None
+    point: Point | None = None
+    body: Any = None
+    token: pydantic.SecretStr | None = None
+    _tries: int = 0
+
+
+@dataclass
+class Doubles:
+    items: list[int]
+
+    def __post_init__(self):
+        self.items *= 2
+
+
+@dataclass
+class NeedsMore:
+    secret: InitVar[str]
+
+
+class Longer(Point):
+    pass
+
+
+def taking(annotation):
+    def job(value): ...
+
+    job.__annotations__ = {"value": annotation}
+    return CallCodec(job)
+
+
+def hook():
+    fields = {"€": 2, "sent": "2024-01-01T00:00:00Z", "body": {1: (Decimal(1), b"\xff")}, "more": 1}
+    value = Hook(url="https://example.com/a", point=Point(1), **fields)
+    value._tries = 3
+    return value
+
+
+EXACT = {
+    "an int in a float field": (Row, Row(1)),
+    "nested": (Row, Row(0.5, Point(1, Colour.RED), [Row(float("nan"))])),
+    "in containers": (dict[Colour, list[Point]], {Colour.RED: [Point(2)]}),
+    "flags": (set[Access], {Access.READ | Access.WRITE}),
+    "no flag": (Access, Access(0)),
+    "generic": (Box[Point], Box(Point(1))),
+    "typed dict": (Parcel, {"row": Row(1)}),
+    "literal": (Literal[Colour.RED], Colour.RED),
+    "new type": (NewType("Spot", Point), Point(1)),
+    "written as text": ("Annotated[Row | None, 1]", Row(1)),
+    "address": (ipaddress.IPv4Address, ipaddress.IPv4Address("192.0.2.1")),
+    "root model": (pydantic.RootModel[list[int]], pydantic.RootModel[list[int]]([1])),
+}
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_an_annotated_value_comes_back_as_it_was(case):
+    annotation, value = EXACT[case]
+    text = taking(annotation).encode([value], {"again": value})
+    assert repr(taking(annotation).decode(text)) == repr(((value,), {"again": value}))
+
+
+def test_a_model_comes_back_without_being_validated_twice():
+    [back], _ = taking(Hook).decode(taking(Hook).encode([hook()]))
+    assert (back, back.cents, back._tries) == (hook(), 200, 3)
+    assert back.model_dump(exclude_unset=True) == hook().model_dump(exclude_unset=True)
+
+
+def test_classes_of_one_shape_and_name_are_told_apart():
+    first, second = make_dataclass("Item", ["n"]), make_dataclass("Item", ["n"])
+    second.__module__ = "other"
+    codec = taking(first | second)
+    assert codec.decode(codec.encode([first(1), second(1)]))[0] == (first(1), second(1))
+
+
+def test_annotations_are_found_through_wrappers():
+    class Sender:
+        def __call__(self, prefix, row: Row): ...
+
+    wrapped = functools.wraps(Sender().__call__)(lambda *args: None)
+    for function in (Sender(), functools.partial(Sender(), 1), wrapped, Row):
+        codec, row = CallCodec(function), Row(1)
+        assert codec.decode(codec.encode([row]))[0] == (row,)
+
+
+@pytest.mark.parametrize(
+    ("value", "plain"),
+    [
+        (np.int64(3), 3),
+        (np.float32(0.5), 0.5),
+        (np.float64("inf"), float("inf")),
+        (np.bool_(True), True),
+        (np.str_("a"), "a"),
+        (np.datetime64("2024-01-02"), date(2024, 1, 2)),
+        (np.datetime64("2024-01-02T03:00", "ns"), datetime(2024, 1, 2, 3)),
+        (np.timedelta64(1000, "ns"), timedelta(microseconds=1)),
+        (pd.Timestamp("2024-01-02", tz="UTC"), datetime(2024, 1, 2, tzinfo=UTC)),
+        (pd.Timedelta(seconds=1), timedelta(seconds=1)),
+        (pd.NA, None),
+        (pd.NaT, None),
+        (Point(np.int8(1)), Point(1)),
+    ],
+    ids=repr,
+)
+def test_a_numpy_or_pandas_scalar_comes_back_by_value(value, plain):
+    codec = taking(Point)
+    assert repr(codec.decode(codec.encode([value]))[0][0]) == repr(plain)
+
+
+REFUSED = {
+    "not annotated": (Any, Point(1), "Point, which the function's annotations do not name"),
+    "a subclass": (Point, Longer(1), "Longer, which the function's annotations do not name"),
+    "a bad field": (Point, Point(print), "a value in args[0] is of type builtin_function"),
+    "changed by its constructor": (Doubles, Doubles([1]), "its class changes the fields"),
+    "needs more than its fields": (NeedsMore, NeedsMore("a"), "building NeedsMore raised"),
+    "a secret": (Hook, Hook(url="http://a.example", token="hunter2"), "SecretStr"),
+    "a container's subclass": (OrderedDict, OrderedDict(a=(1,)), "collections.OrderedDict"),
+    "an array": (np.ndarray, np.arange(3), "numpy.ndarray"),
+    "nanoseconds": (Any, pd.Timestamp(1), "Timestamp"),
+    "numpy's nanoseconds": (Any, np.datetime64(1, "ns"), "datetime64"),
+    "months": (Any, np.timedelta64(1, "M"), "timedelta64"),
+}
+
+
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_refusal_names_the_argument_and_the_remedy(case):
+    annotation, value, reason = REFUSED[case]
+    before = repr(value)
+    with pytest.raises(TypeError, match=r"for 'value', .*Use plain data") as caught:
+        taking(annotation).encode([value])
+    assert reason in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+    assert repr(value) == before
+
+
+@pytest.mark.parametrize(
+    ("value", "reason"),
+    [
+        ('{"$object":["os.system","true"]}', "name no class 'os.system'"),
+        ('{"$object":["Point",{"y":1}]}', "unexpected keyword argument 'y'"),
+        ('{"$object":["Colour","BLUE"]}', "KeyError: 'BLUE'"),
+        ('{"$object":["Hook",{}]}', "no value for ['url']"),
+        ('{"$object":"Point"}', "must hold a list"),
+        ("[" * 900 + "]" * 900, "too deep"),
+        ("]", "Extra data"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_text_that_no_longer_fits_is_a_value_error(value, reason):
+    with pytest.raises(ValueError, match=reason.replace("[", r"\[")):
+        taking(Hook).decode(f"[[{value}],{{}}]")
+
+
+def test_a_fingerprint_follows_the_value_alone():
+    assert fingerprint({"a": 1, "b": {2: 0, 3: 0}}) == fingerprint({"b": {3: 0, 2: 0}, "a": 1})
+    assert fingerprint(np.int64(1)) == fingerprint(1)
+    assert len(set(map(fingerprint, [1, 1.0, True, "1", [1], (1,), Point(1), Colour.RED]))) == 8
+    source = "from glasspool.codec import fingerprint; print(fingerprint(set('abcdefgh')).hex())"
+    assert run_python(source).stdout.strip() == fingerprint(set("abcdefgh")).hex()
+
+
+def test_a_dataclass_needs_no_other_library():
+    result = run_python(
+        """
+        import dataclasses, sys
+        from glasspool.codec import CallCodec
+        @dataclasses.dataclass
+        class Row:
+            id: int
+        def job(row: Row): ...
+        print(CallCodec(job).encode([Row(1)]), {"pydantic", "numpy"} & set(sys.modules))
+        """
+    )
+    assert result.stdout == '[[{"$object":["Row",{"id":1}]}],{}] set()\n', result.stderr
