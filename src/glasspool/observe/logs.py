@@ -9,6 +9,7 @@ import sys
 from typing import Any
 
 from glasspool.events import Event
+from glasspool.records.copies import loggable_copy
 
 _STANDARD = logging.getLogger("glasspool")
 _STANDARD_KINDS = (logging.Logger, logging.LoggerAdapter)
@@ -18,6 +19,11 @@ _METHODS = {
     logging.WARNING: "warning",
     logging.ERROR: "error",
 }
+
+# By default `dictConfig` and `fileConfig` disable every logger that they do not name. Nobody
+# disables this one on purpose, so it tells such a sweep from a wish to silence glasspool.
+_CANARY = logging.getLogger("glasspool_canary")
+_swept = False
 
 
 class EventLog:
@@ -31,36 +37,99 @@ class EventLog:
             raise TypeError(f"logger must be a structlog or standard logger, got {logger!r}")
         self._logger = logger
 
+    def enabled(self, level: int) -> bool:
+        target = self._target()
+        standard = _standard_logger(target)
+        if standard is not None and not standard.isEnabledFor(level):
+            return False
+        if not hasattr(type(target), "is_enabled_for"):
+            return True
+        try:
+            return bool(target.is_enabled_for(level))
+        except AttributeError:  # structlog's `stdlib.BoundLogger` asked a logger with no levels.
+            return True
+
+    def write(self, event: Event, error: BaseException | None = None) -> None:
+        """Formatters and trackers never see `error` itself, whose frames hold the job's locals."""
+        target, fields = self._target(), event.fields()
+        traceback = fields.pop("traceback", None)
+        shown = None if error is None else loggable_copy(error)
+        if isinstance(target, _STANDARD_KINDS):
+            _write_record(target, event, fields, traceback, shown)
+            return
+        if traceback is not None:
+            fields["exception"] = traceback  # This is structlog's key for one that is text.
+        if shown is not None:
+            fields["exc_info"] = shown
+        getattr(target, _METHODS[event.level])(event.name, **fields)
+
     def _target(self) -> Any:
+        global _swept
+        if _CANARY.disabled:
+            _swept, _STANDARD.disabled, _CANARY.disabled = True, False, False
         if self._logger is not None:
-            return self._logger
+            target = _bound(self._logger)
+            if not (_swept and getattr(_standard_logger(target), "disabled", False)):
+                return target
         structlog = sys.modules.get("structlog")
         # `is_configured` is missing while another thread is half-way through the import.
         if structlog is not None and getattr(structlog, "is_configured", bool)():
-            return structlog.get_logger("glasspool")
+            return _bound(structlog.get_logger("glasspool"))
         return _STANDARD
 
-    def enabled(self, level: int) -> bool:
-        target = self._target()
-        if isinstance(target, _STANDARD_KINDS):
-            return target.isEnabledFor(level)
-        bound = target.bind() if hasattr(target, "bind") else target
-        wrapped = getattr(bound, "_logger", None)
-        if isinstance(wrapped, logging.Logger) and not wrapped.isEnabledFor(level):
-            return False
-        return not hasattr(type(bound), "is_enabled_for") or bool(bound.is_enabled_for(level))
 
-    def write(self, event: Event, error: BaseException | None = None) -> None:
-        target, fields = self._target(), event.fields()
-        log, traceback = getattr(target, _METHODS[event.level]), fields.pop("traceback", None)
-        if isinstance(target, _STANDARD_KINDS):
-            # One line of text for a plain handler, and the fields as `extra` for a JSON one.
-            line = " ".join(f"{key}={_logfmt(str(value))}" for key, value in fields.items())
-            log(f"{event.name} {line}\n{traceback or ''}".rstrip(), extra=fields)
-        elif traceback is None:
-            log(event.name, **fields)
+def _bound(logger: Any) -> Any:
+    """What a lazy structlog logger stands for now, with methods that need no `await`."""
+    if not hasattr(type(logger), "bind"):
+        return logger
+    bound = logger.bind()
+    return bound.sync_bl if type(bound).__name__ == "AsyncBoundLogger" else bound
+
+
+def _standard_logger(target: Any) -> logging.Logger | None:
+    """The standard logger that `target` is, adapts or wraps."""
+    while isinstance(target, logging.LoggerAdapter):
+        target = target.logger
+    inner = target if isinstance(target, logging.Logger) else getattr(target, "_logger", None)
+    return inner if isinstance(inner, logging.Logger) else None
+
+
+def _write_record(
+    logger: Any,
+    event: Event,
+    fields: dict[str, Any],
+    traceback: str | None,
+    error: BaseException | None,
+) -> None:
+    """One line for a plain handler, attributes for a JSON one, and `exc_info` for a tracker.
+
+    Trackers group by the template, so it names the pool and the task, and the rest are arguments.
+    """
+    template, args = event.name, []
+    for key, value in fields.items():
+        text = _logfmt(str(value))
+        if key in ("pool", "task") and "%" not in text:
+            template += f" {key}={text}"
         else:
-            log(event.name, **fields, exception=traceback)  # structlog's key for one that is text
+            template += f" {key}=%s"
+            args.append(text)
+    if traceback and error is None:
+        template += "\n%s"
+        args.append(traceback.rstrip())
+    options: Any = {"extra": {}}
+    while isinstance(logger, logging.LoggerAdapter):
+        template, options = logger.process(template, options)
+        logger = logger.logger
+    exc_info = None if error is None else (type(error), error, error.__traceback__)
+    record = logger.makeRecord(
+        logger.name, event.level, __file__, 0, template, tuple(args), exc_info, "write"
+    )
+    if traceback and error is not None:
+        record.exc_text = traceback.rstrip()  # `Formatter` prints this in place of `exc_info`.
+    # Passed as `extra`, a name that the application's record factory also sets would raise.
+    for key, value in {**fields, **(options.get("extra") or {})}.items():
+        vars(record).setdefault(key, value)
+    logger.handle(record)
 
 
 def _logfmt(value: str) -> str:

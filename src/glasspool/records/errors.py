@@ -2,7 +2,7 @@
 
 import queue
 
-from glasspool.records.checks import check_flag, check_seconds
+from glasspool.records.checks import check_flag, check_seconds, plain_number
 
 
 class PoolError(Exception):
@@ -43,15 +43,15 @@ class PoolDeadlock(PoolError):
 class RetryAfter(Exception):
     """Raise this in a job to spend a retry after `seconds`, whatever `backoff` and `retry_on` say.
 
-    With `hold=True` no job of the same task, or of the same key, starts before then.
+    With `hold=True` no job of the same task, or of the same key, starts before then. Negative
+    `seconds`, as from a date that has just passed, count as 0.
     """
 
     def __init__(self, seconds: float, hold: bool = False) -> None:
-        check_seconds("seconds", seconds)
-        check_flag("hold", hold)
-        super().__init__(seconds, hold)
-        self.seconds = seconds
-        self.hold = hold
+        is_past = (plain_number(seconds) or 0) < 0
+        self.seconds = check_seconds("seconds", 0 if is_past else seconds)
+        self.hold = check_flag("hold", hold)
+        super().__init__(self.seconds, self.hold)
 
     def __str__(self) -> str:
         return f"asked to be retried after {self.seconds:g} s"

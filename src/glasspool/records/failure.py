@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from glasspool.records.copies import light_copy
 from glasspool.records.text import describe, format_traceback
 
 
@@ -14,9 +15,10 @@ class Failure(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        """This never raises, whatever the error's class overrides."""
-        return cls(error, describe(error), format_traceback(error))
+        """This never raises. It takes glasspool's leading frames off the error's traceback."""
+        text = format_traceback(error, own_frames=False)  # First, before another thread raises it.
+        return cls(error, describe(error), text)
 
     def kept(self) -> "Failure":
-        """The same failure, to keep for a waiting retry or a stored letter."""
-        return self
+        """The same failure for a waiting retry or a stored letter: it pins no frame or socket."""
+        return Failure(light_copy(self.error), self.summary, self.traceback)

@@ -1,7 +1,9 @@
 """Durations, counted in buckets."""
 
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 from dataclasses import dataclass
-from operator import mul
+from operator import add, mul, sub
 
 #: Upper bounds of the histogram buckets, in seconds. One more bucket holds the rest.
 BOUNDS = (
@@ -17,24 +19,42 @@ class Histogram:
 
     counts: tuple[int, ...] = (0,) * (len(BOUNDS) + 1)
     sum: float = 0.0
+    #: The longest duration that each bucket has ever held, or 0 where that is not known.
+    peaks: tuple[float, ...] = (0.0,) * (len(BOUNDS) + 1)
+
+    @classmethod
+    def of(cls, durations: Iterable[float]) -> "Histogram":
+        ordered = sorted(durations)
+        counts, peaks = [0] * len(_FLOORS), [0.0] * len(_FLOORS)
+        start = 0
+        while start < len(ordered):
+            bucket = bisect_left(BOUNDS, ordered[start])
+            end = bisect_right(ordered, BOUNDS[bucket]) if bucket < len(BOUNDS) else len(ordered)
+            counts[bucket], peaks[bucket] = end - start, ordered[end - 1]
+            start = end
+        return cls(tuple(counts), sum(ordered, 0.0), tuple(peaks))
 
     @property
     def count(self) -> int:
         return sum(self.counts)
 
     def __add__(self, other: "Histogram") -> "Histogram":
-        return Histogram(tuple(map(int.__add__, self.counts, other.counts)), self.sum + other.sum)
+        counts = tuple(map(add, self.counts, other.counts))
+        return Histogram(counts, self.sum + other.sum, tuple(map(max, self.peaks, other.peaks)))
 
-    def __sub__(self, other: "Histogram") -> "Histogram":
-        return Histogram(tuple(map(int.__sub__, self.counts, other.counts)), self.sum - other.sum)
+    def __sub__(self, earlier: "Histogram") -> "Histogram":
+        counts = tuple(map(sub, self.counts, earlier.counts))
+        return Histogram(counts, self.sum - earlier.sum, self.peaks)
 
     def quantile(self, q: float) -> float | None:
-        """An estimate, linear inside its bucket. None when nothing was measured."""
+        """An estimate, linear inside its bucket up to its peak. None when nothing was measured."""
         rank = q * self.count
         for bucket, count in enumerate(self.counts):
             if count and rank <= count:
                 low, high = self._span(bucket)
-                return low + (high - low) * rank / count
+                if peak := self.peaks[bucket]:
+                    low, high = min(low, peak), peak if bucket == len(BOUNDS) else min(high, peak)
+                return min(high, low + (high - low) * rank / count)
             rank -= count
         return None
 
