@@ -3,7 +3,6 @@
 import linecache
 import os
 import random
-import sys
 import threading
 import time
 from collections import deque
@@ -132,11 +131,11 @@ def _add(
 def _computing(threads: set[int]) -> dict[int, float]:
     """The share of the next moment in which each thread computes. Only its mean is meaningful.
 
-    The moment is short, so that it speaks of the line where the thread was just seen. It outlasts
-    a switch interval, so that every thread that waits for the interpreter lock stirs in it.
+    The moment is short, so that it speaks of the line where the thread was just seen. Where
+    threads compute it lasts a switch interval, in which all that wait for their turn stir.
     """
     began, before = time.monotonic(), thread_clocks(threads)
-    time.sleep(min(1.2 * sys.getswitchinterval(), 0.01))
+    time.sleep(0.001)
     after, span = thread_clocks(threads), time.monotonic() - began
     used = {one: (spent - before.get(one, spent)) / span for one, spent in after.items()}
     cores, stirred = sum(used.values()), sum(share > 0 for share in used.values())
@@ -152,7 +151,8 @@ def _is_the_pools(file: str) -> bool:
 
 @lru_cache(maxsize=2 * MAX_STACKS)  # equal stacks then share one tuple
 def _own_places(places: _Places) -> _Places:
-    started = dropwhile(lambda place: not _is_the_pools(place[0]), places)
+    """From the job's function inwards. Tracers may have wrapped the thread's own start."""
+    started = dropwhile(lambda place: not place[0].startswith(_PACKAGE + "engine"), places)
     own = list(dropwhile(lambda place: _is_the_pools(place[0]), started))
     if (extra := len(own) - MAX_FRAMES) > 0:
         own[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [("", 0, f"… {extra} more calls")]

@@ -1,6 +1,6 @@
 """The rates, percentiles and estimates that follow from a pool's recent past."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from glasspool.records.histogram import Histogram
@@ -23,12 +23,14 @@ class Percentiles:
     p50: float | None = None
     p95: float | None = None
     p99: float | None = None
+    #: What they were read from. Unlike them, it can be added up across processes.
+    histogram: Histogram = field(default=Histogram(), compare=False)
 
     @classmethod
     def of(cls, now: Histogram, before: Histogram) -> "Percentiles":
         """Of what was measured since `before` or, when nothing was, of everything."""
         recent = now - before if now.counts != before.counts else now
-        return cls(*map(recent.quantile, (0.5, 0.95, 0.99)))
+        return cls(recent.quantile(0.5), recent.quantile(0.95), recent.quantile(0.99), recent)
 
 
 @dataclass(frozen=True, slots=True)

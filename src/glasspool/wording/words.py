@@ -1,11 +1,15 @@
 """Numbers and records in words, the same in findings, commands and the dashboard."""
 
 import os
+import shlex
 import time
+from collections.abc import Sequence
 
 from glasspool.events import Event
-from glasspool.records.profile import Frame, Line, TaskProfile
-from glasspool.records.stats import Hold, LimitStats, RunningJob
+from glasspool.records.findings import Finding
+from glasspool.records.profile import Frame, Line, TaskProfile, own_frame
+from glasspool.records.stats import Hold, LimitStats, RunningJob, Stats
+from glasspool.records.stores import StoreStats
 from glasspool.records.streams import StreamStats
 from glasspool.records.text import clip
 from glasspool.records.trends import Estimate
@@ -104,8 +108,10 @@ def doing(job: RunningJob) -> str:
     return "overdue" if job.overdue else "cancelling" if job.cancelling else "running"
 
 
-def link(stream: StreamStats) -> str:
-    return "closed" if stream.closed else "connected" if stream.connected else "disconnected"
+def link(source: StreamStats | StoreStats) -> str:
+    if isinstance(source, StreamStats) and source.closed:
+        return "closed"
+    return "connected" if source.connected else "disconnected"
 
 
 def clock(moment: float) -> str:
@@ -128,3 +134,26 @@ def activity(spent: Line | TaskProfile) -> str:
     if spent.computing >= 0.6 * spent.seconds:
         return "computes"
     return "both" if spent.computing >= 0.2 * spent.seconds else "waits"
+
+
+def where(stack: Sequence[Frame]) -> str:
+    """` at app.py:12 in send (inside SocketIO.readinto)`, or nothing for an empty stack."""
+    if (own := own_frame(stack)) is None:
+        return ""
+    inside = "" if stack[-1] == own else f" (inside {name(stack[-1].function)})"
+    return f" at {place(own)}{inside}"
+
+
+def mostly_at(line: Line | None) -> str:
+    """A sentence to follow another, or nothing."""
+    return f" Most of the time is spent{where(line.stack)}." if line and line.frame else ""
+
+
+def command(verb: str, pool: Stats, *values: object, task: str | None = None) -> str:
+    """A command that can be pasted into a shell."""
+    option = () if task is None else ("--task", task)
+    return f"`{shlex.join(['glasspool', verb, pool.name, *map(str, values), *option])}`"
+
+
+def finding(of: Finding) -> str:
+    return f"{of.title}. {of.evidence.removesuffix('.')}. {of.remedy}"
