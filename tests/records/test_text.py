@@ -17,6 +17,7 @@ SECRET = "s3" + "cr3t"
         "('feed:{}@example.com', 7)",
         "host=feed:{}@example.com is down",
         "nonnumeric port: '{}@example.com'",
+        "invalid literal for int() with base 10: '{}@example.com'",
         "/v1/items?page=2&api_key={}&sort=name",
         "https://example.com/a?X-Amz-Signature={}#top",
         "url='https://example.com/?user[password]={}'",

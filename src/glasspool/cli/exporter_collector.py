@@ -19,7 +19,7 @@ from glasspool.control.handover import Inbox, Parting
 from glasspool.observe.families import families
 from glasspool.observe.fleet import Fleet
 from glasspool.observe.health import stalls
-from glasspool.records.stats import Stats
+from glasspool.observe.ledger import Total
 
 #: How long a scrape waits for the processes. One that takes longer shows its last answer.
 PATIENCE = 0.5
@@ -74,7 +74,7 @@ class HostCollector:
             for process in self._silent(stalled_after)
         ]
 
-    def _refresh(self) -> tuple[list[Stats], int]:
+    def _refresh(self) -> tuple[list[Total], int]:
         found, silent = self._find(), self._silent(PATIENCE)
         ask_each([process for process in found if process not in silent], self._read, PATIENCE)
         self._inbox.empty()

@@ -10,9 +10,8 @@ from prometheus_client import Metric
 from prometheus_client.samples import Sample
 from prometheus_client.utils import floatToGoString
 
-from glasspool.observe.ledger import STATES
+from glasspool.observe.ledger import STATES, Total
 from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.stats import Stats
 
 # Each entry: the name after `glasspool_`, the field, the help text.
 _POOL_GAUGES = (
@@ -64,7 +63,7 @@ _Table = tuple[tuple[str, str, str], ...]
 _Series = list[tuple[dict[str, str], Any]]
 
 
-def families(pools: list[Stats]) -> Iterator[Metric]:
+def families(pools: list[Total]) -> Iterator[Metric]:
     """The metrics of pools whose names are distinct. With no pools, the empty families."""
     by_pool: _Series = [({"pool": pool.name}, pool) for pool in pools]
     by_task: _Series = [
@@ -89,7 +88,7 @@ def families(pools: list[Stats]) -> Iterator[Metric]:
     yield from _plain("counter", _STREAM_COUNTERS, by_stream)
 
 
-def _state(pools: list[Stats]) -> Metric:
+def _state(pools: list[Total]) -> Metric:
     family = Metric("glasspool_state", "1 for the state the pool is in, 0 for the rest.", "gauge")
     family.samples = [
         Sample(family.name, {"pool": pool.name, "state": state}, float(state == pool.state))

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from glasspool.observe.ledger import Account, Ledger
-from glasspool.records.stats import OTHER, Stats
+from glasspool.observe.ledger import Account, Ledger, Total
+from glasspool.records.stats import OTHER
 
 #: A process without a pool may make another, and will then report its old counts again. So the
 #: marks of one that has left are kept while it lives, and those of this many more besides.
@@ -24,7 +24,7 @@ class Fleet:
         self._processes: dict[str, _Process] = {}  # by instance id, the longest unheard first
         self.present: set[str] = set()
 
-    def record(self, instance: str, pid: int, totals: list[Stats]) -> None:
+    def record(self, instance: str, pid: int, totals: list[Total]) -> None:
         """Take in a process's `process_totals()`."""
         process = self._processes.pop(instance, None) or _Process(pid)
         self._processes[instance] = process
@@ -50,7 +50,7 @@ class Fleet:
             if not is_alive(self._processes[instance].pid):
                 del self._processes[instance]
 
-    def totals(self) -> list[Stats]:
+    def totals(self) -> list[Total]:
         return self._ledger.totals()
 
     def dump(self) -> dict[str, Any]:

@@ -8,11 +8,13 @@ Nothing here is thread-safe: the owner of a `Ledger` takes turns.
 """
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, replace
 from operator import add, attrgetter, sub
 from typing import Any, Self, get_args
 
 from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.stats import MAX_TASK_NAMES, OTHER, State, Stats, TaskStats
+from glasspool.records.stats import MAX_TASK_NAMES, OTHER, LimitStats, State, Stats, TaskStats
+from glasspool.records.stores import StoreStats
 from glasspool.records.streams import StreamStats
 
 #: How many names of ended pools keep their own counters. The rest count as `other`.
@@ -25,22 +27,31 @@ _COUNTERS_OF_TASK = (
     *("submitted", "succeeded", "dead", "cancelled", "discarded"),
     *("retries", "rejected", "timeouts"),
 )
-_COUNTERS_OF_POOL = (*_COUNTERS_OF_TASK, "dead_letters_evicted")
+_COUNTERS_OF_POOL = (*_COUNTERS_OF_TASK, "dead_letters_evicted", "returned")
 _COUNTERS_OF_STREAM = ("read", "claimed", "acknowledged", "dead")
 _GAUGES_OF_TASK = ("queued", "scheduled", "in_flight")
 _GAUGES_OF_POOL = (
     *_GAUGES_OF_TASK,
-    *("workers", "overdue", "blocked_producers", "dead_letters_stored"),
+    *("workers", "overdue", "in_handlers", "blocked_producers", "dead_letters_stored"),
 )
+_GAUGES_OF_STREAM = ("pending", "dead_stored", "set_aside", "stalled_for")
+_GAUGES_OF_STORE = ("ready", "scheduled", "taken", "dead", "undeclared", "oldest_ready_age")
 _of_task = attrgetter(*_COUNTERS_OF_TASK)
 _of_pool = attrgetter(*_COUNTERS_OF_POOL)
 _of_stream = attrgetter(*_COUNTERS_OF_STREAM)
 
 # A row holds the counters of the pool (None), of a task (its name) or of a (stream, group).
+# The exporter saves rows, so a new counter goes at the end, where a saved row is padded with zeros.
 _Key = str | tuple[str, str] | None
 _Row = Sequence[Any]
 _WAIT = len(_COUNTERS_OF_TASK)
 _RUN = _WAIT + len(BOUNDS) + 2
+_RETURNED = _RUN + len(BOUNDS) + 2
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Total(Stats):
+    """The pools of one name, added up. Its `limits` are for whole tasks, and name no key."""
 
 
 class Account:
@@ -64,7 +75,11 @@ class Account:
     def load(cls, saved: list[Any]) -> Self:
         account = cls(saved[0])
         for key, row in saved[1]:
-            account.marks[tuple(key) if isinstance(key, list) else key] = tuple(row)
+            if isinstance(key, list):
+                account.marks[tuple(key)] = tuple(row)
+            else:
+                width = len(_COUNTERS_OF_POOL) if key is None else _RETURNED + 1
+                account.marks[key] = (*row, *[0] * (width - len(row)))
         return account
 
 
@@ -104,8 +119,8 @@ class Ledger:
             self._kept.add(name)
         return name == OTHER or name in self._kept
 
-    def totals(self) -> list[Stats]:
-        """One `Stats` for each name, in order of name."""
+    def totals(self) -> list[Total]:
+        """One for each name, in order of name."""
         return [self._books[name].total(name) for name in sorted(self._books)]
 
     def dump(self) -> list[Any]:
@@ -144,20 +159,23 @@ class _Book:
                 key = OTHER if kind is str else (OTHER, OTHER)
         _add(self.rows, key, growth)
 
-    def total(self, name: str) -> Stats:
+    def total(self, name: str) -> Total:
         readings = self.readings.values()
         live = [stats for stats in readings if stats.state != "stopped"]
         caps = [stats.max_queue for stats in live]
         fields: dict[str, Any] = _sums(readings, _GAUGES_OF_POOL)
         fields.update(zip(_COUNTERS_OF_POOL, self.rows.get(None, ()), strict=False))
-        return Stats(
+        return Total(
             name=name,
             state=min((stats.state for stats in live), key=STATES.index, default="stopped"),
             max_workers=sum(stats.max_workers for stats in live),
             max_queue=None if None in caps else sum(filter(None, caps)),
             oldest_queued_age=max((stats.oldest_queued_age for stats in live), default=0.0),
             stalled_for=max((stats.stalled_for for stats in live), default=0.0),
+            stuck=any(stats.stuck for stats in live),
             tasks=self._tasks(),
+            limits=self._limits(live),
+            stores=_stores(live),
             streams=tuple(
                 _stream_total(key, row, live)
                 for key, row in self.rows.items()
@@ -177,11 +195,28 @@ class _Book:
                 **dict(zip(_COUNTERS_OF_TASK, row, strict=False)),
                 **(_sums(busy[name], _GAUGES_OF_TASK) if name in busy else {}),
                 wait=Histogram(tuple(row[_WAIT + 1 : _RUN]), row[_WAIT]),
-                run=Histogram(tuple(row[_RUN + 1 :]), row[_RUN]),
+                run=Histogram(tuple(row[_RUN + 1 : _RETURNED]), row[_RUN]),
+                returned=row[_RETURNED],
             )
             for name, row in self.rows.items()
             if isinstance(name, str)
         }
+
+    def _limits(self, live: list[Stats]) -> tuple[LimitStats, ...]:
+        """Open breakers are counted. Of other rules, each pool adds its highest among the keys."""
+        values: dict[tuple[str | None, str], float] = {}
+        for stats in live:
+            by_rule: dict[tuple[str | None, str], list[float]] = {}
+            for limit in stats.limits:
+                task = limit.task if limit.task in self.rows else OTHER
+                by_rule.setdefault((task, limit.rule), []).append(limit.value)
+            for (task, rule), each in by_rule.items():
+                value = sum(each) if rule == "breaker" else max(each)
+                values[task, rule] = values.get((task, rule), 0) + value
+        return tuple(
+            LimitStats(task=task, key=None, rule=rule, value=value, detail="")
+            for (task, rule), value in values.items()
+        )
 
 
 def _rows(stats: Stats, before: Stats | None) -> Iterator[tuple[_Key, _Row]]:
@@ -190,7 +225,8 @@ def _rows(stats: Stats, before: Stats | None) -> Iterator[tuple[_Key, _Row]]:
     for name, task in stats.tasks.items():
         if before is None or before.tasks.get(name) is not task:
             wait, run = task.wait, task.run
-            yield name, (*_of_task(task), wait.sum, *wait.counts, run.sum, *run.counts)
+            times = (wait.sum, *wait.counts, run.sum, *run.counts)
+            yield name, (*_of_task(task), *times, task.returned)
     groups: dict[_Key, _Row] = {}
     for stream in stats.streams:
         _add(groups, (stream.stream, stream.group), _of_stream(stream))
@@ -205,6 +241,26 @@ def _sums(records: Collection[object], names: tuple[str, ...]) -> dict[str, int]
     return {name: sum(getattr(record, name) for record in records) for name in names}
 
 
+def _highest(records: Collection[object], names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: max((getattr(each, name) for each in records), default=0) for name in names}
+
+
+def _stores(live: list[Stats]) -> tuple[StoreStats, ...]:
+    """Every process on a store reports its whole backlog, so that is not summed."""
+    by_address: dict[str, list[StoreStats]] = {}
+    for stats in live:
+        for view in stats.stores:
+            by_address.setdefault(view.address, []).append(view)
+    totals = []
+    for views in by_address.values():
+        current = [view for view in views if view.connected] or views
+        consuming = any(view.consuming for view in views)
+        totals.append(
+            replace(current[0], consuming=consuming, **_highest(current, _GAUGES_OF_STORE))
+        )
+    return tuple(totals)
+
+
 def _stream_total(key: tuple[str, str], row: _Row, live: list[Stats]) -> StreamStats:
     """Every consumer of a group reports the whole group's backlog, so that is not summed."""
     views = [view for stats in live for view in stats.streams if (view.stream, view.group) == key]
@@ -215,7 +271,6 @@ def _stream_total(key: tuple[str, str], row: _Row, live: list[Stats]) -> StreamS
         connected=bool(current),
         closed=all(view.closed for view in views),
         lag=max((view.lag for view in current if view.lag is not None), default=None),
-        pending=max((view.pending for view in current), default=0),
-        dead_stored=max((view.dead_stored for view in current), default=0),
+        **_highest(current, _GAUGES_OF_STREAM),
         **dict(zip(_COUNTERS_OF_STREAM, row, strict=True)),
     )

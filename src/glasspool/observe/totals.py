@@ -11,9 +11,8 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
-from glasspool.observe.ledger import Account, Ledger
+from glasspool.observe.ledger import Account, Ledger, Total
 from glasspool.protocols import Watched
-from glasspool.records.stats import Stats
 
 
 class Ended(NamedTuple):
@@ -45,8 +44,8 @@ class Totals:
         if self._live.setdefault(pool, account) is account:
             pool.on_end(partial(self._on_end, pool))
 
-    def read(self) -> list[Stats]:
-        """One `Stats` for each name."""
+    def read(self) -> list[Total]:
+        """One for each name."""
         with self._lock:
             if not self._busy:
                 try:
@@ -129,6 +128,6 @@ def watch(pool: Watched) -> None:
     _process.watch(pool)
 
 
-def process_totals() -> list[Stats]:
-    """One `Stats` for each pool name in this process, ended pools included."""
+def process_totals() -> list[Total]:
+    """One for each pool name in this process, ended pools included."""
     return _process.read()

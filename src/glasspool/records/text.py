@@ -21,7 +21,7 @@ _PASSWORD = re.compile(
     r"""(
         ://[^\s:/?\#"\[]*+:             # scheme://user:
       | ://(?=[\w-]{20,}+@)             # a token in the user's place
-      | nonnumeric\ port:\ '            # urllib takes the password for a port
+      | (?:port|base\ 10):\ '           # urllib takes the password for a port
     ) (?: [^\s/?\#"]+ | (?!\d)[^\s@"]{1,128}+ ) (?=@)""",
     re.VERBOSE,
 )
