@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from glasspool.codec.calls import fingerprint
+from glasspool.records.text import clean
 
 _MAX_ITEMS = 32
 _TEXT = (str, bytes, PurePath, Enum)
@@ -19,6 +20,13 @@ def function_id(function: Any) -> str:
 
     Editing a function's body leaves this alone, since people fix a function and then replay.
     """
+    try:
+        return _identify(function)
+    except Exception:  # A proxy may answer any attribute with anything, or raise.
+        return _identify(type(function))
+
+
+def _identify(function: Any) -> str:
     bound: list[Any] = []
     while True:
         if isinstance(function, partial):
@@ -38,7 +46,7 @@ def function_id(function: Any) -> str:
         bound += _captured(function)
     settings = [each for each in map(_settings, bound) if each]
     digest = f"#{fingerprint(settings).hex()[:12]}" if settings else ""
-    return f"{_module(function)}:{function.__qualname__}{digest}"
+    return clean(":".join([_module(function), function.__qualname__])) + digest
 
 
 def _captured(function: Any) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from glasspool.codec import objects
 from glasspool.codec.classes import Classes
 from glasspool.codec.tags import BY_NAME, TAGS, Inexact, type_name
-from glasspool.records.text import clean, describe
+from glasspool.records.text import describe, redact
 
 MAX_DEPTH = 50
 MAX_REPR = 10_000
@@ -70,6 +70,8 @@ class Encoder:
             return self._compound(value)
         except Inexact as error:
             why = str(error)
+        except Exception as error:  # Reading a field may run the user's code.
+            why = f"raised {describe(error)} when it was read"
         finally:
             self._inside.pop()
         return self._unsaved(value, why)
@@ -107,7 +109,7 @@ class Encoder:
             subject = f"a value in {self._where}" if self._inside else self._where
             self.problem = f"{subject} {why}"
         try:
-            return {UNSAVED: clean(repr(value), MAX_REPR)}
+            return {UNSAVED: redact(repr(value), MAX_REPR)}
         except Exception:
             return {UNSAVED: f"<{type_name(value)}>"}
 

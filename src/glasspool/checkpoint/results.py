@@ -1,0 +1,146 @@
+"""`Checkpoint`: which items of an `imap` have a result already, and saving the others'."""
+
+import inspect
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from glasspool.checkpoint.database import CheckpointError, Database
+from glasspool.codec import CallCodec, fingerprint, function_id
+from glasspool.events import WARNING, Events
+from glasspool.records import checks
+from glasspool.records.naming import innermost
+from glasspool.records.text import clean, describe
+
+#: After this many failed saves in a row the batch stops, rather than pay for results and lose them.
+MAX_FAILED_SAVES = 10
+
+_COUNT = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (item) DO UPDATE SET times = times + 1"
+_FIND = """
+    SELECT times, value FROM seen
+    LEFT JOIN results ON task = ? AND results.item = seen.item AND occurrence = times
+    WHERE seen.item = ?
+"""
+
+
+class Slot(NamedTuple):
+    """Where a result goes. Equal items each have one, as they each have a call in any `imap`."""
+
+    item: bytes
+    occurrence: int
+
+
+class Checkpoint:
+    """`find` is for the thread that reads the input, and `save` for any worker.
+
+    `named` says that the user chose the task's name, which then vouches for the function.
+    """
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        function: Callable[..., Any],
+        task_name: str,
+        id: Callable[[Any], object] | None,
+        events: Events,
+        *,
+        named: bool = False,
+    ) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise checks.refuse(TypeError, "checkpoint", "a string or a Path", path)
+        checks.check_name("checkpoint", os.fspath(path))
+        if id is not None:
+            checks.check_callable("id", id)
+        self._task, self._id = clean(task_name), id
+        self._codec = CallCodec(function)
+        self._failed_saves, self._last_failure = 0, ""
+        self._database = Database(os.path.realpath(os.path.expanduser(path)))
+        try:
+            changed = self._enrol(function, named)
+        except BaseException:
+            self.close()
+            raise
+        if changed:
+            detail = f"{clean(self._database.path)} has results from before the function changed"
+            advice = "they are reused, so delete the file if you want new ones"
+            events.emit("checkpoint.changed", WARNING, task=task_name, detail=f"{detail}: {advice}")
+
+    def _enrol(self, function: Callable[..., Any], named: bool) -> bool:
+        """Record the function, and tell whether saved results came from an earlier form of it."""
+        identity = function_id(function)
+        source = fingerprint([identity, _source(function), self._id and function_id(self._id)])
+        with self._database.use() as db, db:
+            db.execute("BEGIN IMMEDIATE")
+            before = db.execute(
+                "SELECT function, source FROM tasks "
+                "WHERE name = ? AND EXISTS (SELECT 1 FROM results WHERE task = name)",
+                [self._task],
+            ).fetchone()
+            if before is not None and before[0] != identity and not named:
+                raise CheckpointError(
+                    f"{self._database.path} has the results of {before[0]}, and this task runs "
+                    f"{identity}. Use another file, or give the task name={self._task!r} if those "
+                    "results are right for it."
+                )
+            if before != (identity, source):
+                db.execute("REPLACE INTO tasks VALUES (?, ?, ?)", [self._task, identity, source])
+            # SQLite moves this to the disk as it grows, so memory stays flat.
+            db.execute("CREATE TEMP TABLE seen (item BLOB PRIMARY KEY, times) WITHOUT ROWID")
+        return before is not None and before[1] != source
+
+    def find(self, item: Any) -> tuple[bool, Any]:
+        """`(True, its saved result)`, or `(False, the slot to pass to save)`."""
+        if self._failed_saves >= MAX_FAILED_SAVES:
+            raise CheckpointError(
+                f"The batch stopped, since {MAX_FAILED_SAVES} results in a row could not be saved. "
+                f"The last failed with {self._last_failure}"
+            )
+        key = self._key(item)
+        with self._database.use() as db:
+            db.execute(_COUNT, [key])
+            [(occurrence, text)] = db.execute(_FIND, [self._task, key]).fetchall()
+        if text is None:
+            return False, Slot(key, occurrence)
+        try:
+            return True, self._codec.decode_result(text)
+        except ValueError as error:
+            raise CheckpointError(
+                f"A result in {self._database.path} cannot be rebuilt: {error}. Restore its class, "
+                "or delete the file to run every item again."
+            ) from None
+
+    def _key(self, item: Any) -> bytes:
+        value, what = (item, "the item") if self._id is None else (self._id(item), "its id")
+        try:
+            # The prefix keeps an id apart from an item that happens to equal it.
+            return b"id:" * (self._id is not None) + fingerprint(value, what)
+        except TypeError as error:
+            raise TypeError(
+                f"A checkpoint cannot recognise this item: {error}. "
+                "Pass id=, a function that returns plain data for an item, such as its primary key."
+            ) from None
+
+    def save(self, slot: Slot, value: Any) -> None:
+        """When this returns, the result survives the process. The first value for a slot stays."""
+        try:
+            row = [self._task, *slot, self._codec.encode_result(value)]
+            self._database.check_in_place()
+            with self._database.use() as db:
+                db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)", row)
+        except Exception as error:
+            self._last_failure = describe(error)
+            self._failed_saves += 1
+            raise
+        self._failed_saves = 0
+
+    def close(self) -> None:
+        """Jobs that are still running may save afterwards."""
+        self._database.close()
+
+
+def _source(function: Any) -> str | None:
+    function = innermost(function, ())
+    try:
+        return inspect.getsource(function if hasattr(function, "__name__") else type(function))
+    except (OSError, TypeError):  # it is built in, or was typed at a prompt
+        return None

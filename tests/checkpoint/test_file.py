@@ -1,0 +1,211 @@
+"""A checkpoint's file: what it remembers, and what it says when it cannot."""
+
+import functools
+import logging
+import os
+import sqlite3
+from contextlib import closing
+from dataclasses import dataclass
+
+import pytest
+
+from glasspool.checkpoint import Checkpoint, CheckpointError, database
+from glasspool.events import Events
+from glasspool.observe.logs import EventLog
+from tests.support import run_python
+
+
+@dataclass
+class Answer:
+    text: str
+
+
+def ask(item, model="small") -> Answer:
+    return Answer(f"{model}: {item}")
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "a run?#.db"
+
+
+@pytest.fixture
+def events():
+    return Events("test", EventLog(logging.Logger("silent", logging.CRITICAL)))
+
+
+@pytest.fixture
+def run(path, events):
+    """Does what `imap` does, and returns the results and the items that it had to call."""
+
+    def run(items, function=ask, name="ask", id=None, named=False):
+        results, called = [], []
+        with closing(Checkpoint(path, function, name, id, events, named=named)) as saved:
+            for item in items:
+                found, value = saved.find(item)
+                if not found:
+                    called.append(item)
+                    saved.save(value, value := function(item))
+                results.append(value)
+        return results, called
+
+    return run
+
+
+def sql(path, statement):
+    with closing(sqlite3.connect(path, isolation_level=None)) as db:
+        db.execute(statement)
+
+
+def test_items_are_known_by_value_and_results_keep_their_type(run, path):
+    run([Answer("a"), {"x": 1, "y": 2}, 1])
+    results, called = run([1.0, {"y": 2, "x": 1}, 1, Answer("a")])
+    assert called == [1.0]
+    assert results[2:] == [ask(1), ask(Answer("a"))]
+    assert os.listdir(path.parent) == [path.name]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def test_equal_items_each_have_a_result(run):
+    sample = functools.partial(lambda numbers, _: next(numbers), iter(range(9)))
+    assert run("aab", sample) == ([0, 1, 2], ["a", "a", "b"])
+    assert run("abaa", sample) == ([0, 2, 1, 3], ["a"])
+
+
+def test_an_id_stands_for_its_item(run):
+    assert run([(1, print)], id=lambda row: row[0])[1] == [(1, print)]
+    assert run([(1, len), (2, len)], id=lambda row: row[0])[1] == [(2, len)]
+    assert run([1])[1] == [1]
+    with pytest.raises(TypeError, match=r"a value in the item is of type .*Pass id="):
+        run([(1, print)])
+
+
+def test_tasks_share_a_file_and_not_their_results(run):
+    run([-1])
+    assert run([-1], abs, "abs") == ([1], [-1])
+    assert run([-1]) == ([ask(-1)], [])
+
+
+def test_another_function_of_the_same_name_is_refused(run, events):
+    large = functools.partial(ask, model="large")
+    run([1])
+    with pytest.raises(CheckpointError, match="Use another file, or give the task name='ask'"):
+        run([1], large)
+    assert run([1], large, named=True) == ([ask(1)], [])
+    assert [event.name for event in events.recent] == ["checkpoint.changed"]
+
+
+def test_an_edited_function_warns_once(run, events, tmp_path):
+    def version(body):
+        (file := tmp_path / f"v{len(body)}.py").write_text(f"def ask(n):\n    return {body}\n")
+        exec(compile(file.read_text(), file, "exec"), scope := {"__name__": "batch"})
+        return scope["ask"]
+
+    run([1], version("n"))
+    run([1], version("n"))
+    assert not events.recent
+    assert run([1, 2], version("-n")) == ([1, -2], [2])
+    run([1], version("-n"))
+    [event] = events.recent
+    assert (event.name, event.level) == ("checkpoint.changed", logging.WARNING)
+
+
+def test_a_running_job_saves_after_the_close(run, path, events):
+    saved = Checkpoint(path, ask, "ask", None, events)
+    _, slot = saved.find(1)
+    assert {each.stat().st_mode & 0o777 for each in path.parent.iterdir()} == {0o600}
+    saved.close()
+    saved.save(slot, Answer("late"))
+    saved.save(slot, Answer("later"))
+    assert os.listdir(path.parent) == [path.name]
+    assert run([1]) == ([Answer("late")], [])
+
+
+def test_results_that_cannot_be_saved_stop_the_batch(path, events):
+    with closing(Checkpoint(path, abs, "abs", None, events)) as saved:
+        for n in range(10):
+            with pytest.raises(TypeError, match="Answer, which the function's annotations do not"):
+                saved.save(saved.find(n)[1], Answer("a"))
+        with pytest.raises(CheckpointError, match="10 results in a row could not be saved"):
+            saved.find(10)
+
+
+def test_a_result_whose_class_has_gone_is_not_paid_for_again(run):
+    run([1])
+    with pytest.raises(CheckpointError, match="name no class 'Answer'"):
+        run([1], abs, named=True)
+
+
+def damage(path):
+    path.write_bytes(path.read_bytes()[:4096].ljust(path.stat().st_size, b"\xff"))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_text("id,name\n" * 100), "is not a checkpoint"),
+        (lambda path: (path.unlink(), sql(path, "CREATE TABLE t (a)")), "another SQLite database"),
+        (lambda path: sql(path, "PRAGMA user_version = 2"), "has version 2, and this .* version 1"),
+        (lambda path: os.truncate(path, 5000), "is damaged"),
+        (damage, "is damaged"),
+    ],
+    ids=["text", "foreign", "newer", "cut", "overwritten"],
+)
+def test_a_wrong_file_is_named_and_left_alone(spoil, message, run, path):
+    run([1])
+    spoil(path)
+    before = path.read_bytes()
+    with pytest.raises(CheckpointError, match=message) as caught:
+        run([1])
+    assert str(path) in str(caught.value)
+    assert (path.read_bytes(), os.listdir(path.parent)) == (before, [path.name])
+
+
+def test_a_file_of_one_byte_is_not_taken_for_a_new_one(run, path):
+    path.write_text("7")
+    with pytest.raises(CheckpointError, match="is not a checkpoint"):
+        run([1])
+    assert path.read_text() == "7"
+
+
+def test_a_locked_file_is_named(run, path, monkeypatch):
+    monkeypatch.setattr(database, "BUSY_TIMEOUT", 0)
+    run([1])
+    with closing(sqlite3.connect(path)) as other:
+        other.execute("BEGIN IMMEDIATE")
+        with pytest.raises(CheckpointError, match="locked by another program"):
+            run([2])
+
+
+def test_a_deleted_file_takes_no_more_results(run, path):
+    with pytest.raises(CheckpointError, match="was deleted or replaced"):
+        run([1], lambda _: path.unlink())
+
+
+def test_bad_options_are_refused(path, events):
+    with pytest.raises(TypeError, match="checkpoint must be a string or a Path, got True"):
+        Checkpoint(True, ask, "ask", None, events)
+    with pytest.raises(TypeError, match="id must be a callable, got 'id'"):
+        Checkpoint(path, ask, "ask", "id", events)
+    with pytest.raises(FileNotFoundError):
+        Checkpoint(path / "run.db", ask, "ask", None, events)
+    with pytest.raises(CheckpointError, match="unable to open"):
+        Checkpoint(path.parent, ask, "ask", None, events)
+
+
+def test_a_full_disk_is_an_error_that_loses_no_saved_result(run, path):
+    result = run_python(
+        """
+        import resource, sys
+        from glasspool.checkpoint import Checkpoint
+        resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+        saved = Checkpoint(sys.argv[1], abs, "abs", None, None)
+        for n in range(1000):
+            saved.save(saved.find(n)[1], n)
+            print(n)
+        """,
+        path,
+    )
+    done = len(result.stdout.split())
+    assert f"CheckpointError: {path} cannot be" in result.stderr
+    assert run(range(done + 1), abs, "abs")[1] == [done] != [0]
