@@ -15,5 +15,6 @@ class StoreStats:
     dead: int = 0
     undeclared: int = 0  # of tasks that no live process declares
     oldest_ready_age: float = 0.0
+    stalled_for: float = 0.0  # how long this process could have taken a ready job, and took none
     consuming: bool = True  # whether this process takes jobs from it
     error: str | None = None  # why it is not connected
