@@ -37,23 +37,23 @@ class RedisServer:
         with open(f"{self._folder.name}/redis.conf", "a"):  # a Sentinel must have one
             pass
         command = ["redis-server", "redis.conf", "--bind", "127.0.0.1", "--port", str(self.port)]
-        self._process = subprocess.Popen(
+        self.process = subprocess.Popen(
             [*command, "--save", "", *map(str, self._options)],
             cwd=self._folder.name,
             stdout=subprocess.DEVNULL,
         )
-        while self._process.poll() is None:
+        while self.process.poll() is None:
             try:
                 self.client.ping()
             except redis.ConnectionError:
                 time.sleep(0.005)
             else:
                 return
-        raise RuntimeError(f"redis-server ended with status {self._process.returncode}")
+        raise RuntimeError(f"redis-server ended with status {self.process.returncode}")
 
     def kill(self):
-        self._process.kill()
-        self._process.wait()
+        self.process.kill()
+        self.process.wait()
         self.client.connection_pool.disconnect()
 
     def fill(self, stream, numbers):

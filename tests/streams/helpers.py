@@ -1,8 +1,10 @@
 import os
+import socket
 import subprocess
 import sys
 import textwrap
 import threading
+from contextlib import closing, suppress
 
 from glasspool import Pool, current_job
 from glasspool.streams import Consumer
@@ -43,6 +45,9 @@ class Rig:
         self.stack.callback(gate.open.set)
         return gate
 
+    def proxy(self):
+        return self.stack.enter_context(closing(Proxy(self.server.port)))
+
     def named(self, name):
         return [event for event in self.events.copy() if event.name == f"stream.{name}"]
 
@@ -79,6 +84,37 @@ class Rig:
         self.stack.enter_context(process)
         self.stack.callback(process.kill)
         return process
+
+
+class Proxy:
+    """An address in front of Redis. `up` and `down` see each chunk, and cut by returning False."""
+
+    def __init__(self, port):
+        self.target = port
+        self.up = self.down = lambda chunk: True
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}"
+        threading.Thread(target=self._serve, daemon=True).start()
+
+    def close(self):
+        self._listener.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+
+    def _serve(self):
+        with suppress(OSError):
+            while client := self._listener.accept()[0]:
+                server = socket.create_connection(("127.0.0.1", self.target))
+                for ends in (client, server, "up"), (server, client, "down"):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, sink, way):
+        with suppress(OSError):
+            while (chunk := source.recv(65536)) and getattr(self, way)(chunk) is not False:
+                sink.sendall(chunk)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)
+        source.close()
 
 
 class Seen(list):

@@ -112,7 +112,7 @@ def test_a_closed_pool_takes_no_consumer(rig):
 
 
 def test_a_drain_ends_and_warns_when_redis_stays_down(rig, monkeypatch):
-    monkeypatch.setattr("glasspool.streams.pump.PATIENCE", 0.2)
+    monkeypatch.setattr("glasspool.streams.loop.PATIENCE", 0.2)
     rig.fill(2)
     pool, gate = rig.pool(), rig.gate()
     rig.consume(pool.task(gate))
@@ -179,7 +179,7 @@ def test_an_entry_that_dies_just_before_the_pool_ends_is_dead_and_not_given_back
     pool = rig.pool(on_dead_letter=handled.append)
     consumer = rig.consume(pool.task(lambda m: (gate(m), fail(m))))
     until(lambda: gate)
-    jobs = consumer._pump._jobs
+    jobs = consumer._loop._jobs
     collect = jobs.collect
     jobs.collect = lambda: (in_round.set(), over.wait(PATIENCE), collect())
     assert in_round.wait(PATIENCE)
@@ -190,3 +190,21 @@ def test_an_entry_that_dies_just_before_the_pool_ends_is_dead_and_not_given_back
     over.set()
     pool.drain()
     assert (len(handled), rig.redis.xlen(DEAD), rig.pending()) == (1, 1, {})
+
+
+@pytest.mark.parametrize("ending", ["", "os.kill(os.getpid(), signal.SIGTERM); time.sleep(600)"])
+def test_exit_and_sigterm_give_back_an_entry_in_backoff(rig, ending):
+    ids = rig.fill(1)
+    source = f"""
+        import os, signal, sys, time
+        from glasspool import Pool
+        from glasspool.streams import Consumer
+
+        pool = Pool(1, handle_signals=True, retries=1, backoff=600, shutdown_timeout=600)
+        Consumer(pool.task(lambda _: 1 / 0), sys.argv[1], stream="s", group="g").start()
+        while not pool.stats().scheduled:
+            time.sleep(0.01)
+        {ending}
+    """
+    assert run_python(source, rig.server.url).returncode == (143 if ending else 0)
+    assert (rig.pending(), rig.redis.xlen(DEAD)) == ({ids[0]: (RETURNED, 1)}, 0)

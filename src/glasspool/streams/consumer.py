@@ -15,20 +15,24 @@ from redis import BusyLoadingError
 from glasspool.events import INFO
 from glasspool.protocols import Request
 from glasspool.records import checks
-from glasspool.records.errors import PoolClosed
+from glasspool.records.errors import PoolClosed, PoolError
 from glasspool.records.stats import DeadLetter
 from glasspool.records.streams import StreamStats
+from glasspool.redis_connection import Client, RedisConnection
 from glasspool.streams.dead import DeadStream
-from glasspool.streams.group import Group
+from glasspool.streams.group import ConsumerGroup
+from glasspool.streams.loop import PATIENCE, ConsumerLoop
 from glasspool.streams.message import Message
-from glasspool.streams.pump import PATIENCE, Pump
-from glasspool.streams.server import Client, Server
 from glasspool.task import Task
 
 MIN_CLAIM_AFTER = 0.1
 
 #: The longest that a pool's end, or the process's, waits for the last outcomes to reach Redis.
 _LAST_WAIT = 3 * PATIENCE
+
+
+class StreamError(PoolError):
+    """Redis could not be reached, or refused. The message never holds a password."""
 
 
 class Consumer:
@@ -57,13 +61,15 @@ class Consumer:
         self._task = task  # a pool closes once nothing refers to it or to one of its tasks
         port = task.port()
         self._host = port.host
-        self._group = Group(Server(url), stream, group, name, claim_after, int(max_deliveries))
+        self._group = ConsumerGroup(
+            RedisConnection(url), stream, group, name, claim_after, int(max_deliveries)
+        )
         self._dead = DeadStream(self._group, task.name)
-        self._pump = Pump(port, self._group, self._dead)
+        self._loop = ConsumerLoop(port, self._group, self._dead)
 
     def __repr__(self) -> str:
         group = self._group
-        return f"<Consumer {self.name!r} of {group.stream!r} on {group.server.address}>"
+        return f"<Consumer {self.name!r} of {group.stream!r} on {group.connection.address}>"
 
     @property
     def dead_stream(self) -> str:
@@ -72,21 +78,22 @@ class Consumer:
 
     def start(self) -> None:
         """Join the group and consume in the background. Raises `StreamError` if Redis refuses."""
-        pump, group, host = self._pump, self._group, self._host
-        if pump.thread.ident is not None or pump.closing:
+        loop, group, host = self._loop, self._group, self._host
+        if loop.thread.ident is not None or loop.closing:
             raise RuntimeError("a Consumer runs only once: make a new one")
         if self._host.closed:
             raise PoolClosed(f"pool {host.name!r} is {host.state}, and takes no consumer")
         with self._talking(f"join group {group.name!r} of stream {group.stream!r}"):
             try:
                 group.join()
-                pump.report.totals, pump.report.connected = group.totals(), True
+                loop.report.totals, loop.report.connected = group.totals(), True
             except BusyLoadingError:
-                pass  # the address and password are right, and the pump waits for the rest
+                pass  # the address and password are right, and the loop waits for the rest
+        loop.report.not_stalled()
         self._enlist()
-        detail = f"consumer {self.name} reads from {group.server.address}"
-        pump.report.emit("started", INFO, detail)
-        pump.thread.start()
+        detail = f"consumer {self.name} reads from {group.connection.address}"
+        loop.report.emit("started", INFO, detail)
+        loop.thread.start()
         _live[self] = os.getpid()
         host.on_end(self._settle)
 
@@ -100,14 +107,14 @@ class Consumer:
                         f"this pool already consumes {earlier.stream!r} for {earlier.group!r}: "
                         "to run more jobs at once, give it more workers"
                     )
-                self._pump.report.carry_on_from(earlier)
+                self._loop.report.carry_on_from(earlier)
                 sources[index] = self
                 return
         sources.append(self)
 
     def run(self) -> None:
         """Consume until the pool closes, or until `close`. Ctrl-C gives the entries back."""
-        if self._pump.thread.ident is None:
+        if self._loop.thread.ident is None:
             self.start()
         self._wait()
 
@@ -116,8 +123,8 @@ class Consumer:
 
         A paused pool would never start them, so its waiting entries go back to the group.
         """
-        self._pump.closing = True
-        self._pump.wake()
+        self._loop.closing = True
+        self._loop.wake()
         if wait and self._may_wait() and self._host.may_wait():
             self._wait()
 
@@ -137,12 +144,12 @@ class Consumer:
             self.close()
 
     def _may_wait(self) -> bool:
-        thread = self._pump.thread
+        thread = self._loop.thread
         return thread.is_alive() and thread is not threading.current_thread()
 
     def _wait(self) -> None:
         try:
-            while not self._pump.settled.wait(0.1):
+            while not self._loop.settled.wait(0.1):
                 if self._host.closed:  # a shutdown's timeout may leave jobs running
                     self._host.wait_closed()
                     return
@@ -152,13 +159,13 @@ class Consumer:
 
     def _recall(self) -> None:
         """Does not wait, so that the pool's own exit sees the next Ctrl-C."""
-        self._pump.recalling = True
+        self._loop.recalling = True
         self.close(wait=False)
 
     def _settle(self) -> None:
         self.close(wait=False)
         if self._may_wait():
-            self._pump.settled.wait(_LAST_WAIT)
+            self._loop.settled.wait(_LAST_WAIT)
         _live.pop(self, None)
 
     # The rest is `protocols.Source`. The pool's own methods of these names include them.
@@ -168,12 +175,14 @@ class Consumer:
 
     def notify(self, request: Request) -> None:
         """Hear that the pool is about to end. This is safe in a signal handler."""
+        if request == "exit":
+            self._loop.exiting = True
         if request != "wait":
             self.close(wait=False)
 
     def stats(self) -> StreamStats:
         """Its counts, and the group's as of half a second ago."""
-        return self._pump.report.stats()
+        return self._loop.report.stats()
 
     def dead_letters(self) -> list[DeadLetter]:
         """The group's newest thousand dead entries, oldest first."""
@@ -192,13 +201,13 @@ class Consumer:
 
     @contextmanager
     def _talking(self, doing: str) -> Iterator[None]:
-        server = self._group.server
+        connection = self._group.connection
         try:
-            with server.explained(doing):
+            with connection.explained(doing, StreamError):
                 yield
         finally:
-            if not self._pump.thread.is_alive():
-                server.hang_up()
+            if not self._loop.thread.is_alive():
+                connection.disconnect()
 
 
 _live: dict[Consumer, int] = {}  # with the pid that runs each
@@ -209,5 +218,5 @@ def _give_back_at_exit() -> None:
     """Jobs that outlasted a shutdown's timeout end with the process: free their entries now."""
     for consumer in list(_live):
         if _live.get(consumer) == os.getpid():
-            consumer._pump.abandoning = True
+            consumer._loop.abandoning = True
             consumer._settle()

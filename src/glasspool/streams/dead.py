@@ -9,8 +9,8 @@ from typing import Any
 from glasspool.records.stats import DeadLetter
 from glasspool.records.text import clean, clean_block
 from glasspool.streams import scripts
-from glasspool.streams.group import Group
-from glasspool.streams.message import REPLAY_MARK, Death
+from glasspool.streams.group import ConsumerGroup
+from glasspool.streams.message import REPLAY_MARK, FailedEntry
 
 MAX_LISTED = 1000
 _PAGE = 200  # entries in one call, so that none keeps Redis busy for long
@@ -21,26 +21,26 @@ _OURS = ("id", "task", "label", "consumer", "attempts", "deliveries", "error", "
 
 
 class DeadStream:
-    def __init__(self, group: Group, task: str) -> None:
+    def __init__(self, group: ConsumerGroup, task: str) -> None:
         self._group = group
         self._task = task
         # Two dead streams can give out one id, and both may feed one pool.
-        self.where = f"{group.server.address} {group.dead_stream}"
+        self.where = f"{group.connection.address} {group.dead_stream}"
         self._suffix = f".{zlib.crc32(self.where.encode()) & 0xFFFF:04x}"
 
     def letter_id(self, dead_id: bytes) -> str:
         return dead_id.decode() + self._suffix
 
-    def label(self, death: Death) -> str:
-        return clean(f"{self._group.stream} {death.entry.first_id.decode(errors='replace')}")
+    def label(self, failure: FailedEntry) -> str:
+        return clean(f"{self._group.stream} {failure.entry.first_id.decode(errors='replace')}")
 
-    def bury(self, death: Death, running: bool) -> bytes:
+    def bury(self, failure: FailedEntry, running: bool) -> bytes:
         """The dead entry's id, or nothing if another consumer has the entry now."""
-        group, entry = self._group, death.entry
+        group, entry = self._group, failure.entry
         deliveries = min(entry.deliveries, group.max_deliveries)
         values = (
-            *(self._task, self.label(death), group.consumer, entry.attempts, deliveries),
-            *(death.summary, death.traceback),
+            *(self._task, self.label(failure), group.consumer, entry.attempts, deliveries),
+            *(failure.summary, failure.traceback),
         )
         encoded = [entry.first_id, *(str(value).encode() for value in values)]
         ours = [
@@ -49,7 +49,10 @@ class DeadStream:
             for part in (f"glasspool:{name}".encode(), value)
         ]
         lease = group.claim_after_ms if running else 0
-        return bytes(group.run(scripts.BURY, entry.id, lease, *ours, *entry.pairs))
+        dead_id = group.run(scripts.BURY, entry.id, lease, *ours)
+        if dead_id is None:  # It was trimmed, so this consumer has the last copy.
+            dead_id = group.run(scripts.BURY, entry.id, lease, *ours, *entry.pairs)
+        return bytes(dead_id)
 
     def follow_up(self, states: dict[bytes, str]) -> None:
         """Say how the timed-out jobs of these dead entries are doing."""
@@ -61,11 +64,18 @@ class DeadStream:
         return [self._letter(*row) for row in islice(self._newest_first(), MAX_LISTED)][::-1]
 
     def replay(self, ids: list[str] | None) -> int:
-        return sum(self._group.run(scripts.REPLAY, REPLAY_MARK, *page) for page in self._pages(ids))
+        count = 0
+        for page in self._pages(ids):
+            while page:
+                replayed, seen = self._group.run(scripts.REPLAY, REPLAY_MARK, *page)
+                count += replayed
+                del page[:seen]
+        return count
 
     def purge(self, ids: list[str] | None) -> int:
         group = self._group
-        return sum(group.server.call("XDEL", group.dead_key, *page) for page in self._pages(ids))
+        pages = self._pages(ids)
+        return sum(group.connection.call("XDEL", group.dead_key, *page) for page in pages)
 
     def _pages(self, ids: list[str] | None) -> list[list[bytes]]:
         """Chosen before any is replayed, so that one that dies again is not replayed again."""
@@ -77,11 +87,10 @@ class DeadStream:
         return [chosen[start : start + _PAGE] for start in range(0, len(chosen), _PAGE)]
 
     def _newest_first(self) -> Iterator[Any]:
-        page = self._group.run(scripts.LIST_DEAD, "+", _PAGE)
-        yield from page
-        while len(page) == _PAGE:
-            page = self._group.run(scripts.LIST_DEAD, b"(" + page[-1][0], _PAGE)
+        start = b"+"
+        while page := self._group.run(scripts.LIST_DEAD, start, _PAGE):
             yield from page
+            start = b"(" + page[-1][0]
 
     def _letter(self, dead_id: bytes, pairs: list[bytes], replayable: int) -> DeadLetter:
         """Anyone may write to the stream, so nothing in it is trusted."""

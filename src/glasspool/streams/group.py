@@ -2,14 +2,12 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from redis.exceptions import NoScriptError
-
+from glasspool.redis_connection import Argument, RedisConnection, Script
 from glasspool.streams import scripts
-from glasspool.streams.message import Entry
-from glasspool.streams.server import Server
+from glasspool.streams.message import StreamEntry
 
 # Only an entry that was given back has been idle for twenty years.
 _RETURNED_IDLE_MS = 20 * 365 * 86_400_000
@@ -19,19 +17,22 @@ class Totals(NamedTuple):
     lag: int | None = None
     pending: int = 0
     dead_stored: int = 0
+    set_aside: int = 0
+    unread: bool = False  # known even when `lag` is not
+    lines: Sequence[bytes] = ()
 
 
-class Group:
+class ConsumerGroup:
     def __init__(
         self,
-        server: Server,
+        connection: RedisConnection,
         stream: str,
         name: str,
         consumer: str,
         claim_after: float,
         max_deliveries: int,
     ) -> None:
-        self.server = server
+        self.connection = connection
         self.stream = stream
         self.name = name
         self.consumer = consumer
@@ -44,40 +45,48 @@ class Group:
         tagged = re.match(r"[^{]*\{[^}]+\}", stream)
         self.dead_stream = f"{stream if tagged else '{' + stream + '}'}:dead:{name}"
         keys = stream, self.dead_stream, f"{self.dead_stream}:running"
-        self._head = [part.encode() for part in (*keys, name, consumer)]
-        self.key, self.dead_key, _, self.raw_name, _ = self._head
+        self._keys = [key.encode() for key in keys]
+        self.key, self.dead_key, _ = self._keys
+        self.raw_name = name.encode()
 
-    def run(self, script: scripts.Script, *args: bytes | str | int) -> Any:
-        try:
-            return self.server.call("EVALSHA", script.sha, 3, *self._head, *args)
-        except NoScriptError:
-            return self.server.call("EVAL", script.source, 3, *self._head, *args)
+    def run(self, script: Script, *args: Argument) -> Any:
+        return self.connection.run(script, self._keys, self.raw_name, self.consumer.encode(), *args)
 
     def join(self) -> bool:
         """True if the group was not there. A new one starts from the stream's beginning."""
         return bool(self.run(scripts.JOIN))
 
-    def read(self, count: int) -> tuple[list[Entry], bytes]:
+    def read(self, count: int) -> tuple[list[StreamEntry], bytes]:
         """New entries and, if there are no more, the id to give to `wait_for_more`."""
         inner, outer = os.urandom(16), os.urandom(16)  # new each time, so no entry holds them
         joined, end = self.run(scripts.READ, count, inner, outer)
         rows = [row.split(inner) for row in joined.split(outer) if row]
-        return [Entry(row[0], row[1:], 1) for row in rows], end
+        return [StreamEntry(row[0], row[1:], 1) for row in rows], end
 
     def wait_for_more(self, after: bytes) -> bool:
         """Block for a moment. It takes nothing, since by then the pool may have no room."""
-        block = self.server.block_ms
+        block = self.connection.block_ms
         return bool(
-            self.server.call("XREAD", "COUNT", 1, "BLOCK", block, "STREAMS", self.key, after)
+            self.connection.call("XREAD", "COUNT", 1, "BLOCK", block, "STREAMS", self.key, after)
         )
 
-    def claim(self, count: int, only_returned: bool) -> tuple[list[Entry], list[bytes]]:
-        """Entries that nobody renews, and the ids of such entries that were trimmed away."""
-        idle = _RETURNED_IDLE_MS if only_returned else self.claim_after_ms
-        claimed, trimmed = self.run(scripts.CLAIM, count, idle, self.alone_from)
-        return [Entry(*each) for each in claimed], trimmed
+    def claim(
+        self, count: int, only_returned: bool, line: bytes = b""
+    ) -> tuple[list[StreamEntry], list[bytes], bool]:
+        """Take entries that nobody renews, or those of a line.
 
-    def start_alone(self, entry: Entry) -> bool:
+        It also returns the ids of such entries that were trimmed away, and whether more may wait.
+        """
+        idle = _RETURNED_IDLE_MS if only_returned else self.claim_after_ms
+        claimed, trimmed, more = self.run(scripts.CLAIM, count, idle, self.alone_from, line)
+        entries = [StreamEntry(id, pairs, deliveries, line) for id, pairs, deliveries in claimed]
+        return entries, trimmed, bool(more)
+
+    def recover(self, held: Iterable[bytes], seconds: float) -> None:
+        """Give back what Redis delivered in the last `seconds`, in replies that were lost."""
+        self.run(scripts.RECOVER, int(seconds * 1000), *held)
+
+    def start_alone(self, entry: StreamEntry) -> bool:
         return bool(self.run(scripts.START_ALONE, entry.id, entry.deliveries))
 
     def renew(self, ids: Iterable[bytes]) -> list[bytes]:
@@ -85,19 +94,27 @@ class Group:
         return list(self.run(scripts.RENEW, *ids))
 
     def acknowledge(self, ids: list[bytes]) -> None:
-        self.server.call("XACK", self.key, self.raw_name, *ids)
+        self.connection.call("XACK", self.key, self.raw_name, *ids)
 
-    def give_back(self, entries: list[Entry]) -> None:
+    def give_back(self, entries: list[StreamEntry], to_lines: bool = False) -> None:
         """A delivery counts if its job started, but a clean stop never makes an entry a suspect."""
         args: list[bytes | int] = []
         for entry in entries:
             counts = entry.attempts > 0 and entry.deliveries + 1 < self.alone_from
-            args += entry.id, entry.deliveries - (not counts)
+            holder = entry.line if to_lines else scripts.RETURNED
+            args += entry.id, entry.deliveries - (not counts), holder
         self.run(scripts.GIVE_BACK, *args)
 
     def totals(self) -> Totals:
-        lag, pending, dead_stored = self.run(scripts.COUNT)
-        return Totals(None if lag < 0 else lag, pending, dead_stored)
+        lag, unread, pending, dead_stored, set_aside, lines = self.run(scripts.COUNT)
+        return Totals(
+            lag=None if lag < 0 else lag + set_aside,
+            pending=pending - set_aside,
+            dead_stored=dead_stored,
+            set_aside=set_aside,
+            unread=unread > 0,
+            lines=lines,
+        )
 
     def tidy(self, leaving: bool) -> None:
         """Forget consumers that hold nothing and are long gone, and this one if it is leaving."""

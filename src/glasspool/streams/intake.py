@@ -1,80 +1,111 @@
-"""Taking entries from the group: idle ones first, then new ones, and suspects one at a time."""
+"""Taking entries from the group: idle ones, then those set aside, then new ones.
+
+A suspect is an entry whose consumers keep dying. Suspects run one at a time, with nothing else.
+"""
 
 import os
 from collections import deque
 from time import monotonic
 
 from glasspool.events import INFO, WARNING
-from glasspool.streams.bell import Bell
-from glasspool.streams.group import Group
+from glasspool.streams.arrivals import Arrivals
+from glasspool.streams.group import ConsumerGroup
 from glasspool.streams.jobs import Jobs
-from glasspool.streams.message import Death, Entry
-from glasspool.streams.report import Report
+from glasspool.streams.lines import KeyLines
+from glasspool.streams.message import FailedEntry, StreamEntry
+from glasspool.streams.report import Reporter
 
 #: For each process, the intake whose suspect is running. Two at once would blame each other.
 _ALONE: dict[int, "Intake"] = {}
 
 
 class Intake:
-    def __init__(self, group: Group, jobs: Jobs, report: Report, bell: Bell) -> None:
+    def __init__(
+        self,
+        group: ConsumerGroup,
+        jobs: Jobs,
+        lines: KeyLines,
+        report: Reporter,
+        arrivals: Arrivals,
+    ) -> None:
         self._group = group
         self._jobs = jobs
+        self._lines = lines
         self._report = report
-        self._bell = bell
-        self._suspects: deque[Entry] = deque()
-        self._alone: Entry | None = None
+        self._arrivals = arrivals
+        self._suspects: deque[StreamEntry] = deque()
+        self._alone: StreamEntry | None = None
+        self._limit = 0
         #: Whether the stream may have new entries, and idle ones. Any thread may turn them on.
         self.readable = self.claimable = True
         #: Until then, other consumers may be coming back from the same outage as this one.
-        self.truce_until = 0.0
+        self.grace_until = 0.0
 
-    def take(self) -> None:
-        jobs = self._jobs
+    def take(self) -> bool:
+        """Take one batch from each place. Returns whether to come back at once for more."""
+        jobs, lines = self._jobs, self._lines
         if self._suspects or self._alone:
             self._start_suspect()
-        elif self.readable or self.claimable:
-            limit = jobs.size().limit
-            while self.claimable and len(jobs.held) < limit and not self._suspects:
-                self._claim(limit - len(jobs.held))
-            if self.readable and len(jobs.held) < limit and not self._suspects:
-                self._read(limit - len(jobs.held))
+            return False
+        if not (self.readable or self.claimable or any(lines.open.values())):
+            return False
+        size = jobs.size()
+        self._limit = size.limit
+        if self.claimable and self._room():
+            self._claim()
+        if not self.claimable:
+            for line, room in lines.rooms(size).items():
+                if (count := min(room, self._room())) > 0:
+                    lines.open[line] = self._take_from(line, count)
+            if self.readable and self._room():
+                self._read()
+        return bool(jobs.set_aside or ((self.readable or self.claimable) and self._room()))
 
-    def _read(self, room: int) -> None:
-        self.readable = False  # first, or a bell that rings meanwhile would be missed
+    def _room(self) -> int:
+        return 0 if self._suspects else max(self._limit - len(self._jobs.held), 0)
+
+    def _read(self) -> None:
+        self.readable = False  # This comes first, or an arrival in the meantime would be missed.
         started = monotonic()
-        entries, end = self._group.read(room)
-        self._jobs.window.round_trip = monotonic() - started
+        entries, end = self._group.read(self._room())
+        self._jobs.prefetch.round_trip = monotonic() - started
         if end:
-            self._bell.watch(end)
+            self._arrivals.watch(end)
         else:
             self.readable = True
         self._report.read += len(entries)
         self._admit(entries)
 
-    def _claim(self, room: int) -> None:
-        entries, trimmed = self._group.claim(room, monotonic() < self.truce_until)
-        entries = [entry for entry in entries if entry.id not in self._jobs.held]
-        self.claimable = len(entries) == room
-        self._report.claimed += len(entries)
-        if entries:
+    def _claim(self) -> None:
+        entries, trimmed, more = self._group.claim(self._room(), monotonic() < self.grace_until)
+        self.claimable = more
+        if entries := [entry for entry in entries if entry.id not in self._jobs.held]:
+            self._report.claimed += len(entries)
             detail = "took over entries that were given back or that nobody renewed"
             self._report.emit("claimed", INFO, detail, jobs=len(entries))
+        self._admit(entries, trimmed)
+
+    def _take_from(self, line: bytes, count: int) -> bool:
+        entries, trimmed, more = self._group.claim(count, only_returned=True, line=line)
+        self._admit(entries, trimmed)
+        return more
+
+    def _admit(self, entries: list[StreamEntry], trimmed: list[bytes] | None = None) -> None:
+        jobs, group = self._jobs, self._group
         if trimmed:
-            self.claimable = True
             detail = "pending entries were trimmed or deleted, and cannot run: "
             detail += f"{trimmed[0].decode()} to {trimmed[-1].decode()}"
             self._report.emit("trimmed", WARNING, detail, jobs=len(trimmed))
-        self._admit(entries)
-
-    def _admit(self, entries: list[Entry]) -> None:
-        jobs, group = self._jobs, self._group
+        if entries:
+            self._report.not_stalled()
         for entry in entries:
-            if jobs.held.setdefault(entry.id, entry) is not entry:
-                continue  # Redis forgot that it had delivered it
+            if not jobs.hold(entry):
+                continue  # Redis forgot that it had delivered it.
             if not entry.is_for(group.raw_name):
                 jobs.succeeded.append(entry)
             elif entry.deliveries < group.alone_from:
-                jobs.submit(entry)
+                if not self._lines.set_aside(entry):
+                    jobs.submit(entry)
             elif entry.deliveries <= group.max_deliveries:
                 self._suspects.append(entry)
             else:
@@ -82,7 +113,7 @@ class Intake:
                     f"JobCrashed: its consumer died or froze on each of {entry.deliveries - 1} "
                     f"deliveries, and max_deliveries is {group.max_deliveries}"
                 )
-                jobs.dead.append(Death(entry, summary))
+                jobs.dead.append(FailedEntry(entry, summary))
         if self._suspects and entries:
             detail = (
                 "consumers died holding these entries, so each will run alone, and nothing "

@@ -1,10 +1,10 @@
 """The pool's side of a consumer: entries become jobs, and their outcomes are sorted.
 
-Only the pump's thread calls these methods. Workers only append to `_done`.
+Only the loop's thread calls these methods. Workers only append to `_done`.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import partial
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
@@ -13,8 +13,8 @@ from typing import Any
 from glasspool.protocols import Port, Ticket
 from glasspool.records.errors import JobCancelled, PoolClosed
 from glasspool.records.text import describe, format_traceback
-from glasspool.streams.message import Death, Entry
-from glasspool.streams.window import Size, Window
+from glasspool.streams.message import FailedEntry, StreamEntry
+from glasspool.streams.prefetch import Prefetch, Size
 
 #: Such a result is a body that has not run, as from an `async def` behind a plain decorator.
 _LAZY: dict[type, str] = {
@@ -38,38 +38,50 @@ class Jobs:
     def __init__(self, port: Port, wake: Callable[[], object]) -> None:
         self._port = port
         self._wake = wake
-        self._done: deque[Entry] = deque()
-        self.window = Window(port)
-        #: The pump is woken when this many jobs have finished.
+        self._done: deque[StreamEntry] = deque()
+        self.prefetch = Prefetch(port)
+        #: The loop is woken when this many jobs have finished.
         self.batch = 1
 
         #: Every entry that Redis has yet to hear the end of. Each is in one of the places below,
         #: or waits for its turn to run alone.
-        self.held: dict[bytes, Entry] = {}
-        self.unfinished: dict[Entry, None] = {}  # oldest first
-        self.succeeded: list[Entry] = []
-        self.returned: list[Entry] = []
-        self.dead: deque[Death] = deque()
+        self.held: dict[bytes, StreamEntry] = {}
+        self.unfinished: dict[StreamEntry, None] = {}  # oldest first
+        self.succeeded: list[StreamEntry] = []
+        self.returned: list[StreamEntry] = []
+        self.set_aside: list[StreamEntry] = []
+        self.dead: deque[FailedEntry] = deque()
+        self._bytes = 0  # of all that are held
+        #: The names of the lines that this consumer follows.
+        self.lines: Collection[bytes] = ()
+
+    def hold(self, entry: StreamEntry) -> bool:
+        """False if it is held already."""
+        if self.held.setdefault(entry.id, entry) is not entry:
+            return False
+        self._bytes += entry.size
+        return True
 
     def size(self) -> Size:
-        size = self.window.size()
+        in_lines = sum(each.line in self.lines for each in self.unfinished) if self.lines else 0
+        size = self.prefetch.size(self._bytes, len(self.dead), in_lines)
         self.batch = max(min(size.ahead, size.limit - size.width) // 2, 1)
         return size
 
-    def submit(self, entry: Entry) -> None:
+    def submit(self, entry: StreamEntry) -> None:
         """Never blocks: in a full queue the job waits in line with the other producers."""
         try:
             job = self._port.submit((entry.message(),))
         except PoolClosed:
             self.returned.append(entry)
         except BaseException as error:  # from the task's `key`
-            self.dead.append(Death(entry, describe(error), format_traceback(error)))
+            self.dead.append(FailedEntry(entry, describe(error), format_traceback(error)))
         else:
             entry.job = job
             self.unfinished[entry] = None
             job.add_done_callback(partial(self._finished, entry))
 
-    def _finished(self, entry: Entry, _: object) -> None:
+    def _finished(self, entry: StreamEntry, _: object) -> None:
         # The state is read now, because a job that died just before a stop is still dead.
         entry.stopped = self._port.host.state in ("stopping", "stopped")
         self._done.append(entry)
@@ -80,7 +92,7 @@ class Jobs:
         """Sort the jobs that have finished."""
         if not (count := len(self._done)):
             return
-        returned = len(self.returned)
+        returned, succeeded = len(self.returned), len(self.succeeded)
         for _ in range(count):
             entry = self._done.popleft()
             job = entry.job
@@ -96,31 +108,36 @@ class Jobs:
             elif entry.recalled or entry.stopped or self._refused(job, error):
                 self.returned.append(entry)
             else:
-                self.dead.append(Death(entry, describe(error), format_traceback(error)))
-        self.window.note_finished(count - (len(self.returned) - returned))
+                self.dead.append(FailedEntry(entry, describe(error), format_traceback(error)))
+        finished = count - (len(self.returned) - returned)
+        self.prefetch.note_finished(finished, len(self.succeeded) - succeeded)
 
     def _refused(self, job: Ticket, error: BaseException) -> bool:
         """Whether a closing pool turned the job away, or cancelled it."""
         unrun = job.cancelled() or (isinstance(error, PoolClosed) and not job.attempts)
         return unrun and self._port.host.closed
 
-    def recall(self, entries: Iterable[Entry]) -> None:
+    def recall(self, entries: Iterable[StreamEntry]) -> None:
         """Cancel their jobs, so that they go back to the group."""
         for entry in entries:
             if entry.job is not None and not entry.recalled:
                 entry.recalled = True
                 entry.job.cancel()
 
-    def waiting(self) -> list[Entry]:
+    def withdraw(self, entries: list[StreamEntry]) -> None:
+        """Recall those that still wait. The newest go first, as they are the last to start."""
+        self.recall(entry for entry in reversed(entries) if entry.waiting)
+
+    def waiting(self) -> list[StreamEntry]:
         """The entries whose jobs are on no worker, oldest first."""
-        jobs = ((entry, entry.job) for entry in self.unfinished)
-        return [entry for entry, job in jobs if job and not (job.running() or job.done())]
+        return [entry for entry in self.unfinished if entry.waiting]
 
     def abandon(self) -> None:
         """The process is ending under the jobs that still run."""
         self.returned += self.unfinished
         self.unfinished.clear()
 
-    def release(self, entries: Iterable[Entry]) -> None:
+    def release(self, entries: Iterable[StreamEntry]) -> None:
         for entry in entries:
             del self.held[entry.id]
+            self._bytes -= entry.size

@@ -1,5 +1,6 @@
 """An entry of a stream: as its task sees it, and as its consumer holds it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -27,12 +28,14 @@ class Message:
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class StreamEntry:
     """The consumer's own record, which a task cannot change."""
 
     id: bytes
     pairs: list[bytes]  # name, value, name, value...
     deliveries: int
+    line: bytes = b""  # the name of its key's line, once that is known
+    key: Hashable = None
     job: Ticket | None = None
     recalled: bool = False  # unless its job succeeds, it goes back to the group
     stopped: bool = False  # its job ended after the pool was told to stop
@@ -43,8 +46,17 @@ class Entry:
         return self.pairs[1].partition(b" ")[0] if self.pairs[0] == REPLAY_MARK else self.id
 
     @property
+    def size(self) -> int:
+        return sum(map(len, self.pairs))
+
+    @property
     def attempts(self) -> int:
         return 0 if self.job is None else self.job.attempts
+
+    @property
+    def waiting(self) -> bool:
+        """Whether its job is in the pool and on no worker."""
+        return self.job is not None and not (self.job.running() or self.job.done())
 
     def is_for(self, group: bytes) -> bool:
         """False for another group's replay."""
@@ -59,9 +71,9 @@ class Entry:
 
 
 @dataclass(frozen=True, slots=True)
-class Death:
+class FailedEntry:
     """An entry on its way to the dead-letter stream."""
 
-    entry: Entry
+    entry: StreamEntry
     summary: str
     traceback: str = ""

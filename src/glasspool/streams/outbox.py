@@ -8,15 +8,20 @@ from glasspool.events import ERROR, INFO
 from glasspool.protocols import Ticket
 from glasspool.records.text import describe
 from glasspool.streams.dead import DeadStream
-from glasspool.streams.group import Group
+from glasspool.streams.group import ConsumerGroup
 from glasspool.streams.jobs import Jobs
-from glasspool.streams.message import Death
-from glasspool.streams.report import Report
+from glasspool.streams.message import FailedEntry
+from glasspool.streams.report import Reporter
 
 
 class Outbox:
     def __init__(
-        self, group: Group, dead: DeadStream, jobs: Jobs, report: Report, renew: Callable[[], None]
+        self,
+        group: ConsumerGroup,
+        dead: DeadStream,
+        jobs: Jobs,
+        report: Reporter,
+        renew: Callable[[], None],
     ) -> None:
         """`renew` is called between burials, since a run of them may outlast `claim_after`."""
         self._renew = renew
@@ -40,6 +45,11 @@ class Outbox:
             jobs.release(jobs.returned)
             count, jobs.returned = len(jobs.returned), []
             self._report.emit("returned", INFO, "gave entries back to the group", jobs=count)
+        if jobs.set_aside:
+            self._group.give_back(jobs.set_aside, to_lines=True)
+            jobs.release(jobs.set_aside)
+            jobs.prefetch.note_finished(len(jobs.set_aside))
+            jobs.set_aside = []
         if not self._refused:
             self._bury()
 
@@ -61,24 +71,24 @@ class Outbox:
 
     def _bury(self) -> None:
         """A Redis that is out of memory refuses this but not reads, so the others carry on."""
-        deaths = self._jobs.dead
-        while deaths:
+        failures = self._jobs.dead
+        while failures:
             try:
-                self._bury_one(deaths[0])
+                self._bury_one(failures[0])
             except ResponseError as error:
                 if not self._refused and "NOGROUP" not in str(error):
                     detail = f"cannot write to {self._group.dead_stream}: failed entries wait here"
                     self._report.emit("dead_refused", ERROR, detail, error=describe(error))
                 self._refused = True
                 return
-            self._jobs.release([deaths.popleft().entry])
+            self._jobs.release([failures.popleft().entry])
             self._renew()
         self._refused = False
 
-    def _bury_one(self, death: Death) -> None:
-        entry, report = death.entry, self._report
+    def _bury_one(self, failure: FailedEntry) -> None:
+        entry, report = failure.entry, self._report
         late = entry.job.late if entry.job is not None else None
-        if not (dead_id := self._dead.bury(death, running=late in ("running", "succeeded"))):
+        if not (dead_id := self._dead.bury(failure, running=late in ("running", "succeeded"))):
             return
         if entry.job is not None and late is not None:
             self.overdue[dead_id] = entry.job
@@ -88,8 +98,8 @@ class Outbox:
             ERROR,
             f"moved to {self._group.dead_stream}",
             job_id=self._dead.letter_id(dead_id),
-            label=self._dead.label(death),
+            label=self._dead.label(failure),
             attempt=entry.attempts,
-            error=death.summary,
-            traceback=death.traceback or None,
+            error=failure.summary,
+            traceback=failure.traceback or None,
         )

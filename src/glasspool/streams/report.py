@@ -1,33 +1,48 @@
 """What a consumer tells its pool: counts and events."""
 
+from time import monotonic
 from typing import Any
 
 from glasspool.events import Events
 from glasspool.records.streams import StreamStats
 from glasspool.records.text import clean
-from glasspool.streams.group import Group, Totals
+from glasspool.streams.group import ConsumerGroup, Totals
+
+#: The loop looks twice a second, so a shorter gap than this is no stall.
+_LEAST_STALL = 1.0
 
 
-class Report:
-    """Only the pump's thread writes to it."""
+class Reporter:
+    """Only the loop's thread writes to it."""
 
-    def __init__(self, group: Group, events: Events, task: str) -> None:
+    def __init__(self, group: ConsumerGroup, events: Events, task: str) -> None:
         self._names = clean(group.stream), clean(group.name), clean(group.consumer)
         self._events = events
         self._task = task
         self.connected = self.closed = False
         self.totals = Totals()
         self.read = self.claimed = self.acknowledged = self.dead = 0
+        self._moved_at = monotonic()
+
+    def not_stalled(self) -> None:
+        """The consumer took entries just now, or had a good reason to take none."""
+        self._moved_at = monotonic()
 
     def carry_on_from(self, earlier: StreamStats) -> None:
         self.read, self.claimed = earlier.read, earlier.claimed
         self.acknowledged, self.dead = earlier.acknowledged, earlier.dead
 
     def stats(self) -> StreamStats:
+        totals, connected = self.totals, self.connected and not self.closed
+        still_for = monotonic() - self._moved_at
         return StreamStats(
             *self._names,
-            self.connected and not self.closed,
-            *self.totals,
+            connected=connected,
+            lag=totals.lag,
+            pending=totals.pending,
+            dead_stored=totals.dead_stored,
+            set_aside=totals.set_aside,
+            stalled_for=still_for if connected and still_for > _LEAST_STALL else 0.0,
             read=self.read,
             claimed=self.claimed,
             acknowledged=self.acknowledged,

@@ -1,28 +1,43 @@
 """The steps that must be atomic, in Lua.
 
-A script's reply also has one shape, whatever protocol the client speaks. An error ends a script
-without undoing it, so each adds an entry's new copy before it removes the old one.
+A script's reply also has one shape, whatever protocol the client speaks. Each adds an entry's
+new copy before it removes the old one. Entries are read a few at a time against a budget of
+bytes, because nothing tells their size beforehand.
 """
 
-import hashlib
-from typing import NamedTuple
+from glasspool.redis_connection import SCRIPT_BYTES, Script
 
-_PRELUDE = """
+#: The made-up consumer that holds the entries which were given back.
+RETURNED = b"glasspool:returned"
+#: What the name of each key's line starts with. See lines.py.
+LINE = b"glasspool:line:"
+
+_PRELUDE = f"""
+local RETURNED, LINE, budget = '{RETURNED.decode()}', '{LINE.decode()}', {SCRIPT_BYTES}
 local stream, dead, running = KEYS[1], KEYS[2], KEYS[3]
 local group, me = ARGV[1], ARGV[2]
-local call = redis.call
 
 -- A dead entry starts with this many names and values of ours. The entry's own follow.
 local OURS = 16
 
-local function now()
-  local time = call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
+local function spend(fields)
+  for i = 1, #fields do budget = budget - #fields[i] end
+  return fields
 end
 
 local function fields_of(key, id)
   local found = call('XRANGE', key, id, id)[1]
-  return found and found[2]
+  return found and spend(found[2])
+end
+
+-- Iterates over the dead entries from `from` backwards, while the budget lasts.
+local function dead_entries(from)
+  return function()
+    local found = budget > 0 and call('XREVRANGE', dead, from, '-', 'COUNT', 1)[1]
+    if not found then return nil end
+    from = '(' .. found[1]
+    return found[1], spend(found[2])
+  end
 end
 
 local function owner_of(id)
@@ -31,8 +46,8 @@ local function owner_of(id)
 end
 
 -- Leave an entry pending and so old that any consumer claims it at once.
-local function offer(id, deliveries)
-  call('XCLAIM', stream, group, 'glasspool:returned', 0, id,
+local function offer(id, deliveries, holder)
+  call('XCLAIM', stream, group, holder or RETURNED, 0, id,
        'TIME', 1, 'RETRYCOUNT', deliveries, 'FORCE', 'JUSTID')
 end
 
@@ -41,7 +56,7 @@ local function still_runs(dead_id)
 end
 
 local function named(flat)
-  local map = {}
+  local map = {{}}
   for i = 1, #flat, 2 do map[flat[i]] = flat[i + 1] end
   return map
 end
@@ -52,17 +67,22 @@ local function about_group()
     if about.name == group then return about end
   end
 end
+
+-- The consumers that hold entries, and apart from them the lines that do.
+local function holders()
+  local consumers, lines = {{}}, {{}}
+  for _, flat in ipairs(call('XINFO', 'CONSUMERS', stream, group)) do
+    local one = named(flat)
+    local kind = one.name:sub(1, #LINE) == LINE and lines or consumers
+    if one.pending > 0 then kind[#kind + 1] = one end
+  end
+  return consumers, lines
+end
 """
 
 
-class Script(NamedTuple):
-    source: str
-    sha: str
-
-
 def _script(body: str) -> Script:
-    source = _PRELUDE + body
-    return Script(source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest())
+    return Script(_PRELUDE + body)
 
 
 #: -> whether it had to make the group. It also tries what an old server or an ACL would refuse.
@@ -83,32 +103,58 @@ return missing and 1 or 0
 #: count, two separators -> the entries and, if those were all, the id to watch after.
 #: They come as one string, since parsing a nested reply costs the client more than a quick job.
 READ = _script("""
-local reply = call('XREADGROUP', 'GROUP', group, me, 'COUNT', ARGV[3], 'STREAMS', stream, '>')
-local entries = reply and reply[1][2] or {}
-for i, entry in ipairs(entries) do
-  entries[i] = entry[1] .. ARGV[4] .. table.concat(entry[2], ARGV[4])
-end
-local last = #entries < tonumber(ARGV[3]) and about_group()['last-delivered-id']
-return {table.concat(entries, ARGV[5]), last or ''}
-""")
-
-#: count, idle ms, alone_from -> {id, fields, deliveries}..., and the ids that were trimmed away.
-#: The delivery of an entry that must run alone is counted later, by START_ALONE.
-CLAIM = _script("""
-local claimed, trimmed = {}, {}
-for _, idle in ipairs(call('XPENDING', stream, group, 'IDLE', ARGV[4], '-', '+', ARGV[3])) do
-  local id, delivery = idle[1], idle[4] + 1
-  local fields = fields_of(stream, id)
-  if fields then
-    local counted = delivery < tonumber(ARGV[5]) and delivery or delivery - 1
-    call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', counted, 'JUSTID')
-    claimed[#claimed + 1] = {id, fields, delivery}
-  else
-    call('XACK', stream, group, id)
-    trimmed[#trimmed + 1] = id
+local rows, most, last, largest = {}, tonumber(ARGV[3]), '', 0
+while #rows < most and budget > 0 do
+  -- One tells their size. After it come as many as should fit, but few enough to be wrong about.
+  local count = #rows == 0 and 1 or math.min(most - #rows, 16, math.ceil(budget / largest))
+  local reply = call('XREADGROUP', 'GROUP', group, me, 'COUNT', count, 'STREAMS', stream, '>')
+  local entries = reply and reply[1][2] or {}
+  for _, entry in ipairs(entries) do
+    local row = entry[1] .. ARGV[4] .. table.concat(entry[2], ARGV[4])
+    rows[#rows + 1], budget, largest = row, budget - #row, math.max(largest, #row)
+  end
+  if #entries < count then
+    last = about_group()['last-delivered-id']
+    break
   end
 end
-return {claimed, trimmed}
+return {table.concat(rows, ARGV[5]), last}
+""")
+
+#: count, idle ms, alone_from, a line or '' -> {id, fields, deliveries}..., the ids that were
+#: trimmed away, and whether there may be more.
+#: The delivery of an entry that must run alone is counted later, by START_ALONE.
+CLAIM = _script("""
+local claimed, trimmed, room = {}, {}, tonumber(ARGV[3])
+for _, holder in ipairs(ARGV[6] ~= '' and {{name = ARGV[6]}} or holders()) do
+  local found = call('XPENDING', stream, group, 'IDLE', ARGV[4], '-', '+', room, holder.name)
+  for _, idle in ipairs(found) do
+    local id, delivery = idle[1], idle[4] + 1
+    local fields = fields_of(stream, id)
+    if fields then
+      local counted = delivery < tonumber(ARGV[5]) and delivery or delivery - 1
+      call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', counted, 'JUSTID')
+      claimed[#claimed + 1] = {id, fields, delivery}
+    else
+      call('XACK', stream, group, id)
+      trimmed[#trimmed + 1] = id
+    end
+    room = room - 1
+    if room == 0 or budget <= 0 then return {claimed, trimmed, 1} end
+  end
+end
+return {claimed, trimmed, 0}
+""")
+
+#: ms, the ids that it holds -> gives back those delivered to it in the last ms that it never got
+RECOVER = _script("""
+local held = {}
+for i = 4, #ARGV do held[ARGV[i]] = true end
+for _, one in ipairs(call('XPENDING', stream, group, '-', '+', #ARGV + 10000, me)) do
+  if not held[one[1]] and one[3] <= tonumber(ARGV[3]) then
+    offer(one[1], math.max(one[4] - 1, 0))
+  end
+end
 """)
 
 #: id, deliveries -> whether it may start
@@ -134,25 +180,32 @@ end
 return lost
 """)
 
-#: id, deliveries, id, deliveries...
+#: id, deliveries and who is to hold it, for each
 GIVE_BACK = _script("""
-for i = 3, #ARGV, 2 do
-  if owner_of(ARGV[i]) == me then offer(ARGV[i], ARGV[i + 1]) end
+for i = 3, #ARGV, 3 do
+  if owner_of(ARGV[i]) == me then offer(ARGV[i], ARGV[i + 1], ARGV[i + 2]) end
 end
 """)
 
-#: id, lease ms or 0, the dead entry's fields -> its id, or '' if the entry is not ours to bury
+#: id, lease ms or 0, our fields, perhaps the entry's own -> the dead entry's id, '' if the entry is
+#: not ours to bury, or nil if it was trimmed while it ran and its own fields must be sent
 BURY = _script("""
 local id, owner = ARGV[3], owner_of(ARGV[3])
-if owner ~= me then
-  if owner or fields_of(stream, id) then return '' end
-  -- It was trimmed while it ran, so this is the last copy, unless a lost reply hid its burial.
-  for _, recent in ipairs(call('XREVRANGE', dead, '+', '-', 'COUNT', 100)) do
-    if recent[2][2] == ARGV[6] then return recent[1] end
+local own = fields_of(stream, id)
+if owner ~= me and (owner or own) then return '' end
+if not own then
+  if #ARGV == 4 + OURS then return false end
+  local looked = 0
+  for dead_id, fields in dead_entries('+') do  -- A lost reply may have hidden its burial.
+    looked = looked + 1
+    if owner or looked > 100 then break end
+    if fields[2] == ARGV[6] then return dead_id end
   end
 end
-local last = #ARGV <= 7900 and #ARGV or 4 + OURS  -- Lua unpacks no more than about 8000
-local dead_id = call('XADD', dead, '*', unpack(ARGV, 5, last))
+local fields = ARGV
+for i, part in ipairs(own or {}) do fields[4 + OURS + i] = part end
+local last = #fields <= 7900 and #fields or 4 + OURS  -- Lua unpacks no more than about 8000.
+local dead_id = call('XADD', dead, '*', unpack(fields, 5, last))
 call('XACK', stream, group, id)
 if ARGV[4] ~= '0' then call('ZADD', running, now() + ARGV[4], dead_id) end
 return dead_id
@@ -160,20 +213,31 @@ return dead_id
 
 #: lease ms, then dead id and how its timed-out job is doing, for each
 FOLLOW_UP = _script("""
+call('ZREMRANGEBYSCORE', running, 0, now())  -- It is first so that a full Redis allows the rest.
 for i = 4, #ARGV, 2 do
   if ARGV[i + 1] == 'succeeded' then call('XDEL', dead, ARGV[i]) end
-  local ends = ARGV[i + 1] == 'running' and now() + ARGV[3] or 0
-  call('ZADD', running, ends, ARGV[i])
+  if ARGV[i + 1] == 'running' then
+    call('ZADD', running, now() + ARGV[3], ARGV[i])
+  else
+    call('ZREM', running, ARGV[i])
+  end
 end
-call('ZREMRANGEBYSCORE', running, 0, now())
 """)
 
-#: -> lag or -1, pending, dead entries
+#: -> lag or -1, whether any entry is unread, pending, dead entries, entries in lines, those lines
 COUNT = _script("""
 local about = call('EXISTS', stream) == 1 and about_group()
 if not about then return redis.error_reply('NOGROUP the group is gone') end
 local lag = about.lag and math.min(about.lag, call('XLEN', stream)) or -1
-return {lag, about.pending, tonumber(redis.pcall('XLEN', dead)) or 0}
+local unread = lag
+if lag < 0 then
+  unread = #call('XRANGE', stream, '(' .. about['last-delivered-id'], '+', 'COUNT', 1)
+end
+local set_aside, names = 0, {}
+for i, line in ipairs(select(2, holders())) do
+  set_aside, names[i] = set_aside + line.pending, line.name
+end
+return {lag, unread, about.pending, tonumber(redis.pcall('XLEN', dead)) or 0, set_aside, names}
 """)
 
 #: idle ms, a name -> forgets that consumer and the long idle ones, if they hold nothing
@@ -189,13 +253,14 @@ end
 #: the newest id to list, count -> {dead id, our fields, replayable}..., newest first
 LIST_DEAD = _script("""
 local found = {}
-for i, entry in ipairs(call('XREVRANGE', dead, ARGV[3], '-', 'COUNT', ARGV[4])) do
-  found[i] = {entry[1], {unpack(entry[2], 1, OURS)}, still_runs(entry[1]) and 0 or 1}
+for id, fields in dead_entries(ARGV[3]) do
+  found[#found + 1] = {id, {unpack(fields, 1, OURS)}, still_runs(id) and 0 or 1}
+  if #found == tonumber(ARGV[4]) then break end
 end
 return found
 """)
 
-#: the replay mark, dead ids -> how many were replayed.
+#: the replay mark, dead ids -> how many were replayed, and how many it looked at.
 #: Adding an entry anew shows it to every group, so that is only for one that was trimmed.
 REPLAY = _script("""
 local function same(original, kept)
@@ -225,6 +290,7 @@ for i = 4, #ARGV do
   if fields and fields[1] == 'glasspool:id' and not still_runs(ARGV[i]) and revive(fields) then
     count = count + call('XDEL', dead, ARGV[i])
   end
+  if budget <= 0 then return {count, i - 3} end
 end
-return count
+return {count, #ARGV - 3}
 """)
