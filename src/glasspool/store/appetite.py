@@ -1,0 +1,106 @@
+"""How many jobs to take. Enough that no worker waits for the store, and few enough that a backlog
+costs no memory and stays where other processes can get it.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from glasspool.store.hand import Taken
+from glasspool.store.notes import SUSPECTS
+from glasspool.store.protocol import StoredJob, Want
+from glasspool.store.tasks import StoredTask
+
+#: It takes ahead as many jobs as ended in the last one or two periods of this length.
+PERIOD = 0.04
+MAX_AHEAD = 1000
+
+#: Past this size of arguments in the process, it takes only for idle workers.
+MAX_BYTES = 8 << 20
+
+
+class Held(NamedTuple):
+    """The waiting jobs of a line that a limit keeps from starting."""
+
+    jobs: list[Taken]
+    opens_in: float
+
+
+class Appetite:
+    def __init__(self) -> None:
+        self._ended: Counter[tuple[str, str]] = Counter()
+        self._ended_before = self._ended
+        self._period_ends = -math.inf
+
+    def note_ended(self, jobs: Iterable[StoredJob], now: float) -> None:
+        if now >= self._period_ends:
+            self._ended_before = self._ended if now < self._period_ends + PERIOD else Counter()
+            self._ended, self._period_ends = Counter(), now + PERIOD
+        self._ended.update([job[1:3] for job in jobs])
+
+    def wants(
+        self, tasks: Mapping[str, StoredTask], hand: Iterable[Taken], workers: int
+    ) -> tuple[list[Want], list[Held]]:
+        lines: dict[str, dict[str, _Line]] = defaultdict(lambda: defaultdict(_Line))
+        for (task, key), count in (*self._ended.items(), *self._ended_before.items()):
+            lines[task][key].ended += count
+        size, has_suspect = 0, False
+        for taken in hand:
+            job = taken.job
+            size += len(job.payload)
+            has_suspect |= job.key == SUSPECTS
+            if taken.ticket.running():
+                lines[job.task][job.key].running += 1
+                workers -= 1
+            elif not taken.ticket.done():
+                lines[job.task][job.key].waiting.append(taken)
+        most_ahead = MAX_AHEAD if size < MAX_BYTES else 1
+        held: list[Held] = []
+        wants = [
+            _want(task, lines[name], max(workers, 0), most_ahead, has_suspect, held)
+            for name, task in tasks.items()
+        ]
+        return [want for want in wants if want.limit > 0], held
+
+
+class _Line:
+    __slots__ = ("ended", "running", "waiting")
+
+    def __init__(self) -> None:
+        self.ended = self.running = 0
+        self.waiting: list[Taken] = []
+
+
+def _want(
+    task: StoredTask,
+    lines: Mapping[str, _Line],
+    idle: int,
+    most_ahead: int,
+    has_suspect: bool,
+    held: list[Held],
+) -> Want:
+    """A task always has one job waiting, so that the pool can choose by priority among its tasks.
+
+    So has each held key, so that its rules see the demand, and that job takes no other key's turn.
+    """
+    keyed, rooms = task.port.key is not None, {}
+    ended = running = waiting = 0
+    for key, line in lines.items():
+        ended += line.ended
+        running += line.running
+        opens_in = task.port.opens_in(line.waiting[0].key) if line.waiting else 0
+        if opens_in:
+            held.append(Held(line.waiting, opens_in))
+        if not (keyed and opens_in):
+            waiting += len(line.waiting)
+        if keyed and opens_in:
+            rooms[key] = max(min(line.ended, most_ahead) - len(line.waiting), 0)
+        elif keyed and (used := line.ended + line.running) > 1:
+            rooms[key] = used
+        elif opens_in:
+            idle = 0
+    rooms[SUSPECTS] = 0 if has_suspect else 1
+    free = min(idle, max(task.port.width() - running, 0))
+    limit = free + min(max(ended, 1), most_ahead) - waiting
+    return Want(task.name, limit, 2 if keyed else limit, rooms)

@@ -1,0 +1,212 @@
+"""The stored jobs that this process has taken, from their submission to their outcome.
+
+Only the feeder's thread calls these methods. Workers only append to `_finished`.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from glasspool.events import ERROR
+from glasspool.protocols import HandedBack, Host, Ticket
+from glasspool.records.errors import JobCancelled, JobCrashed, PoolClosed
+from glasspool.records.failure import Failure
+from glasspool.records.text import clean
+from glasspool.store.letters import read_letter, write_letter
+from glasspool.store.notes import ALONE, SUSPECT, SUSPECTS, Notes, label_of
+from glasspool.store.protocol import Change, StoredJob
+from glasspool.store.tasks import StoredTask
+
+
+@dataclass(slots=True, eq=False)
+class Taken:
+    job: StoredJob
+    notes: Notes
+    ticket: Ticket
+    key: Hashable  # as the task's `key` gave it
+    since: float
+    back_in: float | None = None  # Once it is recalled, this is how long it is to be scheduled.
+
+
+class Hand:
+    def __init__(self, host: Host, tasks: Mapping[str, StoredTask], wake: Callable[[], object]):
+        self._host = host
+        self._tasks = tasks
+        self._wake = wake
+        self._finished: deque[Ticket] = deque()
+        self._timed_out: dict[Ticket, int] = {}  # dead, but their threads may yet succeed
+        self.jobs: dict[Ticket, Taken] = {}
+
+        #: A job on its last chance waits here until the process has no other.
+        self.lone: StoredJob | None = None
+
+        #: The outcomes that the store has yet to hear of.
+        self.done: list[int] = []
+        self.changes: list[Change] = []
+
+    def __len__(self) -> int:
+        return len(self.jobs) + (self.lone is not None) + len(self.done) + len(self.changes)
+
+    def ids(self) -> set[int]:
+        known = {*self.done, *(each.id for each in self.changes)}
+        known.update(taken.job.id for taken in self.jobs.values())
+        return known if self.lone is None else {*known, self.lone.id}
+
+    # Jobs come in.
+
+    def admit(self, jobs: Iterable[StoredJob], now: float) -> None:
+        """Each task may have given a suspect, but only one may be in the process."""
+        has_suspect = False
+        for job in jobs:
+            if job.key != SUSPECTS:
+                self._submit(job, now)
+                continue
+            crashes = Notes.read(job.notes).crashes
+            if crashes > ALONE:
+                self._bury_killer(job, crashes)
+            elif has_suspect:
+                self.give_back(job)
+            elif crashes == ALONE:
+                self.lone, has_suspect = job, True
+            else:
+                self._submit(job, now)
+                has_suspect = True
+
+    def admit_lone(self, now: float) -> None:
+        if self.lone is not None and len(self) == 1:
+            job, self.lone = self.lone, None
+            self._submit(job, now)
+
+    def running_lone(self) -> bool:
+        return len(self.jobs) == 1 and next(iter(self.jobs.values())).notes.crashes == ALONE
+
+    def _submit(self, job: StoredJob, now: float) -> None:
+        task = self._tasks[job.task]
+        try:
+            notes = Notes.read(job.notes)
+            args, kwargs = task.codec.decode(job.payload)
+            key = task.port.key and task.port.key(*args, **kwargs)
+            ticket = task.submit(job.priority, notes, args, kwargs)
+        except PoolClosed:
+            self.give_back(job)
+        except BaseException as error:  # A class has changed, or the task's key or a cost raised.
+            self._bury_unrun(job, error)
+        else:
+            self.jobs[ticket] = Taken(job, notes, ticket, key, now)
+            ticket.add_done_callback(self._note_finished)
+
+    def blame(self, jobs: list[StoredJob]) -> None:
+        """Give back the jobs of a process that died. Any of them may have killed it."""
+        most = ALONE + (len(jobs) == 1)
+        for job in jobs:
+            notes, key = Notes.read(job.notes), job.key
+            notes = notes._replace(crashes=max(min(notes.crashes + 1, most), notes.crashes))
+            if notes.crashes >= SUSPECT and key != SUSPECTS:
+                notes, key = notes._replace(key=key), SUSPECTS
+            self.changes.append(Change(job.id, key, notes.text()))
+
+    # Jobs go back.
+
+    def give_back(self, job: StoredJob, delay: float = 0) -> None:
+        self.changes.append(Change(job.id, job.key, job.notes, delay))
+
+    def recall(self, taken: Taken, back_in: float = 0) -> bool:
+        """Take a job back from the pool, unless it has started."""
+        if withdrawn := taken.ticket.withdraw():
+            taken.back_in = back_in
+        return withdrawn
+
+    def recall_all(self) -> None:
+        for taken in self.jobs.values():
+            self.recall(taken)
+
+    def release_lone(self) -> None:
+        if self.lone is not None:
+            self.give_back(self.lone)
+            self.lone = None
+
+    # Jobs end.
+
+    def _note_finished(self, ticket: Ticket) -> None:
+        self._finished.append(ticket)
+        self._wake()
+
+    def collect(self) -> list[StoredJob]:
+        """Note each outcome, and return the jobs that have had an attempt."""
+        ran = []
+        for _ in range(len(self._finished)):
+            ticket = self._finished.popleft()
+            taken = self.jobs.pop(ticket)
+            if ticket.cancelled():
+                self._ended_badly(taken, JobCancelled("the job was cancelled"))
+                continue
+            if (error := ticket.exception()) is None:
+                self.done.append(taken.job.id)
+            else:
+                self._ended_badly(taken, error)
+            ran.append(taken.job)
+        return ran
+
+    def _ended_badly(self, taken: Taken, error: BaseException) -> None:
+        job, notes, ticket = taken.job, taken.notes, taken.ticket
+        if isinstance(error, HandedBack):
+            # It has been through an attempt without killing the process, so it is no suspect.
+            after = Notes(*error.attempts, expires=notes.expires, options=notes.options)
+            delay = error.retry_in
+            if notes.expires is not None:
+                delay = min(delay, max(notes.expires - time.time(), 0))
+            self.changes.append(Change(job.id, _own_line(job, notes), after.text(), delay))
+        elif taken.back_in is not None:
+            self.give_back(job, taken.back_in)
+        elif self._host.closed and isinstance(error, PoolClosed | JobCancelled | BrokenExecutor):
+            self.give_back(job)
+        else:
+            self._bury(job, Failure.of(error), max(ticket.attempts, notes.failed))
+            if ticket.late is not None:
+                self._timed_out[ticket] = job.id
+
+    def late_successes(self) -> list[int]:
+        """Jobs that died of a timeout and then succeeded. Replaying one would run it twice."""
+        ended = [ticket for ticket in self._timed_out if ticket.late != "running"]
+        ids = [(ticket.late, self._timed_out.pop(ticket)) for ticket in ended]
+        return [job for late, job in ids if late == "succeeded"]
+
+    def _bury(self, job: StoredJob, failure: Failure, attempts: int) -> str:
+        """It keeps its options, and a replay starts it afresh."""
+        task, notes, label = self._tasks[job.task], Notes.read(job.notes), None
+        with suppress(ValueError, TypeError):
+            policy = task.view(job.priority, notes).policy
+            label = policy.label and label_of(policy, *task.codec.decode(job.payload))
+        letter = write_letter(failure, attempts, label)
+        fresh = Notes(options=notes.options).text()
+        self.changes.append(Change(job.id, _own_line(job, notes), fresh, letter=letter))
+        return letter
+
+    def _bury_unrun(self, job: StoredJob, error: BaseException, attempts: int = 0) -> str:
+        """The pool never saw this job, so it has logged nothing."""
+        failure = Failure.of(error)
+        about: dict[str, Any] = {"job_id": f"s{job.id}", "task": clean(job.task)}
+        self._host.events.emit(
+            "store.job_dead", ERROR, error=failure.summary, traceback=failure.traceback, **about
+        )
+        return self._bury(job, failure, attempts)
+
+    def _bury_killer(self, job: StoredJob, crashes: int) -> None:
+        task = self._tasks[job.task]
+        error = JobCrashed(
+            f"its process died {crashes} times while it had this job, the last time with no other"
+        )
+        letter = read_letter(job, self._bury_unrun(job, error, crashes), task.codec)
+        if (handler := task.port.policy.on_dead_letter) is not None:
+            try:
+                handler(replace(letter, error=error))
+            except BaseException as raised:
+                self._host.events.fault("on_dead_letter", raised, task=letter.task)
+
+
+def _own_line(job: StoredJob, notes: Notes) -> str:
+    return job.key if notes.key is None else notes.key
