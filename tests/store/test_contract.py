@@ -147,6 +147,7 @@ def test_dead_jobs_are_listed_replayed_and_purged(backend):
         backend.settle([], [Change(each.id, "k", "fresh", letter=f"why {each.payload}")])
     assert [letter for _, letter in backend.letters(2)] == ["why 0", "why 1"]
     assert [letter for _, letter in backend.letters(2, newest=False)] == ["why 2", "why 0"]
+    assert [letter for _, letter in backend.letters(5, newest=False, skip=2)] == ["why 1"]
     assert backend.replay([a.id, d.id, 999]) == 1
     assert backend.replay([a.id]) == 0
     assert backend.purge([a.id, b.id, d.id]) == 1

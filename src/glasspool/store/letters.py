@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -36,6 +36,14 @@ def read_letter(job: StoredJob, letter: str, codec: CallCodec | None = None) -> 
             call = codec.decode(job.payload)
     fields = json.loads(letter)
     return DeadLetter(f"s{job.id}", clean(job.task), *call, None, **fields, replayable=True)
+
+
+def pages_of_letters(backend: Backend) -> Iterator[list[DeadLetter]]:
+    """Every letter, oldest first, without arguments."""
+    skip = 0
+    while page := backend.letters(PAGE, newest=False, skip=skip):
+        skip += len(page)
+        yield [read_letter(*each) for each in page]
 
 
 def replay(backend: Backend, ids: Iterable[str] | None) -> int:

@@ -127,8 +127,13 @@ class Backend(Protocol):
     def count(self) -> dict[str, TaskCount]:
         """Each task that has a job. Its cost does not depend on the number of jobs."""
 
-    def letters(self, limit: int, *, newest: bool = True) -> list[tuple[StoredJob, str]]:
-        """The last, or first, `limit` jobs to have died, with their letters, earliest first."""
+    def letters(
+        self, limit: int, *, newest: bool = True, skip: int = 0
+    ) -> list[tuple[StoredJob, str]]:
+        """The last, or first, `limit` jobs to have died, with their letters, earliest first.
+
+        It passes over the very last, or first, `skip` of them.
+        """
 
     def replay(self, ids: Sequence[int]) -> int:
         """Make these dead jobs ready, and return how many of them were dead."""

@@ -207,11 +207,13 @@ class SqliteBackend:
             for task, states in jobs.items()
         }
 
-    def letters(self, limit: int, *, newest: bool = True) -> list[tuple[StoredJob, str]]:
+    def letters(
+        self, limit: int, *, newest: bool = True, skip: int = 0
+    ) -> list[tuple[StoredJob, str]]:
         order = "at DESC, id DESC" if newest else "at, id"
         query = f"""SELECT id, task, key, priority, payload, notes, letter FROM jobs
-            WHERE state = 'dead' AND pool = ? ORDER BY {order} LIMIT ?"""
-        found = self._fetch(query, self._pool, limit)
+            WHERE state = 'dead' AND pool = ? ORDER BY {order} LIMIT ? OFFSET ?"""
+        found = self._fetch(query, self._pool, limit, skip)
         return [(StoredJob._make(row[:-1]), row[-1]) for row in (found[::-1] if newest else found)]
 
     def replay(self, ids: Sequence[int]) -> int:
