@@ -9,12 +9,10 @@ import click
 
 from glasspool.cli import output
 from glasspool.cli.targets import Command, each, fail, json_option, target_argument, to_read
-from glasspool.control.client import RemotePool
-from glasspool.control.discovery import Listed
 from glasspool.control.errors import Gone, NotAnswering
-from glasspool.control.wire import Cursor, Tail
+from glasspool.control.wire import Cursor, Snapshot, Tail
 from glasspool.events import ERROR, RECENT, WARNING, Event
-from glasspool.observe import words
+from glasspool.wording import words
 
 POLL = 0.2
 
@@ -59,7 +57,7 @@ def events(
             _print(_follow(found, cursors, verbose), as_json, named=len(found) > 1)
 
 
-def _print(pairs: Iterable[tuple[RemotePool, Event]], as_json: bool, named: bool) -> None:
+def _print(pairs: Iterable[tuple[output.Single, Event]], as_json: bool, named: bool) -> None:
     for pool, event in pairs:
         if as_json:
             click.echo(json.dumps(output.record(pool, event)))
@@ -71,10 +69,12 @@ def _print(pairs: Iterable[tuple[RemotePool, Event]], as_json: bool, named: bool
 
 
 def _follow(
-    found: Sequence[Listed], cursors: dict[RemotePool, Cursor], verbose: bool
-) -> Iterator[tuple[RemotePool, Event]]:
+    found: Sequence[tuple[output.Single, Snapshot]],
+    cursors: dict[output.Single, Cursor],
+    verbose: bool,
+) -> Iterator[tuple[output.Single, Event]]:
     with ExitStack() as stack:
-        live = [listed for listed in found if listed.pool in cursors]
+        live = [(pool, shot) for pool, shot in found if pool in cursors and pool.live]
         followers = dict(each(live, lambda pool: stack.enter_context(pool.follow())))
         while followers:
             time.sleep(POLL)

@@ -1,9 +1,7 @@
-"""`ls`, `jobs` and `dead`."""
+"""`ls` and `dead`."""
 
-import sys
 import time
 from collections.abc import Callable, Sequence
-from textwrap import indent
 from typing import TypeVar
 
 import click
@@ -11,29 +9,33 @@ import click
 from glasspool.cli import output
 from glasspool.cli.targets import (
     Command,
-    each,
+    gather,
     has_failed,
     json_option,
+    live_pools,
     no_pools,
+    print_none,
     target_argument,
     to_read,
 )
-from glasspool.control.client import RemotePool
 from glasspool.control.discovery import Listed, address, survey
-from glasspool.control.wire import Selection, Working
-from glasspool.observe import words
+from glasspool.control.wire import Selection, Snapshot
 from glasspool.observe.history import STREAM_LISTS, unlisted_letters
+from glasspool.recorder import opening
 from glasspool.records.text import clean
+from glasspool.wording import outcomes, words
 
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., None])
 
 
 @click.command(cls=Command)
 @target_argument
+@click.option("--ended", is_flag=True, help="List the records of pools that have ended instead.")
 @json_option
-def ls(target: str | None, as_json: bool) -> None:
+def ls(target: str | None, ended: bool, as_json: bool) -> None:
     """List the pools that you run on this machine."""
+    if ended:
+        return _ended(target, as_json)
     if target is None:
         everything = survey()
         found: Sequence[Listed] = everything.pools
@@ -42,110 +44,68 @@ def ls(target: str | None, as_json: bool) -> None:
         if everything.silent and not found:
             raise click.ClickException("no process could be read")
     else:
-        found = to_read(target)
+        found = live_pools(target)
     if as_json:
-        records = [
-            output.record(pool, shot.stats, program=shot.program, findings=shot.findings)
-            for pool, shot in found
-        ]
-        output.print_json({k: v for k, v in one.items() if k != "tasks"} for one in records)
+        output.print_json(_summary(pool, shot) for pool, shot in found)
     elif not found:
         click.echo(no_pools().replace("no", "No", 1))
+        if records := len(opening.ended()):
+            click.echo(f"`glasspool ls --ended` lists {words.plural(records, 'record')}.")
     else:
         output.print_table(
-            "TARGET|PROGRAM|STATE|>BUSY|>QUEUED|>RATE|>DEAD|>UP|FINDINGS",
+            "TARGET|PROGRAM|STATE|>BUSY|>QUEUED|>SCHEDULED|>RATE|>DEAD|>UP|FINDINGS",
             (
                 (
                     address(pool, found),
                     shot.program,
                     output.state(shot.stats.state),
                     f"{shot.stats.in_flight}/{shot.stats.max_workers}",
-                    shot.stats.queued,
-                    words.rate(shot.trend.succeeded),
+                    _with_stored(shot.stats.queued, sum(one.ready for one in shot.stats.stores)),
+                    _with_stored(shot.stats.scheduled, sum(s.scheduled for s in shot.stats.stores)),
+                    None if shot.stats.state == "stopped" else words.rate(shot.trend.succeeded),
                     shot.stats.dead,
                     words.seconds(shot.uptime),
-                    ", ".join(finding.kind for finding in shot.findings) or None,
+                    _kinds(shot),
                 )
                 for pool, shot in found
             ),
         )
 
 
-def _gather(
-    pools: Sequence[Listed], ask: Callable[[RemotePool], list[T]]
-) -> list[tuple[RemotePool, T]]:
-    return [(pool, item) for pool, items in each(pools, ask) for item in items]
+def _with_stored(own: int, stored: int) -> str:
+    """A store's backlog is shared with other processes, so it is kept apart."""
+    return f"{own:,} + {stored:,} stored" if stored else f"{own:,}"
 
 
-def _print_none(message: str) -> None:
-    """A pool that could not be read may have some."""
-    if not has_failed():
-        click.echo(message)
+def _kinds(shot: Snapshot) -> str | None:
+    return ", ".join(finding.kind for finding in shot.findings) or None
 
 
-def _print_with_details(lines: list[str], details: Sequence[str]) -> None:
-    click.echo(lines[0])
-    for line, detail in zip(lines[1:], details, strict=True):
-        click.echo(f"{line}\n{indent(detail.rstrip(), '    ')}\n" if detail else line)
+def _summary(pool: output.Single, shot: Snapshot, **more: object) -> dict[str, object]:
+    whole = output.record(pool, shot.stats, program=shot.program, findings=shot.findings, **more)
+    return {name: value for name, value in whole.items() if name != "tasks"}
 
 
-def _stack(job: Working) -> str:
-    return "\n".join(
-        f'File "{frame.file}", line {frame.line}, in {frame.function}\n  {frame.source}'.rstrip()
-        if frame.file
-        else frame.function
-        for frame in job.stack
-    )
-
-
-@click.command(cls=Command)
-@target_argument
-@click.option("--stacks", is_flag=True, help="Show where each running job is now.")
-@click.option("--waiting", is_flag=True, help="List what is next, and what is in backoff.")
-@json_option
-def jobs(target: str | None, stacks: bool, waiting: bool, as_json: bool) -> None:
-    """List the running jobs, the oldest first."""
-    if waiting and stacks:
-        raise click.UsageError("a waiting job has no stack: pass --stacks or --waiting")
-    if waiting:
-        return _waiting(target, as_json)
-    found = _gather(to_read(target), lambda pool: pool.running(stacks=sys.maxsize if stacks else 0))
+def _ended(target: str | None, as_json: bool) -> None:
+    record = opening.find(target, ended=True)
+    for fault in record.faults:
+        output.warn(fault)
+    found = [(pool, pool.snapshot()) for pool in record.each()]
     if as_json:
-        return output.print_json(output.record(pool, job) for pool, job in found)
-    if not found:
-        return _print_none("No job is running.")
-    rows = (
-        (
-            pool,
-            str(job.id),
-            job.task,
-            job.attempt,
-            words.seconds(job.age),
-            words.doing(job),
-            job.label,
-        )
-        for pool, job in found
-    )
-    lines = output.table("POOL|>JOB|TASK|>ATTEMPT|>AGE|STATE|LABEL", rows)
-    _print_with_details(lines, [_stack(job) for _, job in found])
-
-
-def _waiting(target: str | None, as_json: bool) -> None:
-    found = _gather(to_read(target), RemotePool.waiting)
-    if as_json:
-        return output.print_json(output.record(pool, job) for pool, job in found)
-    if not found:
-        return _print_none("No job is waiting.")
-    output.print_table(
-        "POOL|>JOB|TASK|WHY|>WAITED|>STARTS IN|LABEL|LAST ERROR",
-        (
+        output.print_json(_summary(*pair, fate=pair[1].fate, time=pair[1].time) for pair in found)
+    elif not found:
+        click.echo("No pool has ended and left a record.")
+    else:
+        output.print_table(
+            "TARGET|PROGRAM|>AGO|>UP|FINDINGS|END",
             (
-                *(pool, str(job.id), job.task, job.reason),
-                *(words.seconds(job.age), words.seconds(job.starts_in), job.label, job.error),
-            )
-            for pool, job in found
-        ),
-    )
+                (
+                    *(pool, shot.program, words.seconds(max(0, round(time.time() - shot.time)))),
+                    *(words.seconds(shot.uptime), _kinds(shot), outcomes.fate(shot)),
+                )
+                for pool, shot in found
+            ),
+        )
 
 
 def letter_options(command: F) -> F:
@@ -174,7 +134,7 @@ def dead(
 ) -> None:
     """List the jobs that failed for good, the oldest first."""
     wanted, pools = selection(task, ids), to_read(target)
-    found = _gather(pools, lambda pool: pool.dead_letters(wanted))
+    found = gather(pools, lambda pool: pool.dead_letters(wanted))
     for pool, shot in pools:
         if (older := unlisted_letters(shot.stats)) and not (has_failed() or (ids and found)):
             output.warn(
@@ -186,7 +146,7 @@ def dead(
     if not found and ids and not has_failed():
         raise click.ClickException("no dead letter matches")
     if not found:
-        return _print_none(f"No dead letters of {wanted.task}." if task else "No dead letters.")
+        return print_none(f"No dead letters of {wanted.task}." if task else "No dead letters.")
     rows = (
         (
             *(pool, str(letter.id), letter.task, letter.attempts),
@@ -196,4 +156,6 @@ def dead(
         for pool, letter in found
     )
     lines = output.table("POOL|>ID|TASK|>ATTEMPTS|>AGO|REPLAY|LABEL|ERROR", rows)
-    _print_with_details(lines, [one.traceback if tracebacks or ids else "" for _, one in found])
+    output.print_with_details(
+        lines, [one.traceback if tracebacks or ids else "" for _, one in found]
+    )

@@ -1,5 +1,6 @@
 """The `glasspool` command. A subcommand's module is imported only when it is run."""
 
+import sys
 from importlib import import_module
 
 import click
@@ -8,17 +9,19 @@ import click
 _COMMANDS = {
     "Look": {
         "top": ("top", "Open the live dashboard."),
-        "ls": ("look", "List the pools on this machine."),
+        "ls": ("look", "List the pools on this machine, or those that have ended."),
         "stats": ("stats", "Show a pool's counts, latencies and findings."),
-        "jobs": ("look", "List the running jobs, with their stacks, or the waiting ones."),
+        "jobs": ("jobs", "List the running jobs, with their stacks, or the waiting ones."),
+        "profile": ("profile", "Show where each task's time goes."),
         "events": ("events", "Show recent events, or follow them."),
         "dead": ("look", "List the dead letters."),
+        "dump": ("top", "Print a pool's flight record as JSON."),
     },
     "Steer": {
         "pause": ("steer", "Start no more jobs."),
         "resume": ("steer", "Start jobs again."),
         "resize": ("steer", "Set the number of workers."),
-        "rate": ("steer", "Set or remove the pool's rate limit."),
+        "rate": ("steer", "Set or remove a rate limit."),
         "cancel": ("steer", "Cancel a job."),
         "replay": ("steer", "Run dead letters again."),
         "purge": ("steer", "Delete dead letters."),
@@ -33,6 +36,7 @@ _COMMANDS = {
     },
 }
 _MODULES = {name: module for part in _COMMANDS.values() for name, (module, _) in part.items()}
+_WITHOUT_SOCKETS = ("run", "consume")
 
 
 class _Commands(click.Group):
@@ -42,6 +46,11 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
+        if sys.platform == "win32" and cmd_name not in _WITHOUT_SOCKETS:
+            raise click.ClickException(
+                f"`glasspool {cmd_name}` needs Unix sockets, as on Linux, macOS or WSL. "
+                "Pools work on Windows without it"
+            )
         module = import_module(f"glasspool.cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
@@ -58,4 +67,5 @@ def main() -> None:
     """See into and steer the thread pools of running Python programs.
 
     TARGET is a pool's name, a pid or pid/name. Leave it out when there is one pool.
+    A pid also names the record of a process that has ended.
     """

@@ -1,6 +1,7 @@
 """Printing tables and JSON. The text comes from the client, which has cleaned it."""
 
 import json
+import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,9 +10,13 @@ from rich.cells import cell_len
 
 from glasspool.control.client import RemotePool
 from glasspool.control.codec import plain
+from glasspool.recorder.reading import Past
 from glasspool.records.text import clip
 
 MAX_CELL = 60
+
+#: One pool, live or in a record.
+Single = RemotePool | Past
 
 STATE_COLOURS = {"running": "green", "paused": "yellow", "draining": "cyan"}
 
@@ -24,8 +29,8 @@ def state(name: str) -> str:
     return click.style(name, fg=STATE_COLOURS.get(name, "red"))
 
 
-def record(pool: RemotePool, value: object, **more: object) -> dict[str, Any]:
-    return {"pid": pool.process.pid, "pool": pool.name, **plain(value), **plain(more)}
+def record(pool: Single, value: object, **more: object) -> dict[str, Any]:
+    return {"pid": pool.pid, "pool": pool.name, **plain(value), **plain(more)}
 
 
 def print_json(records: Iterable[dict[str, Any]]) -> None:
@@ -51,6 +56,13 @@ def table(headings: str, rows: Iterable[Sequence[object]], indent: str = "") -> 
 
 def print_table(headings: str, rows: Iterable[Sequence[object]], indent: str = "") -> None:
     click.echo("\n".join(table(headings, rows, indent)))
+
+
+def print_with_details(lines: Sequence[str], details: Sequence[str]) -> None:
+    """A table with some indented text below each row."""
+    click.echo(lines[0])
+    for line, detail in zip(lines[1:], details, strict=True):
+        click.echo(f"{line}\n{textwrap.indent(detail.rstrip(), '    ')}\n" if detail else line)
 
 
 def _cell(value: object) -> str:

@@ -25,9 +25,9 @@ from glasspool.control.client import Follower, RemotePool
 from glasspool.control.discovery import Listed
 from glasspool.control.errors import ControlError, Gone, NotAnswering
 from glasspool.control.wire import Ending
-from glasspool.observe import words
 from glasspool.observe.history import unfinished
 from glasspool.records.checks import MAX_SECONDS
+from glasspool.wording import outcomes, words
 
 POLL = 0.25
 LINE_EVERY = 5.0  # seconds between lines of progress, without a terminal
@@ -94,7 +94,7 @@ def _shut_down(
                 sys.exit(130)
             done = ending.complete if how == "drain" else not ending.still_running
             verb = "drained" if done and how == "drain" else "stopped"
-            (click.echo if done else fail)(f"{pool}: {verb}: {ending}")
+            (click.echo if done else fail)(f"{pool}: {verb}: {outcomes.ending(ending)}")
 
 
 def _wait(pool: RemotePool, follower: Follower, give_up: float) -> Ending:

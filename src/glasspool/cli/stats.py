@@ -4,11 +4,11 @@ import click
 
 from glasspool.cli import output
 from glasspool.cli.targets import Command, each, json_option, target_argument, to_read
-from glasspool.control.client import RemotePool
 from glasspool.control.wire import Snapshot
-from glasspool.observe import words
-from glasspool.observe.history import Percentiles, stored_letters
-from glasspool.observe.words import rate, seconds
+from glasspool.observe.history import stored_letters
+from glasspool.records.trends import Percentiles
+from glasspool.wording import words
+from glasspool.wording.words import rate, seconds
 
 
 @click.command(cls=Command)
@@ -16,7 +16,7 @@ from glasspool.observe.words import rate, seconds
 @json_option
 def stats(target: str | None, as_json: bool) -> None:
     """Show a pool's counts and latencies, what limits are holding, and what is wrong."""
-    found = each(to_read(target), RemotePool.snapshot)
+    found = each(to_read(target), lambda pool: pool.snapshot())
     if as_json:
         return output.print_json(
             output.record(
@@ -26,6 +26,9 @@ def stats(target: str | None, as_json: bool) -> None:
                 uptime=shot.uptime,
                 trend=shot.trend,
                 findings=shot.findings,
+                batches=shot.batches,
+                fate=shot.fate,
+                time=shot.time,
             )
             for pool, shot in found
         )
@@ -43,22 +46,33 @@ def _spread(of: Percentiles) -> str:
     return f"p50 {seconds(of.p50)}, p95 {seconds(of.p95)}, p99 {seconds(of.p99)}"
 
 
-def _print_counts(pool: RemotePool, shot: Snapshot) -> None:
+def _print_counts(pool: output.Single, shot: Snapshot) -> None:
     now, trend = shot.stats, shot.trend
+    state = output.state("killed" if shot.fate == "killed" else now.state)
     name = click.style(str(pool), bold=True)
-    click.echo(f"{name}  {output.state(now.state)}  {shot.program}, up {seconds(shot.uptime)}")
+    click.echo(f"{name}  {state}  {shot.program}, up {seconds(shot.uptime)}")
     room = "" if now.max_queue is None else f" of {now.max_queue:,}"
     oldest = f", the oldest for {seconds(now.oldest_queued_age)}" if now.queued else ""
-    overdue = f", {now.overdue} overdue" if now.overdue else ""
+    workers = [
+        f"{now.in_flight:,} on {'up to ' * now.auto}{words.plural(now.max_workers, 'worker')}",
+        now.auto and "found automatically",
+        now.in_handlers and f"{now.in_handlers} in a handler",
+        now.overdue and f"{now.overdue} overdue",
+        now.stuck and "none left to start a job",
+    ]
+
+    def counted(count: int, per_second: float) -> str:
+        return f"{count:,}" if now.state == "stopped" else f"{count:,} ({rate(per_second)})"
+
     lines = {
         "shutdown": shot.progress and words.progress(shot.progress),
-        "in flight": f"{now.in_flight:,} on {words.plural(now.max_workers, 'worker')}{overdue}",
+        "in flight": ", ".join(part for part in workers if isinstance(part, str)),
         "queued": f"{now.queued:,}{room}{oldest}",
         "scheduled": f"{now.scheduled:,}",
-        "submitted": f"{now.submitted:,} ({rate(trend.submitted)})",
-        "succeeded": f"{now.succeeded:,} ({rate(trend.succeeded)})",
-        "retries": f"{now.retries:,} ({rate(trend.retries)})",
-        "dead": f"{now.dead:,} ({rate(trend.dead)}), {stored_letters(now):,} stored",
+        "submitted": counted(now.submitted, trend.submitted),
+        "succeeded": counted(now.succeeded, trend.succeeded),
+        "retries": counted(now.retries, trend.retries),
+        "dead": f"{counted(now.dead, trend.dead)}, {stored_letters(now):,} stored",
         **{
             counter: f"{count:,}"
             for counter in ("timeouts", "cancelled", "discarded", "rejected")
@@ -68,7 +82,8 @@ def _print_counts(pool: RemotePool, shot: Snapshot) -> None:
         "wait": _spread(trend.wait),
         "run": _spread(trend.run),
     }
-    for label, text in lines.items():
+    batches = [("batch", f"{one.task}: {words.progress(one)}") for one in shot.batches]
+    for label, text in [*batches, *lines.items()]:
         if text:
             click.echo(f"  {label:<11}{text}")
 
@@ -79,7 +94,7 @@ def _print_tables(shot: Snapshot) -> None:
         "TASK|>QUEUED|>RUNNING|>SUCCEEDED|>RETRIES|>DEAD|>RATE|>RUN P50|>RUN P95": [
             (
                 *(name, task.queued, task.in_flight, task.succeeded, task.retries, task.dead),
-                rate(trends[name].succeeded),
+                None if now.state == "stopped" else rate(trends[name].succeeded),
                 *(seconds(trends[name].run.p50), seconds(trends[name].run.p95)),
             )
             for name, task in sorted(now.tasks.items())
@@ -87,6 +102,22 @@ def _print_tables(shot: Snapshot) -> None:
         "HELD|BY|>WAITING|OPENS": [
             (words.held(hold), words.limit(hold), words.waiting(hold), words.opens(hold))
             for hold in now.holds
+        ],
+        "LIMIT|OF|NOW": [
+            (
+                words.limit(one),
+                words.held(one),
+                click.style(one.detail, fg="red") if one.alarming else one.detail,
+            )
+            for one in now.limits
+        ],
+        "STORE|>READY|>SCHEDULED|>TAKEN|>DEAD|>UNDECLARED|>OLDEST|STATE": [
+            (
+                *(one.address, one.ready, one.scheduled, one.taken, one.dead, one.undeclared),
+                seconds(one.oldest_ready_age) if one.ready else None,
+                words.link(one),
+            )
+            for one in now.stores
         ],
         "STREAM|GROUP|CONSUMER|>LAG|>PENDING|>CLAIMED|>ACKNOWLEDGED|>DEAD|STATE": [
             (

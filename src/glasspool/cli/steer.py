@@ -1,7 +1,9 @@
 """The commands that change a pool and leave it running."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import groupby
+from typing import Literal
 
 import click
 
@@ -13,22 +15,46 @@ from glasspool.cli.targets import (
     each,
     fail,
     names,
+    survey_to_change,
     target_argument,
     to_change,
     yes_option,
 )
+from glasspool.control import steering
 from glasspool.control.client import RemotePool
-from glasspool.control.discovery import Listed
+from glasspool.control.discovery import Listed, Survey
+from glasspool.control.errors import ControlError
 from glasspool.control.rates import parse_rate
-from glasspool.control.wire import Outcome
+from glasspool.control.wire import Order, Outcome
 from glasspool.observe.history import unlisted_letters
-from glasspool.observe.words import plural
 from glasspool.records.text import clean
+from glasspool.wording.words import plural
+
+_task_option = click.option("--task", metavar="NAME", help="Set this task's limit, not the pool's.")
+
+
+def _report(answers: Iterable[tuple[RemotePool, Outcome | ControlError]]) -> None:
+    for pool, answer in answers:
+        if isinstance(answer, ControlError):
+            fail(f"{pool}: {answer}")
+        else:
+            (click.echo if answer.complete else fail)(f"{pool}: {answer.message}")
 
 
 def _steer(found: Sequence[Listed], action: Callable[[RemotePool], Outcome]) -> None:
-    for pool, outcome in each(found, action):
-        (click.echo if outcome.complete else fail)(f"{pool}: {outcome.message}")
+    _report(each(found, action))
+
+
+def _order(target: str | None, found: Survey, every: bool, order: Order) -> None:
+    """An order given to a name, and not to a pid, is also for the pools that start later."""
+    if target is not None and any(pool.name != target.strip() for pool, _ in found.pools):
+        return _steer(found.pools, lambda pool: pool.steer(order))
+    silent = [process for process, _ in found.silent]
+    for _, pools in groupby((pool for pool, _ in found.pools), lambda pool: pool.name):
+        answers = steering.order_all(list(pools), order, stand=every, silent=silent)
+        _report(answers.items())
+        if not answers:
+            fail("the pool has ended")
 
 
 def _target_and(value: str, given: Sequence[str]) -> tuple[str | None, str]:
@@ -50,7 +76,7 @@ def _whole(name: str, text: str) -> int:
 @all_option
 def pause(target: str | None, every: bool) -> None:
     """Start no more jobs. Running ones finish, and new ones are still accepted."""
-    _steer(to_change(target, every), RemotePool.pause)
+    _order(target, survey_to_change(target, every), every, Order("pause"))
 
 
 @click.command(cls=Command)
@@ -58,33 +84,42 @@ def pause(target: str | None, every: bool) -> None:
 @all_option
 def resume(target: str | None, every: bool) -> None:
     """Start jobs again after a pause."""
-    _steer(to_change(target, every), RemotePool.resume)
+    _order(target, survey_to_change(target, every), every, Order("resume"))
 
 
 @click.command(cls=Command)
 @click.argument("given", nargs=-1, metavar="[TARGET] N")
+@_task_option
 @all_option
-def resize(given: tuple[str, ...], every: bool) -> None:
-    """Set the number of workers to N. Extra ones leave as they finish their jobs."""
+def resize(given: tuple[str, ...], task: str | None, every: bool) -> None:
+    """Set the number of workers to N, or to auto. Extra ones leave as they finish their jobs.
+
+    With --task it sets how many jobs of that task may run at once.
+    """
     target, text = _target_and("N, the number of workers", given)
-    workers = _whole("the number of workers", text)
-    found = to_change(target, every)
-    if target is None and any(pool.process.pid == workers > 64 for pool, _ in found):
-        raise click.UsageError(f"{workers} is the pool's pid: give the number of workers after it")
-    _steer(found, lambda pool: pool.resize(workers))
+    size: int | Literal["auto"] = (
+        "auto" if text == "auto" else _whole("the number of workers", text)
+    )
+    found = survey_to_change(target, every)
+    if target is None and any(size == pool.pid > 64 for pool, _ in found.pools):
+        raise click.UsageError(f"{size} is the pool's pid: give the number of workers after it")
+    _order(target, found, every, Order("resize", max_workers=size, task=task))
 
 
 @click.command(cls=Command)
 @click.argument("given", nargs=-1, metavar="[TARGET] RATE")
+@_task_option
 @all_option
-def rate(given: tuple[str, ...], every: bool) -> None:
-    """Set the pool's rate limit. RATE is like 10/s, 600/min or 5/30s, or is off."""
+def rate(given: tuple[str, ...], task: str | None, every: bool) -> None:
+    """Set the pool's or a task's rate limit. RATE is like 10/s, 600/min or 5/30s, or is off."""
     target, text = _target_and("a RATE such as 10/s", given)
     try:
         limit = parse_rate(text)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    _steer(to_change(target, every), lambda pool: pool.set_rate_limit(limit))
+    _order(
+        target, survey_to_change(target, every), every, Order("rate", rate_limit=limit, task=task)
+    )
 
 
 @click.command(cls=Command)
@@ -103,8 +138,8 @@ def cancel(given: tuple[str, ...], every: bool) -> None:
 @all_option
 def replay(target: str | None, task: str | None, ids: tuple[str, ...], every: bool) -> None:
     """Run dead letters again, as new jobs: all of them, unless --task or --id is given."""
-    wanted = selection(task, ids)
-    _steer(to_change(target, every), lambda pool: pool.replay(wanted))
+    wanted, pools = selection(task, ids), [pool for pool, _ in to_change(target, every)]
+    _report(steering.each_in_turn(pools, RemotePool.replay, wanted))
 
 
 @click.command(cls=Command)

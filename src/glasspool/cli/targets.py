@@ -3,20 +3,24 @@
 import io
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import click
 
-from glasspool.cli.output import warn
-from glasspool.control.client import RemotePool
+from glasspool.cli.output import Single, warn
 from glasspool.control.discovery import Listed, Survey, address, survey
 from glasspool.control.errors import ControlError
 from glasspool.control.folder import runtime_folder
-from glasspool.observe.words import plural
+from glasspool.control.wire import Snapshot
+from glasspool.recorder import opening
 from glasspool.records.text import clean
+from glasspool.wording import outcomes, words
+from glasspool.wording.words import plural
 
 T = TypeVar("T")
+P = TypeVar("P", bound=Single)
 
 target_argument = click.argument("target", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
@@ -51,13 +55,23 @@ def has_failed() -> bool:
     return bool(click.get_current_context().meta.get(_FAILED))
 
 
-def each(found: Sequence[Listed], ask: Callable[[RemotePool], T]) -> Iterator[tuple[RemotePool, T]]:
+def each(found: Sequence[tuple[P, Snapshot]], ask: Callable[[P], T]) -> Iterator[tuple[P, T]]:
     """One pool's failure does not keep the command from the others."""
     for pool, _ in found:
         try:
             yield pool, ask(pool)
         except ControlError as error:
             fail(f"{pool}: {error}")
+
+
+def gather(found: Sequence[tuple[P, Snapshot]], ask: Callable[[P], list[T]]) -> list[tuple[P, T]]:
+    return [(pool, item) for pool, items in each(found, ask) for item in items]
+
+
+def print_none(message: str) -> None:
+    """A pool that could not be read may have some."""
+    if not has_failed():
+        click.echo(message)
 
 
 def no_pools() -> str:
@@ -71,27 +85,58 @@ def _listing(found: Sequence[Listed]) -> str:
     return "".join(lines)
 
 
-def _matching(target: str | None) -> Survey:
-    found = survey(target)
-    if found.pools:
-        return found
+def _no_match(target: str | None, found: Survey) -> click.ClickException:
     if found.silent:
-        raise click.ClickException("\n".join(str(error) for _, error in found.silent))
+        return click.ClickException("\n".join(str(error) for _, error in found.silent))
     others = survey().pools if target is not None else ()
     rest = f"These are running:{_listing(others)}" if others else no_pools()
     unknown = "" if target is None else f"no pool matches '{clean(target, 80)}'"
-    raise click.ClickException((". " if others else ": ").join(filter(None, [unknown, rest])))
+    message = (". " if others else ": ").join(filter(None, [unknown, rest]))
+    if ended := opening.find(target, ended=True).each()[:5]:
+        message += "\nThese have ended, and can be read by their pid:"
+        message += "".join(f"\n  {one}  ({outcomes.fate(one.snapshot())})" for one in ended)
+    return click.ClickException(message)
 
 
-def to_read(target: str | None) -> Sequence[Listed]:
-    found = _matching(target)
+def live_pools(target: str | None) -> Sequence[Listed]:
+    found = survey(target)
+    if not found.pools:
+        raise _no_match(target, found)
     for _, error in found.silent:
         warn(str(error))
     return found.pools
 
 
+def to_read(target: str | None) -> Sequence[tuple[Single, Snapshot]]:
+    """The live pools or, for the pid of a process that has ended or is frozen, its record."""
+    if not opening.has_pid(target):
+        return live_pools(target)
+    found = survey(target)
+    if found.pools:
+        return found.pools
+    record = opening.find(target)
+    for fault in record.faults:
+        (warn if record.tracks else fail)(fault)
+    if not record.tracks:
+        raise _no_match(target, found)
+    recorded = [(pool, pool.snapshot()) for pool in record.each()]
+    for process, error in found.silent:
+        if any(pool.pid == process.pid for pool, _ in recorded):
+            fail(str(error))
+    for pool, shot in recorded:
+        ago = words.seconds(max(0, round(time.time() - shot.time)))
+        click.echo(f"{pool}: from its record of {ago} ago: {outcomes.fate(shot)}", err=True)
+    return recorded
+
+
 def to_change(target: str | None, every: bool) -> Sequence[Listed]:
-    found = _matching(target)
+    return survey_to_change(target, every).pools
+
+
+def survey_to_change(target: str | None, every: bool) -> Survey:
+    found = survey(target)
+    if not found.pools:
+        raise _no_match(target, found)
     if not every and (len(found.pools) > 1 or (found.silent and target is None)):
         unread = "".join(f"\n  {error}" for _, error in found.silent)
         raise click.ClickException(
@@ -99,7 +144,7 @@ def to_change(target: str | None, every: bool) -> Sequence[Listed]:
         )
     for _, error in found.silent:
         (fail if every else warn)(str(error))
-    return found.pools
+    return found
 
 
 def names(found: Sequence[Listed]) -> str:

@@ -24,6 +24,10 @@ if TYPE_CHECKING:
 _OFF = ("0", "false", "no", "off")
 
 
+def _is_off(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() in _OFF
+
+
 class _Process:
     def __init__(self) -> None:
         self.instance = os.urandom(6).hex()  # tells this process from another with its pid
@@ -40,23 +44,23 @@ class _Process:
         from glasspool.control.server import Server
         from glasspool.observe import totals
 
-        served = Served(pool)
         with self.lock:
             server = self.servers.get(setting)
             if server is None or server.closed:
-                if sys.platform == "win32":
-                    raise OSError("this platform has no Unix sockets")
-                server = Server(runtime_folder(), self.instance, self.retire)
+                records = not _is_off("GLASSPOOL_RECORD")
+                server = Server(runtime_folder(), self.instance, self.retire, records)
                 self.servers[setting] = server
+            served = Served(pool, server.home)
             server.pools[served.id] = served
         totals.watch(pool)
         pool.on_end(partial(self.ended, server, served))
+        served.obey_standing_orders()
 
     def ended(self, server: "Server", served: "Served") -> None:
         if self is not _process:  # a parent's pool, seen from its forked child
             return
         try:
-            served.end()
+            server.end(served)
         finally:
             server.used = time.monotonic()
             server.pools.pop(served.id, None)
@@ -83,7 +87,7 @@ _process = _Process()
 
 def watch(pool: Watched) -> None:
     """Serve `pool` until it ends. Where that cannot be done, warn once and carry on."""
-    if os.environ.get("GLASSPOOL_ATTACH", "").strip().lower() in _OFF:
+    if sys.platform == "win32" or _is_off("GLASSPOOL_ATTACH"):
         return
     setting = os.environ.get("GLASSPOOL_RUNTIME_DIR")
     try:
@@ -110,7 +114,7 @@ def _exited() -> None:
     for server in list(_process.servers.values()):
         for served in list(server.pools.values()):
             with suppress(Exception):
-                served.end()
+                server.end(served)
         if not server.closed:
             server.close()
             server.hand_over(last=True)

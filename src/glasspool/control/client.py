@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 from glasspool.control import folder
 from glasspool.control.codec import plain, typed
 from glasspool.control.errors import ControlError, Gone, NotAnswering, Refused, VersionMismatch
+from glasspool.control.reader import TIMEOUT, Reader
 from glasspool.control.wire import (
     VERSION,
     VERSION_HEADER,
@@ -20,20 +21,23 @@ from glasspool.control.wire import (
     Ending,
     Group,
     Letter,
+    Order,
     Outcome,
     Selection,
     Snapshot,
     Tail,
+    Waiting,
     Working,
+    origin_of,
 )
 from glasspool.events import RECENT
-from glasspool.records.options import RateLimit
-from glasspool.records.stats import Stats, WaitingJob
+from glasspool.observe.ledger import Total
+from glasspool.records.profile import Profile
+from glasspool.records.stats import Stats
 from glasspool.records.text import clean
 
 T = TypeVar("T")
 
-TIMEOUT = 5.0
 STEER_TIMEOUT = 20.0  # a process whose threads all compute can take seconds to act
 SLOW_TIMEOUT = 600.0  # for a replay, which waits for room in the queue
 
@@ -50,13 +54,18 @@ class Process:
         """Its live pools, without their tasks."""
         return self.ask(list[Snapshot], "GET", "/pools", timeout=timeout)
 
+    def named(self, name: str, points_for: float | None, timeout: float) -> list[Snapshot]:
+        """Its pools of that name, whole, with the chart points of the last `points_for` seconds."""
+        body = {"name": name, "points_for": points_for}
+        return self.ask(list[Snapshot], "GET", "/pools", body, timeout)
+
     def stats(self, timeout: float = TIMEOUT) -> list[Stats]:
         """Of each live pool, with tasks and histograms."""
         return self.ask(list[Stats], "GET", "/stats", timeout=timeout)
 
-    def totals(self, timeout: float = TIMEOUT) -> list[Stats]:
+    def totals(self, timeout: float = TIMEOUT) -> list[Total]:
         """One for each pool name, ended pools included. No counter ever goes backwards."""
-        return self.ask(list[Stats], "GET", "/totals", timeout=timeout)
+        return self.ask(list[Total], "GET", "/totals", timeout=timeout)
 
     def ask(
         self, kind: type[T], method: str, path: str, body: object = None, timeout: float = TIMEOUT
@@ -147,12 +156,15 @@ class Follower:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._response.close()
         self._connection.close()
 
 
 @dataclass(frozen=True, slots=True)
-class RemotePool:
+class RemotePool(Reader):
     process: Process
     id: int
     name: str = field(compare=False)
@@ -160,20 +172,29 @@ class RemotePool:
     def __str__(self) -> str:
         return f"{self.process.pid}/{self.name}"
 
+    @property
+    def live(self) -> bool:
+        return True
+
+    @property
+    def pid(self) -> int:
+        return self.process.pid
+
+    @property
+    def origin(self) -> str:
+        return origin_of(self.pid, self.id)
+
     def snapshot(self, points_after: float | None = None, timeout: float = TIMEOUT) -> Snapshot:
-        """With the chart points later than `points_after`, in seconds since the pool started."""
         body = {"points_after": points_after}
         return self.process.ask(Snapshot, "GET", f"/pools/{self.id}", body, timeout)
 
     def running(self, stacks: int = 0, job: int | None = None) -> list[Working]:
-        """Oldest first, with the stacks of the first `stacks` and of `job`."""
         return self._get(list[Working], "running", stacks=stacks, job=job)
 
-    def waiting(self, limit: int = 50) -> list[WaitingJob]:
-        return self._get(list[WaitingJob], "waiting", limit=limit)
+    def waiting(self, limit: int = 50) -> list[Waiting]:
+        return self._get(list[Waiting], "waiting", limit=limit)
 
     def events(self, cursor: Cursor, limit: int = RECENT, everything: bool = False) -> Tail:
-        """`everything` turns on the success path's events for a few seconds, at a cost."""
         return self._get(Tail, "events", cursor=cursor, limit=limit, everything=everything)
 
     def dead_letters(self, letters: Selection) -> list[Letter]:
@@ -182,21 +203,16 @@ class RemotePool:
     def dead_groups(self) -> list[Group]:
         return self._get(list[Group], "dead_groups")
 
+    def profile(self, seconds: float = 60, watch: float = 3) -> Profile:
+        return self._get(Profile, "profile", seconds=seconds, watch=watch)
+
     def report(self) -> Ending:
         """How a shutdown stands, for when a hung job keeps the pool from ending."""
         return self._get(Ending, "report")
 
-    def pause(self) -> Outcome:
-        return self._post("pause")
-
-    def resume(self) -> Outcome:
-        return self._post("resume")
-
-    def resize(self, max_workers: int) -> Outcome:
-        return self._post("resize", {"max_workers": max_workers})
-
-    def set_rate_limit(self, limit: RateLimit | None) -> Outcome:
-        return self._post("rate", {"rate_limit": limit})
+    def steer(self, order: Order, hold: bool = False) -> Outcome:
+        """With `hold`, the pool keeps the orders for its name standing for as long as it lives."""
+        return self._post(order.verb, {**plain(order), "hold": hold})
 
     def cancel(self, job: int) -> Outcome:
         return self._post("cancel", {"job": job})

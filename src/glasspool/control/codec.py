@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from types import NoneType, UnionType
-from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from glasspool.records.text import MAX_LINE, MAX_TRACEBACK, clean, clean_block, clip
 
@@ -14,7 +14,7 @@ _Reader = Callable[[Any], Any]
 
 #: Sentences that quote several of a user's lines.
 _PROSE = 4 * MAX_LINE
-_LIMITS = {"traceback": MAX_TRACEBACK, "evidence": _PROSE, "message": _PROSE}
+_LIMITS = {"traceback": MAX_TRACEBACK, "evidence": _PROSE, "remedy": _PROSE, "message": _PROSE}
 _SCALARS = frozenset({int, float, bool, NoneType})
 
 
@@ -53,9 +53,9 @@ def _reader(kind: Any, field: str) -> _Reader:
     origin, inner = get_origin(kind), get_args(kind)
     if origin is Literal:
         return lambda value: _expect(value in inner, field, value)
-    if origin is UnionType:
-        choices = {choice: _reader(choice, field) for choice in inner}
-        first = choices[inner[0]]
+    if origin in (UnionType, Union):
+        choices = {str if get_origin(one) is Literal else one: _reader(one, field) for one in inner}
+        first = _reader(inner[0], field)
         return lambda value: choices.get(type(value), first)(value)
     if origin in (tuple, list):
         item = _reader(inner[0], field)
@@ -76,11 +76,14 @@ def _reader(kind: Any, field: str) -> _Reader:
 
 
 def _record_reader(kind: Any, field: str) -> _Reader:
-    hints = get_type_hints(kind)
-    readers = {name: _reader(hints[name], name) for name in _names(kind)}
+    @cache  # on first use, since a record may hold others of its kind
+    def by_field() -> dict[str, _Reader]:
+        hints = get_type_hints(kind)
+        return {name: _reader(hints[name], name) for name in _names(kind)}
 
     def read(value: Any) -> Any:
         _expect(type(value) is dict, field or "the request", value)
+        readers = by_field()
         if unknown := value.keys() - readers.keys():
             raise ValueError(f"unknown field {clean(min(unknown), 80)}")
         return kind(**{name: readers[name](item) for name, item in value.items()})

@@ -7,12 +7,14 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from glasspool.control import folder
-from glasspool.control.client import TIMEOUT, Process, RemotePool
+from glasspool.control.client import Process, RemotePool
 from glasspool.control.errors import ControlError, Gone, NotAnswering
-from glasspool.control.wire import Snapshot
+from glasspool.control.reader import TIMEOUT
+from glasspool.control.wire import Snapshot, origin_of
 from glasspool.records.text import clean
 
 T = TypeVar("T")
+P = TypeVar("P", Process, RemotePool)
 
 
 class Listed(NamedTuple):
@@ -38,14 +40,14 @@ def processes() -> list[Process]:
 
 
 def ask_each(
-    among: Sequence[Process], ask: Callable[[Process], T], timeout: float
-) -> dict[Process, T | ControlError]:
+    among: Sequence[P], ask: Callable[[P], T], timeout: float
+) -> dict[P, T | ControlError]:
     """Ask all at once, so frozen ones cost one timeout in all. Ended ones are left out."""
-    answers: dict[Process, T | ControlError] = {
+    answers: dict[P, T | ControlError] = {
         one: NotAnswering(f"process {one.pid} did not answer in {timeout:g} s") for one in among
     }
 
-    def fetch(process: Process) -> None:
+    def fetch(process: P) -> None:
         try:
             answers[process] = ask(process)
         except ControlError as error:
@@ -60,9 +62,16 @@ def ask_each(
     return {one: answers[one] for one in list(answers) if not isinstance(answers[one], Gone)}
 
 
-def survey(target: str | None = None, timeout: float = TIMEOUT) -> Survey:
+def matches(target: str | None, name: str, pid: int, pool_id: int) -> bool:
+    names = map(clean, (name, str(pid), f"{pid}/{name}", origin_of(pid, pool_id)))
+    return target is None or not {clean(target), clean(target.strip())}.isdisjoint(names)
+
+
+def survey(
+    target: str | None = None, timeout: float = TIMEOUT, among: Sequence[Process] | None = None
+) -> Survey:
     """The pools that `target` names: a name, a pid, `pid/name` or `pid/#id`. All for None."""
-    among = processes()
+    among = processes() if among is None else among
     pid = (target or "").partition("/")[0]
     if owners := [process for process in among if str(process.pid) == pid]:
         among = owners  # so that no other process can hold this up
@@ -73,8 +82,7 @@ def survey(target: str | None = None, timeout: float = TIMEOUT) -> Survey:
             continue
         for snapshot in answer:
             pool = RemotePool(process, snapshot.id, snapshot.stats.name)
-            names = (pool.name, str(process.pid), str(pool), f"{process.pid}/#{pool.id}")
-            if target is None or {clean(target), clean(target.strip())} & set(map(clean, names)):
+            if matches(target, pool.name, process.pid, pool.id):
                 pools.append(Listed(pool, snapshot))
     pools.sort(key=lambda listed: (listed.pool.name, listed.pool.process.pid, listed.pool.id))
     return Survey(tuple(pools), tuple(silent))
@@ -83,4 +91,4 @@ def survey(target: str | None = None, timeout: float = TIMEOUT) -> Survey:
 def address(pool: RemotePool, among: Sequence[Listed]) -> str:
     """A target that names `pool` alone."""
     twins = sum(str(other.pool) == str(pool) for other in among) > 1
-    return f"{pool.process.pid}/#{pool.id}" if twins else str(pool)
+    return pool.origin if twins else str(pool)

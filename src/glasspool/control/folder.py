@@ -4,10 +4,12 @@ import os
 import re
 import socket
 import stat
+import time
 from contextlib import suppress
 
 from glasspool.control.errors import UnsafeFolder
 from glasspool.observe.fleet import is_alive
+from glasspool.recorder import shelf
 
 _SOCKET = re.compile(r"(\d{1,9})-([0-9a-f]+)\.sock")
 
@@ -57,6 +59,21 @@ def sockets(folder: str) -> list[tuple[int, str, str]]:
             if is_alive(pid) or not remove_if_dead(path):
                 found.append((pid, named[2], path))
     return sorted(found)
+
+
+def sweep(folder: str) -> list[shelf.Shelved]:
+    """Remove the sockets of killed processes and the surplus records. Returns the other records."""
+    sockets(folder)
+    recently = time.time() - 30  # a live process touches its records every few seconds
+    return shelf.sweep(
+        folder, lambda one: (one.last_seen > recently and is_alive(one.pid)) or is_listening(one)
+    )
+
+
+def is_listening(record: shelf.Shelved) -> bool:
+    """Whether the process that writes the record lives, even if it is frozen."""
+    home = os.path.dirname(record.path)
+    return not remove_if_dead(os.path.join(home, f"{record.pid}-{record.instance}.sock"))
 
 
 def remove_if_dead(path: str) -> bool:

@@ -14,8 +14,8 @@ from glasspool.control import folder
 from glasspool.control.codec import plain, typed
 from glasspool.control.errors import ControlError
 from glasspool.control.wire import VERSION
+from glasspool.observe.ledger import Total
 from glasspool.observe.totals import process_totals
-from glasspool.records.stats import Stats
 
 _SUFFIX = f".v{VERSION}.exporter"
 _TIMEOUT = 0.5  # the longest that a frozen peer holds up the other end
@@ -27,7 +27,7 @@ _tried = ("", 0.0)  # the instance, and when
 class Parting:
     pid: int
     instance: str
-    totals: list[Stats]
+    totals: list[Total]
 
 
 def hand_over(home: str, instance: str, *, last: bool = True) -> None:

@@ -4,18 +4,17 @@ import re
 import time
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from glasspool.control.wire import MAX_GROUPS, Group, Letter, Outcome, Selection
+from glasspool.control.wire import MAX_GROUPS, NEWEST, Group, Letter, Outcome, Selection
 from glasspool.observe.history import STREAM_LISTS, unlisted_letters
-from glasspool.observe.words import plural
 from glasspool.protocols import Watched
 from glasspool.records.errors import PoolClosed, QueueFull
 from glasspool.records.stats import DeadLetter
 from glasspool.records.text import clean
+from glasspool.wording import outcomes
 
-NEWEST = 50  # letters shown of one group
 ROOM_PATIENCE = 3.0  # seconds that a replay waits for a full queue to take one more
 
 # What varies between errors of one kind. Status codes and errnos tell kinds apart, so they stay.
@@ -31,7 +30,7 @@ def _group_key(letter: DeadLetter) -> str:
     return f"{zlib.crc32(ascii((letter.task, kind, shape)).encode()):08x}"
 
 
-def as_text(letter: DeadLetter, traceback: bool = True) -> Letter:
+def as_text(letter: DeadLetter, origin: str, traceback: bool = True) -> Letter:
     return Letter(
         id=letter.id,
         task=letter.task,
@@ -41,6 +40,7 @@ def as_text(letter: DeadLetter, traceback: bool = True) -> Letter:
         time=letter.time,
         replayable=letter.replayable,
         traceback=letter.traceback if traceback else "",
+        origin=origin,
     )
 
 
@@ -73,17 +73,18 @@ def select(letters: list[DeadLetter], wanted: Selection) -> list[DeadLetter]:
     ]
 
 
-def groups(pool: Watched) -> list[Group]:
+def groups(every: Iterable[DeadLetter], origin: str) -> list[Group]:
     """The largest first."""
     found: dict[str, list[DeadLetter]] = defaultdict(list)
-    for letter in sorted(pool.dead_letters(), key=lambda letter: -letter.time):
+    for letter in sorted(every, key=lambda letter: -letter.time):
         found[_group_key(letter)].append(letter)
     return [
         Group(
             key,
             len(letters),
             sum(letter.replayable for letter in letters),
-            tuple(as_text(letter, traceback=False) for letter in letters[:NEWEST]),
+            tuple(as_text(letter, origin, traceback=False) for letter in letters[:NEWEST]),
+            sum(isinstance(letter.id, str) for letter in letters),
         )
         for key, letters in sorted(found.items(), key=lambda pair: -len(pair[1]))[:MAX_GROUPS]
     ]
@@ -93,7 +94,7 @@ def replay(pool: Watched, wanted: Selection, still_wanted: Callable[[], bool]) -
     """The letters are chosen once, so one that dies again is not replayed again."""
     ids, unlisted = _choose(pool, wanted)
     done, deadline = 0, time.monotonic() + ROOM_PATIENCE
-    why = "only a pushed job that is still stored and no longer running can be replayed"
+    why = outcomes.NOT_REPLAYABLE
     if unlisted and wanted == Selection() and all(isinstance(one, str) for one in ids):
         done = pool.replay(None, block=False)  # streams alone, which never wait for room
         return _outcome("replayed", done, len(ids) + unlisted, why)
@@ -102,14 +103,14 @@ def replay(pool: Watched, wanted: Selection, still_wanted: Callable[[], bool]) -
             done += pool.replay(ids, block=False)
             break
         except PoolClosed as error:
-            done, why = done + error.accepted, "the pool is shutting down"
+            done, why = done + error.accepted, outcomes.SHUTTING_DOWN
             break
         except QueueFull as error:
             done += error.accepted
             if error.accepted:
                 deadline = time.monotonic() + ROOM_PATIENCE
             if time.monotonic() > deadline or not still_wanted():
-                why = "the queue is full, so try again once it has room"
+                why = outcomes.QUEUE_FULL
                 break
             time.sleep(0.01)
     return _outcome("replayed", done, len(ids), why, *_missed(wanted, ids, unlisted))
@@ -124,20 +125,16 @@ def purge(pool: Watched, wanted: Selection) -> Outcome:
         removed = pool.purge(more) if more else 0
         ids, done = ids + more, done + removed
         if not (unlisted and removed):
-            why = "they are no longer stored"
-            return _outcome("purged", done, len(ids), why, *_missed(wanted, ids, unlisted))
+            missed = _missed(wanted, ids, unlisted)
+            return _outcome("purged", done, len(ids), outcomes.NOT_STORED, *missed)
 
 
-def _missed(wanted: Selection, ids: list[int | str], unlisted: int) -> Iterator[str]:
-    if unlisted:
-        yield f"{unlisted:,} older ones in the stream were not looked at: run it again"
-    if missing := sorted(set(wanted.ids or ()) - set(map(str, ids))):
-        yield f"no dead letter has the id {', '.join(missing[:10])}"
-    elif not (ids or unlisted) and wanted.task is not None:
-        yield f"no dead letter is of the task {wanted.task}"
+def _missed(wanted: Selection, ids: list[int | str], unlisted: int) -> list[str]:
+    unknown = sorted(set(wanted.ids or ()) - set(map(str, ids)))
+    empty_task = None if unknown or ids or unlisted else wanted.task
+    return outcomes.missed_letters(unlisted, unknown, empty_task)
 
 
-def _outcome(verb: str, done: int, chosen: int, why: str, *faults: str) -> Outcome:
-    if done < chosen:
-        faults = (f"{chosen - done:,} not {verb}: {why}", *faults)
-    return Outcome("; ".join([f"{verb} {plural(done, 'dead letter')}", *faults]), not faults)
+def _outcome(verb: str, done: int, chosen: int, why: str, *missed: str) -> Outcome:
+    message = outcomes.letters(verb, done, chosen - done, why, missed)
+    return Outcome(message, done >= chosen and not missed, done)

@@ -1,26 +1,26 @@
 """What each path answers. The options of a request are a JSON object in its body."""
 
 import re
-import threading
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-from glasspool.control import letters, stacks
+from glasspool.control import letters, orders
 from glasspool.control.codec import typed
 from glasspool.control.errors import Refused
 from glasspool.control.exchange import Exchange
 from glasspool.control.served import MAX_FOLLOWERS, Served
-from glasspool.control.wire import VERSION, Cursor, Outcome, Selection
-from glasspool.events import RECENT, WARNING
+from glasspool.control.wire import VERSION, Cursor, Order, Outcome, Selection, Snapshot
+from glasspool.events import RECENT
 from glasspool.observe import totals
-from glasspool.observe.words import plural, seconds
 from glasspool.records import checks
 from glasspool.records.errors import PoolClosed, PoolError
-from glasspool.records.options import RateLimit
+from glasspool.records.profile import Profile
 from glasspool.records.text import describe
+from glasspool.wording import outcomes
 
 MAX_WAITING = 1000
+MAX_WATCH = 10.0  # seconds of fast sampling that one request buys
 LOG_PATIENCE = 1.0
 _PATH = re.compile(r"/v(\d{1,9})(?:/pools/(\d{1,18}))?(/[a-z_]+)?")
 
@@ -30,6 +30,10 @@ class _Reading:
     """The options of every path that only reads. Each takes those that it needs."""
 
     points_after: float | None = None
+    name: str | None = None
+    points_for: float | None = None
+    seconds: float = 60
+    watch: float = 0
     stacks: int = 0
     job: int | None = None
     limit: int = RECENT
@@ -39,13 +43,8 @@ class _Reading:
 
 
 @dataclass(frozen=True, slots=True)
-class _Resize:
-    max_workers: int
-
-
-@dataclass(frozen=True, slots=True)
-class _Rate:
-    rate_limit: RateLimit | None
+class _Steering(Order):
+    hold: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,21 +61,40 @@ class _Shutdown:
             checks.check_seconds("timeout", self.timeout)
 
 
-_PROCESS: dict[str, Callable[[list[Served]], object]] = {
-    "/pools": lambda every: [one.snapshot(brief=True) for one in every],
-    "/stats": lambda every: [one.pool.stats() for one in every],
-    "/totals": lambda every: totals.process_totals(),
+def _pools(every: list[Served], ask: _Reading) -> list[Snapshot]:
+    if ask.name is None:
+        return [one.snapshot(brief=True) for one in every]
+    since = None if ask.points_for is None else time.monotonic() - ask.points_for
+    return [
+        one.snapshot(None if since is None else since - one.monitor.history.started)
+        for one in every
+        if one.name == ask.name
+    ]
+
+
+def _profile(served: Served, ask: _Reading) -> Profile:
+    if ask.watch > 0:
+        served.monitor.profiler.watch(min(ask.watch, MAX_WATCH))
+    return served.monitor.profiler.read(ask.seconds)
+
+
+_PROCESS: dict[str, Callable[[list[Served], _Reading], object]] = {
+    "/pools": _pools,
+    "/stats": lambda every, ask: [one.pool.stats() for one in every],
+    "/totals": lambda every, ask: totals.process_totals(),
 }
 
 _READ: dict[str, Callable[[Served, _Reading], object]] = {
     "": lambda one, ask: one.snapshot(ask.points_after),
-    "/running": lambda one, ask: stacks.working(one.pool, ask.stacks, ask.job),
-    "/waiting": lambda one, ask: one.pool.waiting(max(0, min(ask.limit, MAX_WAITING))),
+    "/running": lambda one, ask: one.running(ask.stacks, ask.job),
+    "/waiting": lambda one, ask: one.waiting(max(0, min(ask.limit, MAX_WAITING))),
+    "/profile": _profile,
     "/events": lambda one, ask: one.tail.read(ask.cursor, ask.limit, ask.everything),
     "/dead": lambda one, ask: [
-        letters.as_text(letter) for letter in letters.select(one.pool.dead_letters(), ask.letters)
+        letters.as_text(letter, one.origin)
+        for letter in letters.select(one.pool.dead_letters(), ask.letters)
     ],
-    "/dead_groups": lambda one, ask: letters.groups(one.pool),
+    "/dead_groups": lambda one, ask: letters.groups(one.pool.dead_letters(), one.origin),
     "/report": lambda one, ask: one.ending(),
 }
 
@@ -88,7 +106,7 @@ def handle(exchange: Exchange, pools: Mapping[int, Served]) -> None:
     except Refused as refusal:
         exchange.refuse(refusal)
     except PoolClosed:
-        exchange.refuse(Refused("the pool is shutting down", 409))
+        exchange.refuse(Refused(outcomes.SHUTTING_DOWN, 409))
     except PoolError as error:  # such as a stream whose server is down
         exchange.refuse(Refused(str(error), 503))
     except (TypeError, ValueError) as error:
@@ -109,7 +127,8 @@ def _route(exchange: Exchange, pools: Mapping[int, Served]) -> None:
     if path[2] is None:
         if not reading or verb not in _PROCESS:
             raise unknown
-        return exchange.answer(_PROCESS[verb](list(dict(pools).values())))
+        every = list(dict(pools).values())
+        return exchange.answer(_PROCESS[verb](every, typed(_Reading, exchange.body())))
     if (served := pools.get(int(path[2]))) is None:
         raise Refused("the pool has ended", 410)
     if reading and verb in _READ:
@@ -122,25 +141,10 @@ def _route(exchange: Exchange, pools: Mapping[int, Served]) -> None:
     elif exchange.method == "POST" and verb in _STEER:
         by = exchange.asker()
         outcome = _STEER[verb](served, exchange)
-        _log(served, outcome.message, by)
+        served.log(outcome.message, by, LOG_PATIENCE)
         exchange.answer(outcome)
     else:
         raise unknown
-
-
-def _log(served: Served, detail: str, by: str) -> None:
-    """Waits a moment for the log, no more: a blocked one must not keep a pool from stopping."""
-    events = served.pool.events
-    event = events.record("pool.steered", WARNING, detail=detail, by=by)
-    writer = threading.Thread(
-        target=events.deliver, args=[event], name="glasspool-log", daemon=True
-    )
-    try:
-        writer.start()
-    except RuntimeError:
-        events.deliver(event)
-    else:
-        writer.join(LOG_PATIENCE)
 
 
 def _follow(served: Served, exchange: Exchange) -> None:
@@ -152,35 +156,23 @@ def _follow(served: Served, exchange: Exchange) -> None:
 def _shut_down(served: Served, exchange: Exchange, verb: str) -> None:
     timeout, by = typed(_Shutdown, exchange.body()).timeout, exchange.asker()
     _follow(served, exchange)  # first: the program may exit as soon as the pool has ended
-    within = "" if timeout is None else f" within {seconds(timeout)}"
-    _log(served, f"asked to {verb}{within}", by)
+    served.log(outcomes.asked(verb, timeout), by, LOG_PATIENCE)
     getattr(served.pool, verb)(timeout, wait=False)
-    exchange.begin()  # only now, so that the door is closed when the client hears yes
-    served.history.progress(served.history.now())
+    exchange.begin()  # only now, so that the pool is closed when the client hears yes
+    history = served.monitor.history
+    history.progress(history.now())
 
 
-def _pause(served: Served, exchange: Exchange) -> Outcome:
-    served.pool.pause()
-    return Outcome("paused")
-
-
-def _resume(served: Served, exchange: Exchange) -> Outcome:
-    if served.pool.state not in ("running", "paused"):
-        raise PoolClosed
-    served.pool.resume()
-    return Outcome("resumed")
-
-
-def _resize(served: Served, exchange: Exchange) -> Outcome:
-    workers = typed(_Resize, exchange.body()).max_workers
-    served.pool.resize(workers)
-    return Outcome(f"resized to {plural(workers, 'worker')}")
-
-
-def _rate(served: Served, exchange: Exchange) -> Outcome:
-    limit = typed(_Rate, exchange.body()).rate_limit
-    served.pool.set_rate_limit(limit)
-    return Outcome(f"rate limit set to {limit}" if limit else "rate limit removed")
+def _order(served: Served, exchange: Exchange) -> Outcome:
+    verb, body = exchange.path.rpartition("/")[2], exchange.body()
+    order = typed(_Steering, {**body, "verb": verb} if isinstance(body, dict) else body)
+    if verb == "rate" and "rate_limit" not in body:
+        raise Refused("give a rate_limit, which is null for none")
+    outcome = orders.carry_out(served.pool, order)
+    served.forget(order)
+    if order.hold:
+        served.hold_orders()
+    return outcome
 
 
 def _cancel(served: Served, exchange: Exchange) -> Outcome:
@@ -188,7 +180,7 @@ def _cancel(served: Served, exchange: Exchange) -> Outcome:
     was_running = any(running.id == job for running in served.pool.running())
     if not served.pool.cancel(job):
         raise Refused(f"no unfinished job has the id {job}", 409)
-    return Outcome(f"asked running job {job} to cancel" if was_running else f"cancelled job {job}")
+    return Outcome(outcomes.cancelled(job, was_running))
 
 
 def _replay(served: Served, exchange: Exchange) -> Outcome:
@@ -199,11 +191,8 @@ def _purge(served: Served, exchange: Exchange) -> Outcome:
     return letters.purge(served.pool, typed(Selection, exchange.body()))
 
 
-_STEER: dict[str, Callable[[Served, Exchange], Any]] = {
-    "/pause": _pause,
-    "/resume": _resume,
-    "/resize": _resize,
-    "/rate": _rate,
+_STEER: dict[str, Callable[[Served, Exchange], Outcome]] = {
+    **dict.fromkeys(("/pause", "/resume", "/resize", "/rate"), _order),
     "/cancel": _cancel,
     "/replay": _replay,
     "/purge": _purge,

@@ -2,19 +2,28 @@
 
 import os
 import sys
+import threading
+import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property
+from io import FileIO
 from itertools import count
+from typing import Any
 
+from glasspool.control import orders
 from glasspool.control.errors import Refused
 from glasspool.control.exchange import Exchange
 from glasspool.control.tail import EventTail
-from glasspool.control.wire import Cursor, Ending, Snapshot
-from glasspool.observe.findings import diagnose
-from glasspool.observe.history import History
+from glasspool.control.wire import Cursor, Ending, Order, Snapshot, Waiting, Working, origin_of
+from glasspool.events import WARNING, Event
+from glasspool.observe.monitor import Monitor
+from glasspool.observe.profile import stacks_of
 from glasspool.protocols import Watched
+from glasspool.records.errors import PoolError
+from glasspool.records.stats import RunningJob, WaitingJob
+from glasspool.records.text import clean
+from glasspool.wording import outcomes
 
 MAX_FOLLOWERS = 64
 LAST_EVENTS = 50
@@ -31,34 +40,118 @@ def _program() -> str:
     return "python" if script in ("", "-", "-c") else script
 
 
+def _fields(job: RunningJob | WaitingJob) -> dict[str, Any]:
+    return {name: getattr(job, name) for name in job.__match_args__}
+
+
 class Served:
-    def __init__(self, pool: Watched) -> None:
+    def __init__(self, pool: Watched, home: str) -> None:
         self.id = next(_ids)
         self.pool = pool
-        self.history = History(pool)
+        self.name = clean(pool.name)  # as clients know it
+        self.monitor = Monitor(pool)
         self.followers: deque[Exchange] = deque()
-        self._ended = False
+        self._orders_path = orders.path_of(home, self.name)
+        self._held: list[FileIO] = []
+        self._owed: list[Order] = []  # standing orders for tasks that are not declared yet
+        self.ended = False
+
+    @property
+    def origin(self) -> str:
+        return origin_of(os.getpid(), self.id)
 
     @cached_property
     def tail(self) -> EventTail:
         return EventTail(self.pool.events)
 
     def snapshot(self, points_after: float | None = None, brief: bool = False) -> Snapshot:
-        history, now = self.history, self.history.now()
-        return Snapshot(
+        history = self.monitor.history
+        now = history.now()
+        whole = Snapshot(
             id=self.id,
             program=_program(),
             uptime=now.at - history.started,
-            stats=replace(now.stats, tasks={}) if brief else now.stats,
+            stats=now.stats,
             trend=history.trend(now),
-            findings=diagnose(history, now),
+            findings=self.monitor.findings,
             progress=history.progress(now),
             task_trends={} if brief else history.task_trends(now),
             points=() if points_after is None else history.points(points_after),
+            batches=history.batches(now),
+            pid=os.getpid(),
+            time=time.time(),
         )
+        return whole.brief() if brief else whole
+
+    def running(self, stacks: int, also: int | None = None) -> list[Working]:
+        """Oldest first, with the stacks of the first `stacks` and of the job `also`."""
+        jobs, origin = sorted(self.pool.running(), key=lambda job: -job.age), self.origin
+        wanted = [job for index, job in enumerate(jobs) if index < stacks or job.id == also]
+        found = stacks_of(wanted) if wanted else {}
+        # A thread that has moved on meanwhile may have shown another job's stack.
+        still = {(job.id, job.attempt) for job in self.pool.running()} if wanted else set()
+        return [
+            Working(
+                **_fields(job),
+                stack=found.get(job.thread_id, ()) if (job.id, job.attempt) in still else (),
+                origin=origin,
+            )
+            for job in jobs
+        ]
+
+    def waiting(self, limit: int) -> list[Waiting]:
+        return [Waiting(**_fields(job), origin=self.origin) for job in self.pool.waiting(limit)]
+
+    def log(self, detail: str, by: str | None, patience: float) -> None:
+        event = self.pool.events.record("pool.steered", WARNING, detail=detail, by=by)
+        self.deliver(event, patience)
+
+    def deliver(self, event: Event, patience: float = 0) -> None:
+        """On a thread of its own: a blocked log must not keep a pool from being steered."""
+        events = self.pool.events
+        writer = threading.Thread(
+            target=events.deliver, args=[event], name="glasspool-log", daemon=True
+        )
+        try:
+            writer.start()
+        except RuntimeError:
+            events.deliver(event)
+        else:
+            writer.join(patience)
+
+    def obey_standing_orders(self) -> None:
+        if file := orders.hold(self._orders_path):
+            self._held.append(file)
+            self._owed = orders.standing(file, self.name)
+            self._pay_owed()
+
+    def _pay_owed(self) -> None:
+        for order in list(self._owed):
+            with suppress(ValueError, PoolError):  # its task is unknown, or the pool has closed
+                outcome = orders.carry_out(self.pool, order)
+                self.forget(order)
+                self.log(outcomes.inherited(outcome.message), None, patience=0)
+
+    def forget(self, order: Order) -> None:
+        """An order for the same setting has been carried out."""
+        self._owed = [one for one in self._owed if (one.verb, one.task) != (order.verb, order.task)]
+
+    def hold_orders(self) -> None:
+        """Keep the orders for its name standing until it ends."""
+        held = any(os.fstat(file.fileno()).st_nlink for file in self._held)
+        if not held and (file := orders.hold(self._orders_path)):
+            self._held.append(file)
+        if self.ended:
+            self.end()
+
+    def disown(self) -> None:
+        """In a forked child. Closing its copies leaves the parent's locks as they are."""
+        while self._held:
+            self._held.pop().close()
 
     def tick(self, late: float) -> None:
-        self.history.sample(late)
+        self._pay_owed()
+        self.monitor.tick(late)
         self.tail.expire()
         for follower in self.followers.copy():
             if not follower.wanted():
@@ -69,12 +162,15 @@ class Served:
     def follow(self, exchange: Exchange) -> None:
         """Keep the connection, with no thread, until the pool ends."""
         self.followers.append(exchange)
-        if self._ended:
+        if self.ended:
             self.end()
 
     def end(self) -> None:
         """Runs before the pool's waiters return, so the report is out before the program ends."""
-        self._ended = True
+        self.ended = True
+        while self._held:
+            with suppress(OSError, IndexError):
+                orders.release(self._held.pop(), self._orders_path)
         if self.followers:
             ending = self.ending()
             with suppress(IndexError):

@@ -14,15 +14,17 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from glasspool.control import folder, handover, routes
+from glasspool.control import folder, handover, orders, routes
 from glasspool.control.errors import ControlError, Refused
 from glasspool.control.exchange import Exchange
+from glasspool.control.recording import Recording
 from glasspool.control.served import Served
 
 LINGER = 0.1  # the least time, in seconds, that the socket outlives the last pool
 BEAT = 1.0  # seconds between samples, and between looks at whether to retire
 MAX_READING = 64  # requests that have not arrived whole
 MAX_ANSWERING = 32
+MAX_RECORDED = 32  # pools
 
 
 def _start(name: str, target: Callable[[], None]) -> threading.Thread:
@@ -34,8 +36,12 @@ def _start(name: str, target: Callable[[], None]) -> threading.Thread:
 class Server:
     """`retire` is asked, from the server's thread, to close it once it has no pool left."""
 
-    def __init__(self, home: str, instance: str, retire: Callable[["Server"], None]) -> None:
+    def __init__(
+        self, home: str, instance: str, retire: Callable[["Server"], None], records: bool
+    ) -> None:
         self.pools: dict[int, Served] = {}
+        self._recordings: dict[int, Recording] = {}
+        self._records = records
         self.used = time.monotonic()
         self.closed = False
         self.home = home
@@ -61,6 +67,14 @@ class Server:
             with suppress(OSError):
                 os.unlink(self._path)
 
+    def end(self, served: Served) -> None:
+        """Tell the pool's followers and its record that it has ended."""
+        try:
+            served.end()
+        finally:
+            if recording := self._recordings.pop(served.id, None):
+                recording.end()
+
     def hand_over(self, last: bool) -> None:
         handover.hand_over(self.home, self._instance, last=last)
 
@@ -76,6 +90,8 @@ class Server:
         self.closed = True
         for inherited in list(self._sockets):
             inherited.close()
+        for served in self.pools.values():
+            served.disown()
 
     def _listen(self) -> socket.socket:
         with suppress(FileExistsError):
@@ -123,11 +139,23 @@ class Server:
         for served in list(self.pools.values()):
             with suppress(Exception):  # one pool's fault must not cost the others their socket
                 served.tick(late)
+                self._record(served)
         with suppress(OSError, ControlError):
             if beats == 1:
-                folder.sockets(self.home)  # sweeps up after killed processes
+                folder.sweep(self.home)
+                orders.sweep(self.home)
             if beats % 2 == 0 and self.pools and not os.path.exists(self._path):
                 self._listen_again()
+
+    def _record(self, served: Served) -> None:
+        """A recording begins here, so that a pool which ends sooner pays nothing for it."""
+        recordings = self._recordings
+        if self._records and served.id not in recordings and len(recordings) < MAX_RECORDED:
+            recordings[served.id] = Recording(served, self.home, self._instance)
+        if served.ended:
+            self.end(served)  # it ended just now, perhaps before its recording was there
+        elif recording := recordings.get(served.id):
+            recording.tick(len(recordings))
 
     def _listen_again(self) -> None:
         """Something that tidies temporary files has removed the socket."""

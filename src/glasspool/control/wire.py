@@ -1,18 +1,33 @@
 """The records that cross the socket, beyond those that a pool gives out itself."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from glasspool.events import Event
-from glasspool.observe.findings import Finding
-from glasspool.observe.history import Point, Progress, Trend
-from glasspool.observe.words import plural
-from glasspool.records.stats import RunningJob, Stats
+from glasspool.records.findings import Finding
+from glasspool.records.options import RateLimit
+from glasspool.records.profile import Frame as Frame
+from glasspool.records.stats import RunningJob, Stats, WaitingJob
+from glasspool.records.trends import Estimate, Point, Trend
+from glasspool.wording import outcomes
 
-#: In every path, as `/v1/`, and in every answer's header. It changes when a record does.
+#: In every path, as `/v1/`, and in every answer's header. A new field does not change it.
 VERSION = 1
 VERSION_HEADER = "Glasspool-Protocol"
 MAX_GROUPS = 100  # of dead letters, in one answer
+NEWEST = 50  # letters shown of one group
+
+Fate = Literal["live", "ended", "killed"]
+
+
+def origin_of(pid: int, pool_id: int) -> str:
+    """The target that names one pool. Job ids repeat across pools, so a job carries this too."""
+    return f"{pid}/#{pool_id}"
+
+
+def pid_of(origin: str) -> int:
+    return int(origin.partition("/")[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,18 +40,28 @@ class Snapshot:
     stats: Stats
     trend: Trend
     findings: tuple[Finding, ...] = ()
-    progress: Progress | None = None
+    progress: Estimate | None = None  # of a shutdown
     task_trends: Mapping[str, Trend] = field(default_factory=dict)
     points: tuple[Point, ...] = ()
+    batches: tuple[Estimate, ...] = ()
+    pid: int = 0  # 0 in a sum
+    time: float = 0.0  # seconds since the epoch
+    fate: Fate = "live"  # only the last moment of a record has another
+    members: tuple["Snapshot", ...] = ()  # the pools in a sum
+    silent_for: float = 0.0  # above 0 if these are the last figures of a process that is silent
+    unread: tuple[int, ...] = ()  # the pids that never answered, and may belong in the sum
 
+    @property
+    def origin(self) -> str:
+        return origin_of(self.pid, self.id)
 
-@dataclass(frozen=True, slots=True)
-class Frame:
-    file: str
-    line: int
-    function: str
-    source: str
-    library: bool  # in the standard library, an installed package or the pool itself
+    @property
+    def size(self) -> int:
+        """The workers of one process, which is what a resize sets."""
+        return max(one.stats.max_workers for one in self.members or [self])
+
+    def brief(self) -> "Snapshot":
+        return replace(self, stats=replace(self.stats, tasks={}), task_trends={}, points=())
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +69,28 @@ class Working(RunningJob):
     """A running job. Its stack, outermost call first, is empty unless it was asked for."""
 
     stack: tuple[Frame, ...] = ()
+    origin: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting(WaitingJob):
+    origin: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Moment:
+    """What a flight record holds of one time. Jobs in one place share a stack."""
+
+    snapshot: Snapshot
+    running: tuple[Working, ...]
+    places: tuple[int, ...]  # for each running job, the index of its stack
+    stacks: tuple[tuple[Frame, ...], ...]
+    waiting: tuple[Waiting, ...]
+
+    def __post_init__(self) -> None:
+        known = all(0 <= place < len(self.stacks) for place in self.places)
+        if len(self.places) != len(self.running) or not known:
+            raise ValueError("a running job has no stack")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +105,7 @@ class Letter:
     time: float
     replayable: bool
     traceback: str = ""
+    origin: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +116,7 @@ class Group:
     count: int
     replayable: int
     newest: tuple[Letter, ...]  # newest first, without tracebacks
+    shared: int = 0  # those of them in a store or stream, which other pools list too
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,11 +145,22 @@ class Tail:
 
 
 @dataclass(frozen=True, slots=True)
+class Order:
+    """A setting for a pool, or for one of its tasks."""
+
+    verb: Literal["pause", "resume", "resize", "rate"]
+    max_workers: int | Literal["auto"] | None = None
+    rate_limit: RateLimit | None = None
+    task: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Outcome:
     """What an action did. It is not `complete` if it left part of the request undone."""
 
     message: str
     complete: bool = True
+    letters: int = field(default=0, compare=False)  # how many it replayed or purged
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,10 +181,4 @@ class Ending:
         return Tail(events, seq - cursor.seq - len(events), Cursor(seq))
 
     def __str__(self) -> str:
-        facts = [
-            "every accepted job has ended" if self.complete else "",
-            f"{plural(self.unrun, 'job')} dropped unstarted" if self.unrun else "",
-            f"{plural(self.still_running, 'job')} left running" if self.still_running else "",
-            f"{self.dead:,} died meanwhile" if self.dead else "",
-        ]
-        return ", ".join(filter(None, facts)) or "it was cut short"
+        return outcomes.ending(self)

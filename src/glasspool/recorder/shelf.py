@@ -1,0 +1,55 @@
+"""The records in a runtime folder: their names, and how many stay for how long."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+MAX_ENDED = 50
+EXPIRES = 7 * 86_400.0  # seconds after its process was last seen
+
+_NAME = re.compile(r"(\d{1,9})-([0-9a-f]+)-(\d{1,18})\.(record|ended)(\.new)?")
+
+
+class Shelved(NamedTuple):
+    path: str
+    pid: int
+    instance: str
+    pool_id: int
+    closed: bool  # its pool ended and said so
+    last_seen: float  # seconds since the epoch
+
+
+def path_of(home: str, instance: str, pool_id: int, closed: bool = False) -> str:
+    return f"{home}/{os.getpid()}-{instance}-{pool_id}.{'ended' if closed else 'record'}"
+
+
+def sweep(home: str, is_live: Callable[[Shelved], bool]) -> list[Shelved]:
+    """The records that stay, newest first. `is_live` says whether a record's process is.
+
+    A record of a killed process outlasts those of pools that ended, so that a server which
+    recycles its workers does not push out its one crash.
+    """
+    found, doomed = [], []
+    for name in os.listdir(home):
+        if named := _NAME.fullmatch(name):
+            path = os.path.join(home, name)
+            with suppress(FileNotFoundError):
+                facts = int(named[1]), named[2], int(named[3]), named[4] == "ended"
+                one = Shelved(path, *facts, os.lstat(path).st_mtime)
+                if not named[5]:
+                    found.append(one)
+                elif not is_live(one):  # killed while it replaced its record
+                    doomed.append(one)
+    found.sort(key=lambda one: -one.last_seen)
+    killed = [one for one in found if not one.closed and not is_live(one)]
+    closed = [one for one in found if one.closed]
+    room = max(MAX_ENDED // 5, MAX_ENDED - len(killed))
+    doomed += closed[room:] + killed[MAX_ENDED - len(closed[:room]) :]
+    doomed += [one for one in killed + closed if time.time() - one.last_seen > EXPIRES]
+    for one in doomed:
+        with suppress(FileNotFoundError):
+            os.unlink(one.path)
+    return [one for one in found if one not in doomed]
