@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test test-core lint bench bench-features
+.PHONY: demo test test-core lint bench bench-features venv
 
 demo: $(VENV)/.base
 	$(VENV)/bin/glasspool demo $(ARGS)
@@ -36,13 +36,20 @@ bench-features: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.commands
 	$(VENV)/bin/python -m benchmarks.streams
 
-$(VENV)/bin/python:
+# An environment that an old Python made, or that was left without pip, is set up again.
+IS_RECENT = import sys; sys.exit(sys.version_info < (3, 11))
+venv:
+	@$(VENV)/bin/python -c 'import pip; $(IS_RECENT)' 2>/dev/null && exit; \
+	$(PYTHON) -c '$(IS_RECENT)' || { \
+		echo "glasspool needs Python 3.11 or later. Name one: make $(MAKECMDGOALS) PYTHON=python3.13" >&2; \
+		exit 1; }; \
+	rm -f $(VENV)/bin/python* $(VENV)/.base $(VENV)/.test $(VENV)/.lint $(VENV)/.bench; \
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.base: pyproject.toml | $(VENV)/bin/python
+$(VENV)/.base: pyproject.toml | venv
 	$(VENV)/bin/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(VENV)/bin/python
+$(VENV)/.test $(VENV)/.lint $(VENV)/.bench: $(VENV)/.%: pyproject.toml | venv
 	$(VENV)/bin/python -m pip install --quiet --editable '.[$*]'
 	touch $@

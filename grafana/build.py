@@ -21,6 +21,7 @@ OUTPUT = Path(__file__).parent / "dashboards" / "glasspool.json"
 POOLS = 'job=~"$job", instance=~"$instance", pool=~"$pool"'
 TASKS = f'{POOLS}, task=~"$task"'
 BY_TASK = "{{pool}} / {{task}}"
+BY_STORE = "{{pool}} / {{store}}"
 BY_GROUP = "{{stream}} / {{group}}"
 
 
@@ -50,6 +51,11 @@ def per_group(name):
     return {BY_GROUP: f"max by (stream, group) ({now(f'stream_{name}')})"}
 
 
+def stored(name):
+    """Every process on a store reports its whole backlog, so these must not be summed."""
+    return f"max by (pool, store) ({now(f'store_{name}')})"
+
+
 def health():
     yield tally(
         "Pools",
@@ -68,8 +74,8 @@ def health():
     )
     yield light(
         "Oldest queued job",
-        "How long the oldest job has been waiting for a worker or a limit.",
-        f"max({now('queue_oldest_age_seconds')})",
+        "How long the oldest job, in memory or in a store, has waited for a worker or a limit.",
+        f"max({now('queue_oldest_age_seconds')} or {stored('oldest_age_seconds')})",
         "s",
         amber=60,
         red=600,
@@ -85,8 +91,8 @@ def health():
     )
     yield light(
         "Dead letters held",
-        "Dead letters in memory now. List them with `glasspool dead`.",
-        f"sum({now('dead_letters_stored')})",
+        "Dead letters in memory and in stores now. List them with `glasspool dead`.",
+        f"sum({now('dead_letters_stored')} or {stored('dead_letters_stored')})",
         "short",
         amber=1,
         red=1000,
@@ -99,25 +105,38 @@ def health():
         amber=1,
         red=5,
     )
+    yield graph(
+        "Findings",
+        "What the pools say is wrong with them. `glasspool top` gives the evidence and the remedy.",
+        {"{{pool}}: {{kind}}": f"sum by (pool, kind) ({now('finding')} == 1)"},
+        "short",
+        width=16,
+    )
+    yield graph(
+        "Stuck pools",
+        "Scrape targets where threads in timed-out jobs leave no way to start the queued ones.",
+        per_pool(now("stuck")),
+        "short",
+    )
 
 
 def backlog():
     yield graph(
         "Queued jobs",
-        "Jobs waiting for a worker or a limit. A line that keeps climbing means too few workers.",
-        per_pool(now("queue_depth")),
+        "Jobs waiting for a worker or a limit, in memory or in a store.",
+        per_pool(f"{now('queue_depth')} or {stored('ready')}"),
         "short",
     )
     yield graph(
         "Age of the oldest queued job",
         "About how long a job that arrives now will wait.",
-        per_pool(now("queue_oldest_age_seconds"), "max"),
+        per_pool(f"{now('queue_oldest_age_seconds')} or {stored('oldest_age_seconds')}", "max"),
         "s",
     )
     yield graph(
         "Jobs in backoff or delay",
         "Jobs that may not start yet. They hold no worker.",
-        per_pool(now("jobs_scheduled")),
+        per_pool(f"{now('jobs_scheduled')} or {stored('scheduled')}"),
         "short",
     )
     yield graph(
@@ -126,6 +145,7 @@ def backlog():
         {
             "running": f"sum({now('jobs_in_flight')})",
             "overdue": f"sum({now('workers_overdue')})",
+            "in handlers": f"sum({now('workers_in_handlers')})",
             "threads": f"sum({now('workers')})",
             "max_workers": f"sum({now('workers_max')})",
         },
@@ -232,8 +252,63 @@ def tasks():
     )
 
 
+def limits():
+    def by_task(name):
+        return {BY_TASK: f"sum by (pool, task) (glasspool_{name}{{{TASKS}}})"}
+
+    yield graph(
+        "Automatic concurrency",
+        "The limit that each task has found, summed over processes. With keys, the highest key's.",
+        by_task("concurrency_limit"),
+        "short",
+        width=12,
+    )
+    yield graph(
+        "Open breakers",
+        "Each process has a breaker for the task, or one for each of its keys.",
+        by_task("breakers_open"),
+        "short",
+        width=12,
+    )
+
+
+def stores():
+    yield graph(
+        "Stored backlog",
+        "Jobs in the stores, counted once however many processes share them.",
+        {name: f"sum({stored(name)})" for name in ("ready", "scheduled", "taken", "undeclared")},
+        "short",
+    )
+    yield graph(
+        "Stored dead letters",
+        "List them with `glasspool dead --store`.",
+        {BY_STORE: stored("dead_letters_stored")},
+        "short",
+    )
+    yield graph(
+        "Jobs handed back",
+        "Jobs each second that went back to their store or stream, to wait or for another process.",
+        {"returned": rate("jobs_returned_total")},
+        "ops",
+    )
+    yield graph(
+        "Store stalled for",
+        "The longest that a process has had ready jobs to take and has taken none.",
+        {BY_STORE: stored("stalled_seconds")},
+        "s",
+        width=12,
+    )
+    yield graph(
+        "Store connected",
+        "Scrape targets that reach the store.",
+        {BY_STORE: f"sum by (pool, store) ({now('store_connected')})"},
+        "short",
+        width=12,
+    )
+
+
 def streams():
-    yield graph("Lag", "Entries not yet delivered to the group.", per_group("lag"), "short")
+    yield graph("Lag", "Entries that wait in Redis for a consumer.", per_group("lag"), "short")
     yield graph("Pending", "Entries delivered and not acknowledged.", per_group("pending"), "short")
     yield graph(
         "Dead entries held",
@@ -250,7 +325,19 @@ def streams():
             for legend, name in {**counters, "dead": "dead_letters"}.items()
         },
         "ops",
-        width=16,
+        width=24,
+    )
+    yield graph(
+        "Set aside",
+        "The part of the lag whose key fails or is at its limit. More workers will not help it.",
+        per_group("set_aside"),
+        "short",
+    )
+    yield graph(
+        "Consumer stalled for",
+        "The longest that a consumer has reached Redis, had unread entries and taken none.",
+        per_group("stalled_seconds"),
+        "s",
     )
     yield graph(
         "Connected",
@@ -303,10 +390,13 @@ def render():
         board.with_row(Row(title).id(next(ids)))
         for panel in panels():
             board.with_panel(panel.id(next(ids)))
-    folded = Row("Redis Streams").id(next(ids))  # most pools have no stream
-    for panel in streams():
-        folded.with_panel(panel.id(next(ids)))
-    data = json.loads(JSONEncoder().encode(board.with_row(folded).build()))
+    optional = {"Limits that adapt": limits, "Stored jobs": stores, "Redis Streams": streams}
+    for title, panels in optional.items():
+        folded = Row(title).id(next(ids))
+        for panel in panels():
+            folded.with_panel(panel.id(next(ids)))
+        board.with_row(folded)
+    data = json.loads(JSONEncoder().encode(board.build()))
     data["id"] = None
     data["templating"]["list"][0]["refresh"] = model.VariableRefresh.ON_DASHBOARD_LOAD
     return json.dumps(data, indent=2, sort_keys=True) + "\n"

@@ -99,6 +99,88 @@ groups:
             The process is frozen or runs another version of glasspool, so its figures are stale.
             The exporter's /healthz gives its pid. Resume or restart it.
 
+      - alert: GlasspoolStuck
+        expr: glasspool_stuck == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} has no usable worker.
+          description: >-
+            Its threads hang in jobs that timed out. See where with `glasspool jobs --stacks`,
+            put a timeout on that call, and restart the process.
+
+      - alert: GlasspoolBreakerOpen
+        expr: glasspool_breakers_open > 0
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A breaker holds jobs of {{ $labels.task }} in pool {{ $labels.pool }} on {{ $labels.instance }}.
+          description: >-
+            What they call is down, and `glasspool top` shows its last error. The jobs wait
+            until it is back, and start to die after the breaker's give_up_after.
+
+      # A limit that is low with no job waiting for it does no harm.
+      - alert: GlasspoolConcurrencyCollapsed
+        expr: |
+          glasspool_concurrency_limit < 0.25 * avg_over_time(glasspool_concurrency_limit[1h] offset 10m)
+            and ignoring (task)
+          glasspool_queue_depth > 0
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: The automatic limit of {{ $labels.task }} in pool {{ $labels.pool }} on {{ $labels.instance }} has collapsed.
+          description: >-
+            What it calls takes far fewer calls at once than it did, and jobs wait. Look at that
+            service, since more workers will not help.
+
+      - alert: GlasspoolStoreDisconnected
+        expr: glasspool_store_connected == 0
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} cannot use its store.
+          description: >-
+            Pushes raise until it can. Read the error with `glasspool events`,
+            and check the disk or Redis.
+
+      # Every process reports the whole backlog, so these two fire once for each store.
+      - alert: GlasspoolStoredBacklogGrowing
+        expr: max by (pool, store) (deriv(glasspool_store_ready[10m])) * 600 > 50
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The stored backlog of pool {{ $labels.pool }} keeps growing.
+          description: >-
+            Jobs arrive faster than they finish. Start more processes with `glasspool consume`,
+            or look for a pause or a limit in `glasspool top`.
+
+      - alert: GlasspoolStoredJobTooOld
+        expr: max by (pool, store) (glasspool_store_oldest_age_seconds) > 600
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A stored job of pool {{ $labels.pool }} has been due for over 10 minutes.
+          description: >-
+            Check that some process takes its jobs and declares its task: `glasspool stats --store`
+            counts the undeclared ones.
+
+      - alert: GlasspoolStreamStalled
+        expr: glasspool_stream_stalled_seconds > 240
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: Pool {{ $labels.pool }} on {{ $labels.instance }} takes nothing from stream {{ $labels.stream }}.
+          description: >-
+            It reaches Redis and entries wait. Run `glasspool top` there to see whether its
+            workers hang or its jobs fail.
+
       - alert: GlasspoolStreamDisconnected
         expr: glasspool_stream_connected == 0
         for: 5m

@@ -251,3 +251,150 @@ tests:
               description: >-
                 Entries arrive faster than they are handled. Start more consumers, or add workers
                 with `glasspool resize`.
+
+  - name: a stuck pool fires, and one whose thread comes back does not
+    interval: 1m
+    input_series:
+      - series: 'glasspool_stuck{instance="a", pool="mail"}'
+        values: 0 0 1x8
+      - series: 'glasspool_stuck{instance="a", pool="brief"}'
+        values: 0 1 0 1 0 1 0 1 0
+    alert_rule_test:
+      - {alertname: GlasspoolStuck, eval_time: 1m, exp_alerts: []}
+      - alertname: GlasspoolStuck
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, pool: mail}
+            exp_annotations:
+              summary: Pool mail on a has no usable worker.
+              description: >-
+                Its threads hang in jobs that timed out. See where with `glasspool jobs
+                --stacks`, put a timeout on that call, and restart the process.
+
+  - name: a breaker that stays open fires, and a short outage does not
+    interval: 1m
+    input_series:
+      - series: 'glasspool_breakers_open{instance="a", pool="mail", task="send"}'
+        values: 0 2x12
+      - series: 'glasspool_breakers_open{instance="a", pool="mail", task="brief"}'
+        values: 0x5 1x3 0x5
+    alert_rule_test:
+      - {alertname: GlasspoolBreakerOpen, eval_time: 4m, exp_alerts: []}
+      - alertname: GlasspoolBreakerOpen
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, pool: mail, task: send}
+            exp_annotations:
+              summary: A breaker holds jobs of send in pool mail on a.
+              description: >-
+                What they call is down, and `glasspool top` shows its last error. The jobs wait
+                until it is back, and start to die after the breaker's give_up_after.
+
+  - name: a collapsed limit with jobs waiting fires, and an idle or always low one does not
+    interval: 1m
+    input_series:
+      - series: 'glasspool_concurrency_limit{instance="a", pool="mail", task="send"}'
+        values: 40x60 2x30
+      - series: 'glasspool_concurrency_limit{instance="a", pool="mail", task="low"}'
+        values: 2x90
+      - series: 'glasspool_queue_depth{instance="a", pool="mail"}'
+        values: 500x90
+      - series: 'glasspool_concurrency_limit{instance="a", pool="idle", task="send"}'
+        values: 40x60 2x30
+      - series: 'glasspool_queue_depth{instance="a", pool="idle"}'
+        values: 0x90
+    alert_rule_test:
+      - {alertname: GlasspoolConcurrencyCollapsed, eval_time: 65m, exp_alerts: []}
+      - alertname: GlasspoolConcurrencyCollapsed
+        eval_time: 75m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a, pool: mail, task: send}
+            exp_annotations:
+              summary: The automatic limit of send in pool mail on a has collapsed.
+              description: >-
+                What it calls takes far fewer calls at once than it did, and jobs wait. Look at
+                that service, since more workers will not help.
+
+  - name: a lost store fires, and a blip does not
+    interval: 1m
+    input_series:
+      - series: 'glasspool_store_connected{instance="a", pool="mail", store="jobs.db"}'
+        values: 1 1 0x8
+      - series: 'glasspool_store_connected{instance="a", pool="blip", store="jobs.db"}'
+        values: 1x4 0 1x4
+    alert_rule_test:
+      - {alertname: GlasspoolStoreDisconnected, eval_time: 1m, exp_alerts: []}
+      - alertname: GlasspoolStoreDisconnected
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, pool: mail, store: jobs.db}
+            exp_annotations:
+              summary: Pool mail on a cannot use its store.
+              description: >-
+                Pushes raise until it can. Read the error with `glasspool events`, and check the
+                disk or Redis.
+
+  - name: a growing stored backlog fires once for two processes, and their growth is not added
+    interval: 1m
+    input_series:
+      - series: 'glasspool_store_ready{instance="a", pool="mail", store="jobs.db"}'
+        values: 0+20x40
+      - series: 'glasspool_store_ready{instance="b", pool="mail", store="jobs.db"}'
+        values: 0+20x40
+      - series: 'glasspool_store_ready{instance="a", pool="slow", store="jobs.db"}'
+        values: 0+4x40
+      - series: 'glasspool_store_ready{instance="b", pool="slow", store="jobs.db"}'
+        values: 0+4x40
+    alert_rule_test:
+      - {alertname: GlasspoolStoredBacklogGrowing, eval_time: 10m, exp_alerts: []}
+      - alertname: GlasspoolStoredBacklogGrowing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: mail, store: jobs.db}
+            exp_annotations:
+              summary: The stored backlog of pool mail keeps growing.
+              description: >-
+                Jobs arrive faster than they finish. Start more processes with `glasspool
+                consume`, or look for a pause or a limit in `glasspool top`.
+
+  - name: an ageing stored job fires once for two processes, and a steady wait does not
+    interval: 1m
+    input_series:
+      - series: 'glasspool_store_oldest_age_seconds{instance="a", pool="mail", store="jobs.db"}'
+        values: 0+60x20
+      - series: 'glasspool_store_oldest_age_seconds{instance="b", pool="mail", store="jobs.db"}'
+        values: 0+60x20
+      - series: 'glasspool_store_oldest_age_seconds{instance="a", pool="steady", store="jobs.db"}'
+        values: 400x20
+      - series: 'glasspool_store_oldest_age_seconds{instance="b", pool="steady", store="jobs.db"}'
+        values: 400x20
+    alert_rule_test:
+      - {alertname: GlasspoolStoredJobTooOld, eval_time: 12m, exp_alerts: []}
+      - alertname: GlasspoolStoredJobTooOld
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: mail, store: jobs.db}
+            exp_annotations:
+              summary: A stored job of pool mail has been due for over 10 minutes.
+              description: >-
+                Check that some process takes its jobs and declares its task: `glasspool stats
+                --store` counts the undeclared ones.
+
+  - name: a consumer that takes nothing fires, and one with long jobs does not
+    interval: 1m
+    input_series:
+      - series: 'glasspool_stream_stalled_seconds{instance="a", pool="mail", stream="jobs", group="g"}'
+        values: 0+60x12
+      - series: 'glasspool_stream_stalled_seconds{instance="a", pool="busy", stream="jobs", group="g"}'
+        values: 0 60 120 180 0 60 120 180 0 60 120
+    alert_rule_test:
+      - {alertname: GlasspoolStreamStalled, eval_time: 3m, exp_alerts: []}
+      - alertname: GlasspoolStreamStalled
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: a, pool: mail, stream: jobs, group: g}
+            exp_annotations:
+              summary: Pool mail on a takes nothing from stream jobs.
+              description: >-
+                It reaches Redis and entries wait. Run `glasspool top` there to see whether its
+                workers hang or its jobs fail.

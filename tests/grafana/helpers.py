@@ -19,7 +19,8 @@ GRAFANA = Path(__file__).parents[2] / "grafana"
 BOARD = json.loads((GRAFANA / "dashboards" / "glasspool.json").read_text())
 VARIABLES = {each["name"]: each for each in BOARD["templating"]["list"]}
 POOL_PANELS = [panel for panel in BOARD["panels"] if panel["type"] != "row"]
-STREAM_PANELS = BOARD["panels"][-1]["panels"]
+FOLDED = {row["title"]: row["panels"] for row in BOARD["panels"] if row.get("collapsed")}
+FOLDED_PANELS = [panel for panels in FOLDED.values() for panel in panels]
 
 
 def load(name):
@@ -63,7 +64,7 @@ class Prometheus:
         }
 
     def panel(self, title, **chosen):
-        [panel] = [each for each in POOL_PANELS + STREAM_PANELS if each["title"] == title]
+        [panel] = [each for each in POOL_PANELS + FOLDED_PANELS if each["title"] == title]
         drawn = [self.draw(target, **chosen) for target in panel["targets"]]
         return {legend: value for each in drawn for legend, value in each.items()}
 

@@ -13,10 +13,10 @@ from grafana_foundation_sdk.models.dashboard import Dashboard
 
 from glasspool.observe.families import families
 from grafana import build
-from tests.grafana.helpers import BOARD, GRAFANA, POOL_PANELS, STREAM_PANELS, VARIABLES, load
+from tests.grafana.helpers import BOARD, FOLDED_PANELS, GRAFANA, POOL_PANELS, VARIABLES, load
 from tests.support import needs
 
-PANELS = POOL_PANELS + STREAM_PANELS
+PANELS = POOL_PANELS + FOLDED_PANELS
 RULES = load("prometheus/alerts.yml")["groups"][0]["rules"]
 SERVICES = load("compose.yaml")["services"]
 
@@ -39,7 +39,7 @@ def test_grafanas_models_know_every_field():
 def test_it_suits_both_import_and_provisioning():
     assert (BOARD["id"], "__inputs" in BOARD) == (None, False)
     assert list(VARIABLES) == ["datasource", "job", "instance", "pool", "task"]
-    ids = [panel["id"] for panel in BOARD["panels"] + STREAM_PANELS]
+    ids = [panel["id"] for panel in BOARD["panels"] + FOLDED_PANELS]
     assert len(set(ids)) == len(ids)
     for panel in PANELS:
         assert panel["description"]
@@ -52,7 +52,7 @@ def test_it_suits_both_import_and_provisioning():
 def test_the_panels_tile_the_page():
     cells = [
         cell
-        for box in (panel["gridPos"] for panel in BOARD["panels"] + STREAM_PANELS)
+        for box in (panel["gridPos"] for panel in BOARD["panels"] + FOLDED_PANELS)
         for cell in product(
             range(box["y"], box["y"] + box["h"]), range(box["x"], box["x"] + box["w"])
         )

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from glasspool import Pool, serve_metrics
 from glasspool.streams import Consumer
-from tests.grafana.helpers import POOL_PANELS, STREAM_PANELS, load, prometheus
+from tests.grafana.helpers import FOLDED, POOL_PANELS, load, prometheus
 from tests.metrics import helpers
 from tests.metrics.helpers import GLASSPOOL, KNOWN, known_work, process
 from tests.support import free_port, needs, until
@@ -42,7 +42,8 @@ def test_the_demo_fills_every_pool_panel_within_20_seconds(server, ports):
 
     def missing():
         flat = [title for title in lively if not any(server.panel(title, **demo).values())]
-        return flat or server.empty(POOL_PANELS, **demo)
+        always = [panel for panel in POOL_PANELS if panel["title"] != "Findings"]
+        return flat or server.empty(always, **demo)
 
     with process(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
         poll(lambda: not missing(), timeout=20, what=missing)
@@ -147,7 +148,7 @@ def test_the_stream_panels_agree_with_redis_scraped_directly_or_through_the_expo
         for job, targets in zip(sources, (2, 1), strict=True):
             expected = [16, 4, 3, targets]
             poll(lambda job=job, e=expected: gauges(job) == e, what=partial(gauges, job))
-            poll(lambda job=job: not server.empty(STREAM_PANELS, job=job))
+            poll(lambda job=job: not server.empty(FOLDED["Redis Streams"], job=job))
 
         child.kill()
         poll(lambda: server.value("sum(glasspool_stream_connected)") == 0)

@@ -9,9 +9,10 @@ from dataclasses import replace
 from glasspool.observe import fleet as fleet_module
 from glasspool.observe.families import families
 from glasspool.observe.fleet import Fleet
-from glasspool.observe.ledger import Account, Ledger
+from glasspool.observe.ledger import Account, Ledger, Total
 from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.stats import Stats, TaskStats
+from glasspool.records.stats import LimitStats, TaskStats
+from glasspool.records.stores import StoreStats
 from glasspool.records.streams import StreamStats
 
 PID = os.getpid()
@@ -21,7 +22,7 @@ def reading(done, name="mail", task="send", state="running", **more):
     times = Histogram((done, *[0] * len(BOUNDS)), done / 4)
     tasks = {task: TaskStats(submitted=done, succeeded=done, wait=times, run=times)}
     counts = {"submitted": done, "succeeded": done}
-    return Stats(name=name, state=state, max_workers=2, tasks=tasks, **counts, **more)
+    return Total(name=name, state=state, max_workers=2, tasks=tasks, **counts, **more)
 
 
 def consumer(name, *, lag, acknowledged, connected=True):
@@ -130,3 +131,55 @@ def test_a_fleet_survives_json():
         each.record("a", PID, [reading(6, streams=streams)])
     assert restored.totals() == fleet.totals()
     assert succeeded(restored) == {"mail": 9}
+
+
+def shown(source):
+    return {
+        (sample.name.removeprefix("glasspool_"), *list(sample.labels.values())[1:]): sample.value
+        for family in families(source.totals())
+        for sample in family.samples
+    }
+
+
+def fleet_of(*readings):
+    fleet = Fleet()
+    for n, each in enumerate(readings):
+        fleet.record(str(n), PID, [each])
+    return fleet
+
+
+def test_a_stored_backlog_counts_once_and_not_from_a_process_that_lost_it():
+    views = [StoreStats("/a.db", ready=ready, dead=2) for ready in (50, 48)]
+    views += [StoreStats("/a.db", connected=False, ready=900), StoreStats("/b.db", connected=False)]
+    gauges = shown(fleet_of(*(reading(0, stores=(view,)) for view in views)))
+    assert (gauges["store_ready", "/a.db"], gauges["store_dead_letters_stored", "/a.db"]) == (50, 2)
+    assert (gauges["store_connected", "/a.db"], gauges["store_connected", "/b.db"]) == (1, 0)
+    assert ("store_ready", "/b.db") not in gauges
+
+
+def test_limits_are_shown_by_task_and_never_by_key():
+    by_key = [("a", "auto", 8), ("b", "auto", 3), ("a", "breaker", 1), ("b", "breaker", 1)]
+    limits = tuple(LimitStats("send", *each, "") for each in [*by_key, ("c", "breaker", 0)])
+    process = fleet_of(reading(0, limits=limits)).totals()[0]
+    gauges = shown(fleet_of(process, process))
+    assert (gauges["concurrency_limit", "send"], gauges["breakers_open", "send"]) == (16, 4)
+
+
+def test_a_finding_of_any_process_shows_until_that_process_goes():
+    fleet = fleet_of(reading(0, findings=("paused",), stuck=True), reading(0))
+    keys = [("finding", "paused"), ("stuck",), ("finding", "dying")]
+    assert [shown(fleet)[key] for key in keys] == [1, 1, 0]
+    fleet.release("0")
+    assert [shown(fleet)[key] for key in keys] == [0, 0, 0]
+
+
+def test_rows_that_were_saved_without_a_later_counter_still_load():
+    saved = json.loads(json.dumps(fleet_of(reading(5)).dump()))
+    for _, rows in saved["totals"] + saved["processes"]["0"][1]:
+        for _, row in rows:
+            row.pop()
+    fleet, later = Fleet.load(saved), reading(6, returned=2)
+    later.tasks["send"] = replace(later.tasks["send"], returned=2)
+    fleet.record("0", PID, [later])
+    [total] = fleet.totals()
+    assert (total.succeeded, total.returned, total.tasks["send"]) == (6, 2, later.tasks["send"])

@@ -11,6 +11,7 @@ from prometheus_client.samples import Sample
 from prometheus_client.utils import floatToGoString
 
 from glasspool.observe.ledger import STATES, Total
+from glasspool.records.findings import KINDS
 from glasspool.records.histogram import BOUNDS, Histogram
 
 # Each entry: the name after `glasspool_`, the field, the help text.
@@ -25,6 +26,8 @@ _POOL_GAUGES = (
     ("workers", "workers", "Worker threads alive."),
     ("workers_max", "max_workers", "The pool's max_workers."),
     ("workers_overdue", "overdue", "Threads still running a job that has timed out."),
+    ("workers_in_handlers", "in_handlers", "Workers in a callback, a handler or the log."),
+    ("stuck", "stuck", "1 while overdue threads leave no way to start the queued jobs."),
     ("dead_letters_stored", "dead_letters_stored", "Dead letters held in memory."),
 )
 _POOL_COUNTERS = (
@@ -35,6 +38,7 @@ _TASK_COUNTERS = (
     ("jobs_succeeded", "succeeded", "Jobs that returned a value."),
     ("jobs_cancelled", "cancelled", "Jobs that their caller withdrew."),
     ("jobs_discarded", "discarded", "Jobs that a shutdown dropped unstarted."),
+    ("jobs_returned", "returned", "Jobs handed back unfinished to their store or stream."),
     ("jobs_rejected", "rejected", "Jobs refused by a full or closed pool."),
     ("retries", "retries", "Failed attempts for which a retry was scheduled."),
     ("dead_letters", "dead", "Jobs that failed for good."),
@@ -44,9 +48,26 @@ _TASK_HISTOGRAMS = (
     ("job_wait_seconds", "wait", "Time each attempt waited for a worker or a limit."),
     ("job_run_seconds", "run", "Time each attempt ran."),
 )
+# The families that show one rule each: the rule's name, then an entry as above.
+_RULE_GAUGES = {
+    "auto": ("concurrency_limit", "value", "The concurrency that a task has found for itself."),
+    "breaker": ("breakers_open", "value", "The open breakers of a task and its keys."),
+}
+_STORE_STATE = (("store_connected", "connected", "1 while the pool reaches its store."),)
+_STORE_GAUGES = (
+    ("store_ready", "ready", "Stored jobs that are due, and that no process has taken."),
+    ("store_scheduled", "scheduled", "Stored jobs in a delay, a backoff or a hold."),
+    ("store_taken", "taken", "Stored jobs that are queued or running in some process."),
+    ("store_undeclared", "undeclared", "Stored jobs of tasks that no live process declares."),
+    ("store_dead_letters_stored", "dead", "Dead letters in the store."),
+    ("store_oldest_age_seconds", "oldest_ready_age", "How long the oldest ready job has waited."),
+    ("store_stalled_seconds", "stalled_for", "Time with ready jobs to take and none taken."),
+)
 _STREAM_STATE = (("stream_connected", "connected", "1 while a consumer reaches the server."),)
 _STREAM_GAUGES = (
-    ("stream_lag", "lag", "Entries not yet delivered to the group."),
+    ("stream_lag", "lag", "Entries that wait in Redis for a consumer of the group."),
+    ("stream_set_aside", "set_aside", "Those of them whose key fails or is at its limit."),
+    ("stream_stalled_seconds", "stalled_for", "Time with unread entries and none taken."),
     ("stream_pending", "pending", "Entries delivered to the group and not acknowledged."),
     ("stream_dead_letters_stored", "dead_stored", "Entries in the dead-letter stream."),
 )
@@ -76,14 +97,24 @@ def families(pools: list[Total]) -> Iterator[Metric]:
         for pool in pools
         for stream in pool.streams
     ]
+    by_store: _Series = [
+        ({"pool": pool.name, "store": store.address}, store)
+        for pool in pools
+        for store in pool.stores
+    ]
     yield _state(pools)
+    yield _findings(pools)
     yield from _plain("gauge", _POOL_GAUGES, by_pool, none=math.inf)
     yield from _plain("counter", _POOL_COUNTERS, by_pool)
     yield from _plain("counter", _TASK_COUNTERS, by_task)
     for name, field, text in _TASK_HISTOGRAMS:
         yield _histogram(f"glasspool_{name}", text, attrgetter(field), by_task)
+    for rule, entry in _RULE_GAUGES.items():
+        yield from _plain("gauge", (entry,), _by_rule(pools, rule))
+    yield from _plain("gauge", _STORE_STATE, by_store)
+    # What a process last saw before it lost its store or its server is not the backlog now.
+    yield from _plain("gauge", _STORE_GAUGES, [each for each in by_store if each[1].connected])
     yield from _plain("gauge", _STREAM_STATE, [each for each in by_stream if not each[1].closed])
-    # What a consumer last saw before it lost the server is not the backlog now.
     yield from _plain("gauge", _STREAM_GAUGES, [each for each in by_stream if each[1].connected])
     yield from _plain("counter", _STREAM_COUNTERS, by_stream)
 
@@ -96,6 +127,26 @@ def _state(pools: list[Total]) -> Metric:
         for state in STATES
     ]
     return family
+
+
+def _findings(pools: list[Total]) -> Metric:
+    family = Metric("glasspool_finding", "1 while the pool has a finding of this kind.", "gauge")
+    family.samples = [
+        Sample(family.name, {"pool": pool.name, "kind": kind}, float(kind in pool.findings))
+        for pool in pools
+        if pool.state != "stopped"
+        for kind in KINDS
+    ]
+    return family
+
+
+def _by_rule(pools: list[Total], rule: str) -> _Series:
+    return [
+        ({"pool": pool.name, "task": limit.task or ""}, limit)
+        for pool in pools
+        for limit in pool.limits
+        if limit.rule == rule
+    ]
 
 
 def _plain(

@@ -35,7 +35,8 @@ class Fleet:
             self._ledger.close(moved)
             accounts.setdefault(OTHER, Account(OTHER)).absorb(moved)
         for stats in totals:
-            self._ledger.record(accounts.setdefault(stats.name, Account(stats.name)), stats)
+            account = accounts.setdefault(stats.name, Account(stats.name))
+            self._ledger.record(account, stats, stats.findings)
 
     def release(self, instance: str) -> None:
         """The process has ended, or has no pool left. Its gauges go and its counts stay."""

@@ -1,6 +1,6 @@
 """What `/healthz` checks."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from glasspool.observe.totals import Ended
@@ -46,11 +46,22 @@ def problems(
 
 
 def stalls(pools: Iterable[Stats], stalled_after: float) -> list[str]:
+    """A store or a Redis that is out of reach is no stall, since a restart would not help."""
     return [
-        f"pool {pool.name} has work queued and has started none for {pool.stalled_for:.1f} s"
+        f"pool {pool.name} {trouble} for {seconds:.1f} s"
         for pool in pools
-        if pool.stalled_for >= stalled_after
+        for trouble, seconds in _waits(pool)
+        if seconds >= stalled_after
     ]
+
+
+def _waits(pool: Stats) -> Iterator[tuple[str, float]]:
+    cause = "is stuck in jobs that timed out," if pool.stuck else "has work queued"
+    yield f"{cause} and has started none", pool.stalled_for
+    for stream in pool.streams:
+        yield f"has entries waiting in {stream.stream} and has taken none", stream.stalled_for
+    for store in pool.stores:
+        yield f"has jobs ready in {store.address} and has taken none", store.stalled_for
 
 
 def _is_missed(ended: Ended | None) -> bool:
@@ -61,7 +72,6 @@ def _is_missed(ended: Ended | None) -> bool:
     if stats.discarded or stats.rejected > ended.rejected:
         return True
     return any(
-        event.name == "pool.stopping"
-        or (event.name == "pool.steered" and "drain" in (event.detail or ""))
+        event.name == "pool.stopping" or (event.name, event.kind) == ("pool.steered", "drain")
         for event in pool.events.recent.copy()
     )

@@ -35,7 +35,10 @@ _GAUGES_OF_POOL = (
     *("workers", "overdue", "in_handlers", "blocked_producers", "dead_letters_stored"),
 )
 _GAUGES_OF_STREAM = ("pending", "dead_stored", "set_aside", "stalled_for")
-_GAUGES_OF_STORE = ("ready", "scheduled", "taken", "dead", "undeclared", "oldest_ready_age")
+_GAUGES_OF_STORE = (
+    *("ready", "scheduled", "taken", "dead", "undeclared"),
+    *("oldest_ready_age", "stalled_for"),
+)
 _of_task = attrgetter(*_COUNTERS_OF_TASK)
 _of_pool = attrgetter(*_COUNTERS_OF_POOL)
 _of_stream = attrgetter(*_COUNTERS_OF_STREAM)
@@ -53,15 +56,18 @@ _RETURNED = _RUN + len(BOUNDS) + 2
 class Total(Stats):
     """The pools of one name, added up. Its `limits` are for whole tasks, and name no key."""
 
+    findings: tuple[str, ...] = ()  # the kinds that any of them has
+
 
 class Account:
     """One source of readings under one name: a pool, or a process's pools of that name."""
 
-    __slots__ = ("marks", "name")
+    __slots__ = ("findings", "marks", "name")
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.marks: dict[_Key, _Row] = {}
+        self.findings: Sequence[str] = ()  # their kinds, as of the latest reading
 
     def absorb(self, other: "Account") -> None:
         """Expect the counts of `other`, which are already credited, to be reported here too."""
@@ -88,7 +94,7 @@ class Ledger:
         self._books: dict[str, _Book] = {}
         self._kept: set[str] = set()
 
-    def record(self, account: Account, stats: Stats) -> None:
+    def record(self, account: Account, stats: Stats, findings: Sequence[str] = ()) -> None:
         """Credit what has grown, and show these gauges until the next reading or `close`."""
         book = self._book(account.name)
         marks = account.marks
@@ -100,7 +106,7 @@ class Ledger:
             elif row != mark:
                 marks[key] = high = tuple(map(max, mark, row))
                 book.credit(key, tuple(map(sub, high, mark)))
-        book.readings[account] = stats
+        book.readings[account], account.findings = stats, findings
 
     def close(self, account: Account) -> None:
         """Stop showing the account's gauges. Its counts stay."""
@@ -176,6 +182,7 @@ class _Book:
             tasks=self._tasks(),
             limits=self._limits(live),
             stores=_stores(live),
+            findings=tuple(sorted({kind for each in self.readings for kind in each.findings})),
             streams=tuple(
                 _stream_total(key, row, live)
                 for key, row in self.rows.items()

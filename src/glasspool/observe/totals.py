@@ -60,8 +60,11 @@ class Totals:
         return self._ended.get(name)
 
     def _record_all(self) -> None:
+        from glasspool.observe.monitor import findings_of  # Only a program that is read needs it.
+
         for pool in list(self._live):
-            self._ledger.record(self._live[pool], pool.stats())
+            kinds = [finding.kind for finding in findings_of(pool)]
+            self._ledger.record(self._live[pool], pool.stats(), kinds)
         for name in list(self._ended):
             ended = self._ended[name]
             if (survivor := ended.pool()) is None:
