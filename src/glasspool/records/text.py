@@ -128,9 +128,9 @@ def _format(error: BaseException, own_frames: bool) -> str:
     joint = ""
     while link is not None and id(link) not in seen and len(seen) < _MAX_LINKS:
         seen.add(id(link))
-        stack = _trim(link, own_frames or link is not error)
+        stack = _trim(link, own_frames)
         if isinstance(link, BaseExceptionGroup):
-            _trim_members(link)
+            _trim_related(link)
             parts += joint, _block("".join(traceback.format_exception(link)))
             break
         parts += joint, _last_lines(link, stack), stack.text
@@ -163,11 +163,17 @@ def _last_lines(error: BaseException, stack: _Stack) -> str:
     return hinted
 
 
-def _trim_members(group: BaseExceptionGroup[BaseException]) -> None:
-    for member in group.exceptions:
-        _trim(member, own_frames=True)
-        if isinstance(member, BaseExceptionGroup):
-            _trim_members(member)
+def _trim_related(group: BaseException) -> None:
+    """Python formats a group whole, and any error in it or behind it may be a shared one."""
+    pending: list[BaseException | None] = [group]
+    seen = set()
+    while pending:
+        if (error := pending.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            _trim(error, own_frames=True)
+            pending += error.__cause__, error.__context__
+            if isinstance(error, BaseExceptionGroup):
+                pending += error.exceptions
 
 
 def _trim(error: BaseException, own_frames: bool) -> _Stack:
