@@ -72,6 +72,7 @@ def _is_missed(ended: Ended | None) -> bool:
     if stats.discarded or stats.rejected > ended.rejected:
         return True
     return any(
-        event.name == "pool.stopping" or (event.name, event.kind) == ("pool.steered", "drain")
+        event.name == "pool.stopping"
+        or (event.name == "pool.steered" and "drain" in (event.detail or ""))
         for event in pool.events.recent.copy()
     )

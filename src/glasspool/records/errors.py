@@ -40,6 +40,10 @@ class PoolDeadlock(PoolError):
     """Every worker is waiting for a job of its own pool, so none of those jobs can run."""
 
 
+class CheckpointError(PoolError):
+    """A checkpoint cannot be read or written. The results that it had are untouched."""
+
+
 class RetryAfter(Exception):
     """Raise this in a job to spend a retry after `seconds`, whatever `backoff` and `retry_on` say.
 
