@@ -53,7 +53,7 @@ class EventLog:
         """Formatters and trackers never see `error` itself, whose frames hold the job's locals."""
         target, fields = self._target(), event.fields()
         traceback = fields.pop("traceback", None)
-        shown = None if error is None else loggable_copy(error)
+        shown = None if error is None or traceback is None else loggable_copy(error)
         if isinstance(target, _STANDARD_KINDS):
             _write_record(target, event, fields, traceback, shown)
             return
@@ -124,7 +124,7 @@ def _write_record(
     record = logger.makeRecord(
         logger.name, event.level, __file__, 0, template, tuple(args), exc_info, "write"
     )
-    if traceback and error is not None:
+    if traceback and exc_info:
         record.exc_text = traceback.rstrip()  # `Formatter` prints this in place of `exc_info`.
     # Passed as `extra`, a name that the application's record factory also sets would raise.
     for key, value in {**fields, **(options.get("extra") or {})}.items():

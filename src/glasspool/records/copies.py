@@ -77,20 +77,25 @@ class _Copier:
             made = new(_stand_in(kind, kind) if hasattr(kind, "__del__") else kind, *members)
         except TypeError:  # An extension's class, such as pydantic's, knows how to copy itself.
             made = copy.copy(error)
-            if made is error or clip(message_of(made)) != clip(message):
+            if made is error or not self._reads(made, message):
                 raise
             return made
         state = {name: self._value(value) for name, value in vars(error).copy().items()}
         args = members or tuple(map(self._value, error.args[:_MAX_ITEMS]))
         fields = [(slot, self._value(value)) for slot, value in _filled(slots, error)]
         _fill(made, args, state, fields)
-        if type(made) is kind and _reads(made, message):
+        if type(made) is kind and self._reads(made, message):
             return made
         # The message came from something that was dropped.
-        if type(made) is kind and not members and _reads(_fill(made, (message,), {}, []), message):
+        if type(made) is kind and self._reads(_fill(made, (message,), {}, []), message):
             return made
         state["_message"] = message
         return _fill(new(_stand_in(kind, kind), *members), args, state, fields)
+
+    def _reads(self, made: BaseException, message: str) -> bool:
+        """A long message may be cut elsewhere, but in a log its middle might hide a secret."""
+        text = message_of(made)
+        return text == message or (not self._for_log and clip(text) == clip(message))
 
     def _text(self, text: str) -> str:
         return clean_block(mask(text), _MAX_TEXT) if self._for_log else clip(text, _MAX_TEXT)
@@ -120,11 +125,6 @@ class _Copier:
             pairs = list(islice(value.items(), _MAX_ITEMS))
             return {self._value(key): self._value(item) for key, item in pairs}
         return kind(map(self._value, value[:_MAX_ITEMS]))
-
-
-def _reads(error: BaseException, message: str) -> bool:
-    text = message_of(error)
-    return text == message or (len(text) <= 2 * _MAX_TEXT and clip(text) == clip(message))
 
 
 def _filled(slots: list[Any], error: BaseException) -> Iterator[tuple[Any, Any]]:
