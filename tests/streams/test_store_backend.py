@@ -1,7 +1,9 @@
 """What only the Redis backend of the store must do. tests/store has what every backend must."""
 
 import random
+import re
 import time
+from pathlib import Path
 
 import pytest
 
@@ -180,6 +182,21 @@ def test_listening_hears_a_push_once(rig, protocol):
     assert not store.listen(0.01)
     backend(rig).push([job()])
     assert (store.listen(5), store.listen(0.01)) == (True, False)
+
+
+def test_the_documented_rights_are_enough(rig):
+    page = (Path(__file__).parents[2] / "docs" / "store-redis.md").read_text()
+    rights = re.search(r"^~glasspool:.*", page, re.MULTILINE)[0].split()
+    rig.redis.execute_command("ACL", "SETUSER", "w", "on", ">pw", *rights)
+    store = backend(rig, rig.server.url.replace("//", "//w:pw@"))
+    store.push([job(), job(delay=60)], limit=5)
+    store.join(["t"])
+    store.settle([], [Change(each.id, "", "", letter="why") for each in take(store)])
+    store.put("k", "v", 60)
+    assert store.replay([each.id for each, _ in store.letters(5)]) == 1
+    assert (store.listen(5), store.get("k"), store.pools()) == (True, "v", ["mail"])
+    assert (store.rescue(), store.count()["t"][:2]) == ([], (1, 1))
+    store.leave()
 
 
 def test_large_dead_letters_come_in_pages(rig):
