@@ -15,16 +15,16 @@ from textual.reactive import Reactive
 from textual.screen import ModalScreen
 from textual.theme import Theme
 
-from glasspool.control.discovery import survey
 from glasspool.control.errors import ControlError
+from glasspool.control.reader import Reader
+from glasspool.recorder.opening import open_target
 from glasspool_dashboard import palette
 from glasspool_dashboard.keys import Keys, key
+from glasspool_dashboard.panes.pool_table import Open
+from glasspool_dashboard.reading import GLANCE
 from glasspool_dashboard.screens.dialogs import Help
 from glasspool_dashboard.screens.pool import PoolScreen
-from glasspool_dashboard.screens.pools import Open, PoolsScreen
-
-#: How long the first screen waits to learn whether there is just one pool.
-GLANCE = 0.25
+from glasspool_dashboard.screens.pools import PoolsScreen
 
 
 def _end_with_terminal() -> None:
@@ -62,12 +62,13 @@ class Dashboard(App[None]):
         read_only: bool = False,
         light: bool = False,
         exit_at_end: bool = False,
+        reader: Reader | None = None,
     ) -> None:
         super().__init__()
         self._target = target
         self._read_only = read_only
         self._exit_at_end = exit_at_end
-        self._several = False
+        self._reader = reader
         self._plain = [NoColor()]
         if light:
             self.theme = "light"
@@ -86,21 +87,26 @@ class Dashboard(App[None]):
             # This is so that `kill` leaves the terminal usable.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit)
         with suppress(ControlError):  # the list says what is wrong
-            found = survey(self._target, GLANCE)
-            self._several = len(found.pools) > 1
-            if len(found.pools) == 1 and not found.silent:
-                self.push_screen(PoolScreen(found.pools[0].pool, self._read_only))
-                return
-        self.push_screen(PoolsScreen(self._target, waiting=True))
+            self._reader = self._reader or open_target(self._target, GLANCE)
+        if self._reader:
+            self.push_screen(PoolScreen(self._reader, self._read_only))
+        else:
+            self.push_screen(PoolsScreen(self._target, waiting=True))
 
     def on_open(self, message: Open) -> None:
+        """One of a pool's processes opens over it, so that Esc comes back to the same row."""
         if isinstance(self.screen, PoolsScreen):
             self.switch_screen(PoolScreen(message.pool, self._read_only))
+        elif isinstance(self.screen, PoolScreen):
+            self.push_screen(PoolScreen(message.pool, self._read_only))
 
     def on_pool_screen_left(self) -> None:
-        """Back to the pools that the target named or, if it named one, to all."""
-        if isinstance(self.screen, PoolScreen):
-            self.switch_screen(PoolsScreen(self._target if self._several else None, waiting=False))
+        if not isinstance(self.screen, PoolScreen):
+            return
+        if isinstance(self.screen_stack[-2], PoolScreen):
+            self.pop_screen()
+        else:
+            self.switch_screen(PoolsScreen(None, waiting=False))
 
     def on_pool_screen_ended(self) -> None:
         if self._exit_at_end:

@@ -8,10 +8,29 @@ from rich.text import Text
 from textual.color import Color
 from textual.theme import Theme
 
+from glasspool.control.wire import Snapshot
+
 MUTED = "bright_black"
 GOOD, WARN, BAD, ACCENT, CALM, OTHER = "green", "yellow", "red", "cyan", "blue", "magenta"
 
-_STATES = {"running": ("●", GOOD), "paused": ("‖", WARN), "draining": ("▼", ACCENT)}
+_STATES = {
+    "running": ("●", GOOD),
+    "paused": ("‖", WARN),
+    "draining": ("▼", ACCENT),
+    "stuck": ("▲", BAD),
+    "not answering": ("?", WARN),
+    "connecting": ("?", MUTED),
+    "ended": ("■", MUTED),
+    "history": ("◀", OTHER),
+    "record": ("◀", OTHER),
+}
+
+
+def status(of: Snapshot) -> str:
+    """The one word that matters most about a pool."""
+    if of.fate != "live":
+        return of.fate
+    return "not answering" if of.silent_for else "stuck" if of.stats.stuck else of.stats.state
 
 
 def state(name: str, badge: bool = False) -> Text:

@@ -1,9 +1,9 @@
 import pytest
 
-from glasspool_dashboard import reader
+from glasspool_dashboard import reading
 from tests.control.harness import gate, home, make_pool, program  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
 def _brisk(monkeypatch):
-    monkeypatch.setattr(reader, "INTERVAL", 0.15)
+    monkeypatch.setattr(reading, "INTERVAL", 0.15)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import re
 import time
 from contextlib import asynccontextmanager
 
@@ -28,6 +29,11 @@ class Driver:
     @property
     def text(self):
         return "\n".join(strip.text for strip in self.app.screen._compositor.render_strips())
+
+    @property
+    def tiles(self):
+        """At 80 columns: queued, in flight, scheduled, succeeded and dead."""
+        return re.findall(r"│ ([\d,]+) ", self.text.split("Queued")[1].split("\n")[1])
 
     async def until(self, condition):
         deadline = time.monotonic() + PATIENCE

@@ -1,15 +1,9 @@
 """The real app on a pool in another process."""
 
-import re
-
-from glasspool_dashboard import reader
-from glasspool_dashboard.screens import pools
+from glasspool.recorder.opening import find
+from glasspool_dashboard import reading
 from tests.control.harness import GATED
 from tests.dashboard.driver import dashboard, in_loop
-
-
-def tiles(top):
-    return re.findall(r"│ ([\d,]+) ", top.text.split("Queued")[1].split("\n")[1])
 
 
 @in_loop
@@ -17,14 +11,15 @@ async def test_it_reads_the_counts_and_drains(program):
     child = program(GATED)
     async with dashboard() as top:
         await top.sees("RUNNING", "mail", f"pid {child.pid}", "1 stored")
-        assert tiles(top) == ["18", "2", "0", "1", "1"]
+        assert top.tiles == ["18", "2", "0", "0", "1"]
         await top.press("d")
         await top.sees("Drain mail?", "finish 20 accepted jobs")
         await top.press("y")
         await top.sees("DRAINING", "0 done, 20 to go")
         child.go()
         await top.sees("STOPPED", "Drained: every accepted job has ended", without=["x stop"])
-        assert tiles(top) == ["0", "0", "20", "1", "1"]
+        assert top.tiles == ["0", "0", "0", "20", "1"]
+        assert "/s " not in top.text.split("Findings")[0]
     assert child.line() == "succeeded 20 discarded 0"
 
 
@@ -39,7 +34,7 @@ async def test_it_stops_only_after_a_yes(program):
         await top.sees("Stop mail?", "drop 18 waiting jobs")
         await top.press("y")
         await top.sees("STOPPED", "18 jobs dropped unstarted")
-        for tab in "123456":
+        for tab in "12345786":
             await top.press(tab)
         await top.sees("pool.stopped")
     assert child.line() == "succeeded 0 discarded 18"
@@ -47,7 +42,7 @@ async def test_it_stops_only_after_a_yes(program):
 
 @in_loop
 async def test_it_waits_for_a_pool_then_outlives_its_freeze_and_its_death(program, monkeypatch):
-    monkeypatch.setattr(reader, "PATIENCE", 0.5)
+    monkeypatch.setattr(reading, "PATIENCE", 0.5)
     async with dashboard("mail") as top:
         await top.sees("Waiting for the pool 'mail'")
         child = program(GATED)
@@ -58,13 +53,16 @@ async def test_it_waits_for_a_pool_then_outlives_its_freeze_and_its_death(progra
         await top.sees("bounce")
         child.thaw()
         await top.sees("RUNNING")
+        await top.until(lambda: find("mail").tracks)
         child.kill()
-        await top.sees("ENDED", "no final report")
+        await top.sees("KILLED", "Not live", "2 running and 18 waiting jobs lost")
+        successor = program(GATED)
+        await top.sees("RUNNING", f"pid {successor.pid}", without=["Not live"])
 
 
 @in_loop
 async def test_the_list_of_several_pools_is_live(program, make_pool, monkeypatch):
-    monkeypatch.setattr(pools, "PATIENCE", 0.5)
+    monkeypatch.setattr(reading, "PATIENCE", 0.5)
     child, web, _ = program(GATED), make_pool(name="web"), make_pool(name="zip")
     async with dashboard() as top:
         await top.sees("3 pools", "mail", "web", "zip")
@@ -82,7 +80,8 @@ async def test_the_list_of_several_pools_is_live(program, make_pool, monkeypatch
 
 
 @in_loop
-async def test_a_killed_pool_is_not_called_healthy_or_empty(program):
+async def test_a_killed_pool_with_no_record_is_not_called_healthy_or_empty(program, monkeypatch):
+    monkeypatch.setenv("GLASSPOOL_RECORD", "0")
     child = program(GATED)
     async with dashboard() as top:
         await top.sees("Nothing looks wrong")
@@ -91,3 +90,5 @@ async def test_a_killed_pool_is_not_called_healthy_or_empty(program):
         for tab, title in {"2": "Running", "4": "Next of", "5": "By error"}.items():
             await top.press(tab)
             await top.sees(title, "Not known")
+        await top.press("left_square_bracket")
+        await top.sees("There is no history")

@@ -1,5 +1,7 @@
 """Each tab and key, on a pool in this process, through its socket."""
 
+import re
+
 import pytest
 
 from glasspool import RateLimit, current_job
@@ -110,7 +112,8 @@ async def test_limits_and_findings_are_shown(make_pool):
     async with dashboard() as top:
         await top.sees("Held by a rate limit", "→ More workers will not help")
         await top.press("4")
-        await top.sees("get for a.test  rate limit        3")
+        await top.sees("get for a.test  rate limit")
+        assert re.search(r"get for a.test  rate limit .* 3  ", top.text)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +127,7 @@ async def test_hostile_text_is_only_text_on_every_screen(make_pool, size, light)
     pool.task(snooze, name=text, key=str, max_concurrency=1).push_many([text] * 2)
     async with dashboard(size=size, light=light) as top:
         await top.sees("RUNNING")
-        for key in [*"d", "n", *"2cn34cn5rn", "enter", "6", "1", "escape"]:
+        for key in [*"d", "n", *"2cn34cn5rn", "enter", "6", "7", "8", "1", "escape"]:
             await top.press(key)
             await top.sees(*["[/oops]"] * (size[0] > 20))
             assert harmless(top.text)

@@ -7,19 +7,23 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.client import RemotePool
-from glasspool.control.wire import Cursor, Ending, Tail
+from glasspool.control.reader import Reader
+from glasspool.control.wire import Cursor, Ending, Tail, pid_of
 from glasspool.events import ERROR, INFO, RECENT, WARNING, Event
 from glasspool.wording import words
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
 from glasspool_dashboard.panes.pane import Pane
-from glasspool_dashboard.reader import ask
+from glasspool_dashboard.reading import ask
+from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail, note, traceback_text
-from glasspool_dashboard.widgets.table import Column, Row, Table
+from glasspool_dashboard.widgets.table import PID, Column, Row, Table
 
 AT_ONCE = 300
-_COLUMNS = (Column("TIME"), Column("EVENT"), Column("TASK"), Column("JOB", True, 1), Column("WHAT"))
+_COLUMNS = (
+    *(Column("TIME"), PID, Column("EVENT")),
+    *(Column("TASK"), Column("JOB", True, 1), Column("WHAT")),
+)
 
 
 class Events(Pane):
@@ -39,6 +43,7 @@ class Events(Pane):
         self._cursor = Cursor()
         self._everything = False
         self._skipped = 0
+        self._many = False
 
     def compose(self) -> ComposeResult:
         yield self.table
@@ -53,23 +58,33 @@ class Events(Pane):
         title = "All events, which slows a busy pool" if self._everything else "Notable events"
         self.table.border_title = title + (f" · {self._skipped:,} skipped" if self._skipped else "")
 
-    async def read(self, pool: RemotePool) -> None:
+    def forget(self) -> None:
+        self._rows.clear()
+        self._cursor, self._skipped = Cursor(), 0
+        self._retitle()
+
+    def show(self, scene: Scene) -> None:
+        self._many = bool(scene.snapshot.members)
+
+    async def read(self, pool: Reader) -> None:
         tail = await ask(pool.events, self._cursor, AT_ONCE, self._everything)
-        first, self._cursor = not self._cursor.seq, tail.cursor
-        self._add(replace(tail, skipped=0) if first else tail)  # the distant past is not a gap
+        self._add(tail if self._cursor.seq else replace(tail, skipped=0))  # the past is not a gap
 
     def show_ending(self, ending: Ending) -> None:
         self._add(ending.after(self._cursor))
 
     def _add(self, data: Tail) -> None:
-        if self.table.rows and not (data.events or data.skipped):
+        self._cursor = data.cursor
+        if self._rows and not (data.events or data.skipped):
             return
         if data.skipped:
             gap = Text(f"{words.plural(data.skipped, 'event')} not shown", f"italic {WARN}")
-            self._rows.appendleft(Row(object(), ("", Text("skipped", WARN), "", "", gap)))
+            self._rows.appendleft(Row(object(), ("", "", Text("skipped", WARN), "", "", gap)))
             self._skipped += data.skipped
             self._retitle()
-        self._rows.extendleft(Row(object(), _cells(event), event) for event in data.events)
+        self._rows.extendleft(
+            Row(object(), _cells(event, self._many), event) for event in data.events
+        )
         self.table.show(list(self._rows))
         self.show_selected()
 
@@ -83,13 +98,14 @@ class Events(Pane):
         self.detail.show(f"{event.name} at {words.clock(event.time)}", text, event)
 
 
-def _cells(event: Event) -> tuple[str | Text, ...]:
+def _cells(event: Event, many: bool) -> tuple[str | Text, ...]:
     colours = ((ERROR, BAD), (WARNING, WARN), (INFO, ACCENT))
     colour = next((colour for level, colour in colours if event.level >= level), MUTED)
     job = Text("" if event.job_id is None else str(event.job_id), MUTED)
     what = words.story(event._replace(task=None, job_id=None))
     return (
         Text(words.clock(event.time), MUTED),
+        Text(str(pid_of(event.pool)) if many else "", MUTED),
         Text(event.name, colour),
         event.task or "",
         job,

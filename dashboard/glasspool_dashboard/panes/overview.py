@@ -1,18 +1,24 @@
 """The counts, the findings and the charts."""
 
-from collections import deque
-
 from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Grid, Horizontal
 
 from glasspool.control.wire import Snapshot
-from glasspool.observe.findings import Finding
-from glasspool.observe.history import KEPT, Percentiles, Point, stored_letters
-from glasspool.wording.words import plural, rate, seconds, short
+from glasspool.observe.history import stored_letters
+from glasspool.records.findings import Finding
+from glasspool.records.trends import Percentiles
+from glasspool.wording.words import clock, plural, rate, seconds, short
 from glasspool_dashboard.palette import ACCENT, BAD, CALM, GOOD, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
-from glasspool_dashboard.panes.tables import HoldTable, LatencyTable, StreamTable, TaskTable
+from glasspool_dashboard.panes.tables import (
+    LatencyTable,
+    LimitTable,
+    StoreTable,
+    StreamTable,
+    TaskTable,
+)
+from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.bars import Bar
 from glasspool_dashboard.widgets.chart import Chart
 from glasspool_dashboard.widgets.detail import Detail, note
@@ -35,19 +41,19 @@ class Overview(Pane):
 
     def __init__(self) -> None:
         super().__init__()
-        self.points: deque[Point] = deque(maxlen=KEPT)
         self.tiles = {
             "queued": Tile("Queued", CALM),
             "in_flight": Tile("In flight", ACCENT),
-            "scheduled": Tile("Scheduled", OTHER, "spare"),
+            "scheduled": Tile("Scheduled", OTHER),
             "succeeded": Tile("Succeeded", GOOD),
-            "retries": Tile("Retries", WARN),
+            "retries": Tile("Retries", WARN, "spare"),
             "dead": Tile("Dead", BAD),
         }
         self.detail = Detail("Findings")
         self._charts = [Chart(*chart) for chart in _CHARTS]
-        self._streams = StreamTable()
-        self._tables = (LatencyTable(), TaskTable(cursor=False), HoldTable())
+        self._limits = LimitTable()
+        self._strips = (StoreTable(), StreamTable(), self._limits)
+        self._tables = (LatencyTable(), TaskTable(cursor=False))
         self._latency = Bar(id="latency")
         self._findings: tuple[Finding, ...] = ()
         self._verdict = Text()  # in place of findings
@@ -55,54 +61,61 @@ class Overview(Pane):
     def compose(self) -> ComposeResult:
         yield Horizontal(*self.tiles.values(), id="tiles")
         yield self.detail
-        yield self._streams
+        yield from self._strips
         yield Grid(*self._charts, id="charts")
         yield Horizontal(*self._tables, id="tables")
         yield self._latency
 
-    def show(self, snapshot: Snapshot) -> None:
+    def show(self, scene: Scene) -> None:
+        snapshot = scene.snapshot
         self._show_tiles(snapshot)
         self._findings = snapshot.findings
-        stopped = snapshot.stats.state == "stopped"
-        self._verdict = note("The pool has stopped.") if stopped else _HEALTHY
+        self._verdict = _HEALTHY if scene.live else note("There was no finding at that moment.")
+        if snapshot.stats.state == "stopped":
+            self._verdict = note("The pool has stopped.")
         self._show_findings()
         for chart in self._charts:
-            chart.show(self.points)
-        self._streams.update(snapshot)
-        for table in self._tables:
+            chart.show(snapshot.points, "now" if scene.live else clock(snapshot.time))
+        for table in (*self._strips, *self._tables):
             table.update(snapshot)
+        self._limits.display = bool(self._limits.rows)
         trend = snapshot.trend
         self._latency.show(_spread("wait", trend.wait), _spread("run", trend.run))
-
-    @property
-    def newest(self) -> float:
-        return self.points[-1].at if self.points else 0.0
 
     def show_lost(self) -> None:
         self._verdict = note("Not known: the pool cannot be read.")
         self._show_findings()
 
     def _show_tiles(self, snapshot: Snapshot) -> None:
+        """A store's backlog counts with the jobs in memory."""
         now, trend, tiles = snapshot.stats, snapshot.trend, self.tiles
+        ready, later = sum(s.ready for s in now.stores), sum(s.scheduled for s in now.stores)
+        oldest = max([now.oldest_queued_age, *(store.oldest_ready_age for store in now.stores)])
+        rates = [rate(value) for value in (trend.succeeded, trend.retries, trend.dead)]
+        if now.state == "stopped":
+            rates = [""] * 3
         tiles["queued"].show(
-            now.queued,
-            f"oldest {seconds(now.oldest_queued_age)}" if now.queued else "",
+            now.queued + ready,
+            f"oldest {seconds(oldest)}" if now.queued + ready else "",
             "unbounded" if now.max_queue is None else f"max {now.max_queue:,}",
             f"{now.rejected:,} rejected" if now.rejected else "",
         )
-        overdue = f"{now.overdue} overdue" if now.overdue else ""
-        tiles["in_flight"].show(now.in_flight, overdue, plural(now.max_workers, "worker"))
-        tiles["scheduled"].show(now.scheduled, "backoff or delay")
-        tiles["succeeded"].show(
-            now.succeeded, rate(trend.succeeded), f"{now.submitted:,} submitted"
+        tiles["in_flight"].show(
+            now.in_flight,
+            f"{now.overdue} overdue" if now.overdue else "",
+            f"{now.in_handlers} in handler" if now.in_handlers else "",
+            f"up to {now.max_workers}" if now.auto else plural(now.max_workers, "worker"),
         )
-        tiles["retries"].show(now.retries, rate(trend.retries), plural(now.timeouts, "timeout"))
-        tiles["dead"].show(now.dead, f"{stored_letters(now):,} stored", rate(trend.dead))
+        retries = f"{short(now.retries)} retries"
+        tiles["scheduled"].show(now.scheduled + later, "backoff or delay", retries)
+        tiles["succeeded"].show(now.succeeded, rates[0], f"{now.submitted:,} submitted")
+        tiles["retries"].show(now.retries, rates[1], plural(now.timeouts, "timeout"))
+        tiles["dead"].show(now.dead, f"{stored_letters(now):,} stored", rates[2])
 
     def _show_findings(self) -> None:
         """Short of room, only the worst is spelled out until Enter is pressed."""
         findings, detail = self._findings, self.detail
-        roomy = self.has_class("zoomed") or self.screen.has_class("-tall", "-wide")
+        roomy = self.has_class("zoomed") or {"-tall", "-wide"} <= self.screen.classes
         width = max(20, self.screen.size.width - 7)  # less the borders, a scrollbar and the indent
         lines = []
         for index, finding in enumerate(findings):

@@ -4,9 +4,10 @@ from rich.text import Text
 from textual.message import Message
 from textual.widget import Widget
 
-from glasspool.control.client import RemotePool
-from glasspool.control.wire import Ending, Snapshot
+from glasspool.control.reader import Reader
+from glasspool.control.wire import Ending
 from glasspool_dashboard.palette import WARN
+from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail
 from glasspool_dashboard.widgets.table import Table
 
@@ -15,7 +16,7 @@ class Pane(Widget):
     TITLE = ""
 
     table: Table | None = None  # takes the arrow keys and the filter
-    detail: Detail | None = None  # fills the pane on Enter
+    detail: Detail | Table | None = None  # fills the pane on Enter
 
     class Stale(Message):
         """The pane wants `read` called now."""
@@ -23,17 +24,17 @@ class Pane(Widget):
     class Unfiltered(Message):
         """The pane shows other rows now, to which the filter does not apply."""
 
-    async def read(self, pool: RemotePool) -> None:
+    async def read(self, pool: Reader) -> None:
         """Ask for what the pane needs beyond the snapshot, and show it."""
 
     def show_refusal(self, reason: str) -> None:
         """What was shown before may no longer be true."""
         if self.table is not None:
             self.table.show_unknown("These cannot be read now.")
-        if self.detail is not None:
+        if isinstance(self.detail, Detail):
             self.detail.show("Why", Text(reason, WARN))
 
-    def show(self, snapshot: Snapshot) -> None:
+    def show(self, scene: Scene) -> None:
         pass
 
     def show_lost(self) -> None:
@@ -42,7 +43,11 @@ class Pane(Widget):
             self.table.show_unknown("Not known: the pool cannot be read.")
 
     def show_ending(self, ending: Ending) -> None:
-        pass
+        if self.table is not None and not self.table.rows:
+            self.table.show_unknown("The pool has ended. Its history may have these: press [.")
+
+    def forget(self) -> None:
+        """What comes next is of another moment, and does not continue what was read so far."""
 
     def show_selected(self) -> None:
         pass

@@ -3,9 +3,10 @@
 from rich.text import Text
 
 from glasspool.control.wire import Snapshot
+from glasspool.records.stats import Hold, LimitStats
 from glasspool.wording import words
 from glasspool.wording.words import rate, seconds
-from glasspool_dashboard.palette import BAD, GOOD, MUTED, WARN, count
+from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN, count
 from glasspool_dashboard.widgets.table import Column, Row, Table
 
 
@@ -36,16 +37,57 @@ class TaskTable(Table):
         self.show(rows)
 
 
-class HoldTable(Table):
+class LimitTable(Table):
+    """Each rule gives its own account, so a new kind of rule shows here as it is."""
+
     def __init__(self) -> None:
-        columns = [Column("HELD"), Column("BY"), Column("WAITING", True), Column("OPENS", spare=3)]
-        super().__init__("Limits", columns, "No limit is holding a job.", cursor=False)
+        columns = [
+            *(Column("OF"), Column("RULE"), Column("ALLOWS", True, optional=True)),
+            *(Column("HOLDS", True), Column("OPENS", spare=3), Column("WHY", optional=True)),
+        ]
+        super().__init__("Limits", columns, "No limit is set.", cursor=False)
 
     def update(self, snapshot: Snapshot) -> None:
-        now, rows = snapshot.stats, []
-        for hold in now.holds:
-            by = Text(words.limit(hold), WARN)
-            rows.append(Row(hold, (words.held(hold), by, words.waiting(hold), words.opens(hold))))
+        """The alarming ones come first, then those that hold the most jobs."""
+        holds = {(one.task, one.key, one.reason): one for one in snapshot.stats.holds}
+        limits = snapshot.stats.limits
+        pairs = [(one, holds.pop((one.task, one.key, one.rule), None)) for one in limits]
+        pairs += [(LimitStats(*which, 0, hold.detail), hold) for which, hold in holds.items()]
+        pairs.sort(key=lambda pair: (not pair[0].alarming, -pair[1].waiting if pair[1] else 0))
+        self.show([Row((one.task, one.key, one.rule), _limit(one, hold)) for one, hold in pairs])
+
+
+def _limit(limit: LimitStats, hold: Hold | None) -> tuple[str | Text, ...]:
+    alarming = limit.alarming
+    return (
+        words.held(limit),
+        Text("▲ " * alarming + words.limit(limit), BAD if alarming else WARN if hold else ACCENT),
+        words.short(limit.value) if limit.value and not alarming else "",
+        words.waiting(hold) if hold else count(0),
+        words.opens(hold) if hold else "",
+        Text(limit.detail, BAD if alarming else ""),
+    )
+
+
+class StoreTable(Table):
+    def __init__(self) -> None:
+        numbers = (Column(name, True) for name in ("READY", "OLDEST", "SCHED", "TAKEN", "DEAD"))
+        last = Column("UNDECLARED", True, optional=True), Column("STATE")
+        super().__init__("Stored jobs", [Column("STORE"), *numbers, *last], cursor=False)
+        self.display = False
+
+    def update(self, snapshot: Snapshot) -> None:
+        rows = []
+        for one in snapshot.stats.stores:
+            link = Text("connected", GOOD) if one.consuming else Text("not consuming", MUTED)
+            cells: tuple[str | Text, ...] = (
+                *(one.address, count(one.ready), seconds(one.oldest_ready_age or None)),
+                *(count(one.scheduled), count(one.taken), count(one.dead, BAD)),
+                count(one.undeclared, WARN) if one.undeclared else "",
+                link if one.connected else Text(one.error or "disconnected", BAD),
+            )
+            rows.append(Row(one.address, cells))
+        self.display = bool(rows)
         self.show(rows)
 
 

@@ -5,7 +5,6 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.wire import Snapshot
 from glasspool.records.histogram import BOUNDS
 from glasspool.records.stats import TaskStats
 from glasspool.wording.words import seconds, short
@@ -13,12 +12,17 @@ from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import TaskTable
+from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail, note
 
 
 class Tasks(Pane):
     TITLE = "Tasks"
-    BINDINGS: ClassVar[Keys] = [key("enter", "screen.drill", "enter times")]
+    BINDINGS: ClassVar[Keys] = [
+        key("enter", "screen.drill", "enter times"),
+        key("w", "screen.steer_size", "w its concurrency"),
+        key("l", "screen.steer_limit", "l its rate"),
+    ]
     table: TaskTable
     detail: Detail
 
@@ -32,9 +36,9 @@ class Tasks(Pane):
         yield self.table
         yield self.detail
 
-    def show(self, snapshot: Snapshot) -> None:
-        self._tasks = dict(snapshot.stats.tasks)
-        self.table.update(snapshot)
+    def show(self, scene: Scene) -> None:
+        self._tasks = dict(scene.snapshot.stats.tasks)
+        self.table.update(scene.snapshot)
         self.show_selected()
 
     def on_resize(self) -> None:

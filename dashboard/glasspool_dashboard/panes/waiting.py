@@ -5,20 +5,21 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.client import RemotePool
-from glasspool.control.wire import Ending, Snapshot
-from glasspool.records.stats import WaitingJob
+from glasspool.control.reader import Reader
+from glasspool.control.wire import Ending, pid_of
+from glasspool.control.wire import Waiting as Job
 from glasspool.wording.words import seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
-from glasspool_dashboard.panes.tables import HoldTable
-from glasspool_dashboard.reader import ask
-from glasspool_dashboard.widgets.table import Column, Row, Table
+from glasspool_dashboard.panes.tables import LimitTable
+from glasspool_dashboard.reading import ask
+from glasspool_dashboard.timeline import Scene
+from glasspool_dashboard.widgets.table import PID, Column, Row, Table
 
 _COLOURS = {"queued": CALM, "limit": WARN, "delay": OTHER, "backoff": BAD}
 _COLUMNS = (
-    *(Column("JOB", True), Column("TASK"), Column("WHY"), Column("WAITED", True)),
+    *(PID, Column("JOB", True), Column("TASK"), Column("WHY"), Column("WAITED", True)),
     *(Column("STARTS", True), Column("TRIES", True, 3), Column("PRIORITY", True, 4)),
     *(Column("LABEL"), Column("LAST ERROR", spare=1)),
 )
@@ -26,40 +27,50 @@ _COLUMNS = (
 
 class Waiting(Pane):
     TITLE = "Waiting"
-    BINDINGS: ClassVar[Keys] = [key("c", "screen.steer_cancel", "c cancel")]
+    BINDINGS: ClassVar[Keys] = [
+        key("enter", "screen.drill", "enter limits"),
+        key("c", "screen.steer_cancel", "c cancel"),
+    ]
     table: Table
 
     def __init__(self) -> None:
         super().__init__()
         self.table = Table("Waiting", _COLUMNS, "No job is waiting.")
-        self._holds = HoldTable()
+        self.detail = self._limits = LimitTable()
+        self._many = False
 
     def compose(self) -> ComposeResult:
         yield self.table
-        yield self._holds
+        yield self._limits
 
-    async def read(self, pool: RemotePool) -> None:
+    async def read(self, pool: Reader) -> None:
         self._list(await ask(pool.waiting))
 
-    def show(self, snapshot: Snapshot) -> None:
-        now = snapshot.stats
+    def show(self, scene: Scene) -> None:
+        now, self._many = scene.snapshot.stats, bool(scene.snapshot.members)
         self.table.border_title = f"Next of {now.queued:,} queued and {now.scheduled:,} scheduled"
-        self._holds.update(snapshot)
+        self._limits.update(scene.snapshot)
+
+    def show_refusal(self, reason: str) -> None:
+        self.table.show_unknown(reason)
 
     def show_ending(self, ending: Ending) -> None:
         self._list([])
 
-    def _list(self, data: list[WaitingJob]) -> None:
+    def _list(self, data: list[Job]) -> None:
         # A few of each kind come first, so that a long queue does not hide what is in backoff.
         queued = [job for job in data if job.starts_in is None]
         scheduled = [job for job in data if job.starts_in is not None]
         some = max(3, (self.table.size.height - 1) // 2)
         ordered = [*queued[:some], *scheduled[:some], *queued[some:], *scheduled[some:]]
-        self.table.show([Row(job.id, _cells(job), job) for job in ordered])
+        self.table.show(
+            [Row((job.origin, job.id), _cells(job, self._many), job) for job in ordered]
+        )
 
 
-def _cells(job: WaitingJob) -> tuple[str | Text, ...]:
+def _cells(job: Job, many: bool) -> tuple[str | Text, ...]:
     return (
+        Text(str(pid_of(job.origin)) if many else "", MUTED),
         Text(str(job.id), MUTED),
         job.task,
         Text(job.reason, _COLOURS[job.reason]),

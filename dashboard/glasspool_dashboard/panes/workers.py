@@ -1,33 +1,36 @@
-"""The running jobs, and the live stack of the chosen one."""
+"""The running jobs, those in one place as one row, and the live stack of the chosen one."""
 
-import os
+from collections import Counter
 from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.client import RemotePool
-from glasspool.control.wire import Ending, Frame, Snapshot, Working
+from glasspool.control.reader import Reader
+from glasspool.control.wire import Ending, Working, pid_of
+from glasspool.records.profile import group_by_stack, own_frame
 from glasspool.wording import words
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
 from glasspool_dashboard.panes.pane import Pane
-from glasspool_dashboard.reader import ask
-from glasspool_dashboard.widgets.detail import Detail, note
-from glasspool_dashboard.widgets.table import Column, Row, Table
+from glasspool_dashboard.reading import ask
+from glasspool_dashboard.timeline import Scene
+from glasspool_dashboard.widgets.detail import Detail, note, stack_text
+from glasspool_dashboard.widgets.table import PID, Column, Row, Table
 
-STACKS = 40  # the oldest jobs' stacks are read each time; another's only while it is chosen
+STACKS = 512  # of the oldest jobs, in all processes; another's is read only while it is chosen
+CROWD = 3  # this many jobs with the same stack share a row
 
 _COLUMNS = (
-    *(Column("JOB", True), Column("TASK"), Column("TRY", True), Column("AGE", True)),
-    *(Column("LABEL"), Column("NOW IN", spare=1), Column("WORKER", spare=3)),
+    *(PID, Column("JOB", True), Column("TASK"), Column("TRY", True, 2), Column("AGE", True)),
+    *(Column("LABEL"), Column("NOW IN"), Column("WORKER", spare=3)),
 )
 
 
 class Workers(Pane):
     TITLE = "Workers"
     BINDINGS: ClassVar[Keys] = [
-        key("enter", "screen.drill", "enter stack"),
+        key("enter", "screen.drill", "enter open"),
         key("c", "screen.steer_cancel", "c cancel"),
     ]
     table: Table
@@ -37,65 +40,87 @@ class Workers(Pane):
         super().__init__(classes="split")
         self.table = Table("Running", _COLUMNS, "No job is running.")
         self.detail = Detail("Stack")
-        self._chosen: int | None = None
+        self._jobs: list[Working] = []
+        self._processes = 1
+        self._opened = False  # each job has a row of its own
 
     def compose(self) -> ComposeResult:
-        yield self.table
-        yield self.detail
+        yield from (self.table, self.detail)
 
-    async def read(self, pool: RemotePool) -> None:
-        self._list(await ask(pool.running, STACKS, self._chosen))
+    @property
+    def chosen(self) -> list[Working]:
+        """The jobs of the row under the cursor, oldest first."""
+        return self.table.selected or []
 
-    def show(self, snapshot: Snapshot) -> None:
-        now = snapshot.stats
-        self.table.border_title = f"Running on {words.plural(now.max_workers, 'worker')}"
+    def show(self, scene: Scene) -> None:
+        now, self._processes = scene.snapshot.stats, len(scene.snapshot.members) or 1
+        size = f"{'up to ' * now.auto}{words.plural(now.max_workers, 'worker')}"
+        self.table.border_title = f"Running on {size}"
+
+    async def read(self, pool: Reader) -> None:
+        also = self.chosen[0].id if self.chosen else None
+        self._jobs = await ask(pool.running, max(1, STACKS // self._processes), also)
+        self._list()
 
     def show_ending(self, ending: Ending) -> None:
-        self._list([])
+        self._jobs = []
+        self._list()
 
-    def _list(self, data: list[Working]) -> None:
-        self.table.show([Row(job.id, _cells(job), job) for job in data])
+    def _list(self) -> None:
+        rows = []
+        for same in sorted(group_by_stack(self._jobs), key=lambda same: -same[0].age):
+            apart = self._opened or self.table.needle or len(same) < CROWD
+            for jobs in [[job] for job in same] if apart else [same]:
+                rows.append(Row((jobs[0].origin, jobs[0].id), self._cells(jobs), jobs))
+        self.table.show(rows)
         self.show_selected()
 
+    def _cells(self, jobs: list[Working]) -> tuple[str | Text, ...]:
+        """A crowd is told by its oldest job."""
+        job, crowd, own = jobs[0], len(jobs) > 1, own_frame(jobs[0].stack)
+        troubled = (one for one in jobs if one.overdue or one.cancelling or one.in_handler)
+        counts = Counter(map(words.doing, troubled)).items()
+        flags = "".join(f"{number} {doing} " if crowd else f"{doing} " for doing, number in counts)
+        pids = {pid_of(one.origin) for one in jobs}
+        where = f"{len(pids)} pids" if len(pids) > 1 else str(*pids)
+        return (
+            Text(where if self._processes > 1 else "", MUTED),
+            Text(f"{len(jobs)} jobs", "bold") if crowd else Text(str(job.id), MUTED),
+            job.task,
+            Text("" if crowd else str(job.attempt), WARN if job.attempt > 1 else MUTED),
+            Text(words.seconds(job.age), BAD if flags else ""),
+            Text.assemble((flags, f"bold {BAD}"), job.label or ""),
+            Text(f"{own.function.rpartition('.')[2]}:{own.line}" if own else "", ACCENT),
+            Text("" if crowd else job.worker, MUTED),
+        )
+
     def on_table_moved(self) -> None:
-        if (job := self.table.selected) and not job.stack:
-            self.show_selected()
+        if self.chosen and not self.chosen[0].stack:
             self.post_message(self.Stale())
 
     def show_selected(self) -> None:
-        job: Working | None = self.table.selected
-        self._chosen = job.id if job else None
-        if job is None:
-            return self.detail.show("Stack", note("A running job's live stack shows here."))
-        text = _stack(job.stack) or note(
-            "No stack yet: the job is brief, or is not in Python code."
-        )
-        self.detail.show(f"Stack of {job.task} #{job.id}, innermost first", text, job.id)
+        if not (jobs := self.chosen):
+            return self.detail.show("Stack", note("A running job's stack shows here."))
+        job = jobs[0]
+        text = stack_text(job.stack) or note("No stack yet: the job is brief, or is not in Python.")
+        whose = f"{job.task} #{job.id}" if len(jobs) == 1 else f"{len(jobs)} {job.task} jobs"
+        self.detail.show(f"Stack of {whose}, innermost first", text, job.id)
 
+    def filter(self, needle: str) -> None:
+        super().filter(needle)
+        if self._jobs:
+            self._list()
 
-def _cells(job: Working) -> tuple[str | Text, ...]:
-    own = [frame for frame in job.stack if not frame.library] or job.stack
-    troubled = job.overdue or job.cancelling
-    flag = (f"{words.doing(job)} " if troubled else "", f"bold {BAD}")
-    return (
-        Text(str(job.id), MUTED),
-        job.task,
-        Text(str(job.attempt), WARN if job.attempt > 1 else MUTED),
-        Text(words.seconds(job.age), BAD if troubled else ""),
-        Text.assemble(flag, job.label or ""),
-        Text(f"{own[-1].function.rpartition('.')[2]}:{own[-1].line}" if own else "", ACCENT),
-        Text(job.worker, MUTED),
-    )
+    def drill(self) -> None:
+        if len(self.chosen) > 1:
+            self._opened = True
+            self._list()
+        else:
+            super().drill()
 
-
-def _stack(frames: tuple[Frame, ...]) -> Text:
-    """The program's own frames have a mark and their source. Libraries' take one quiet line."""
-    lines = []
-    for index, frame in enumerate(reversed(frames)):
-        place = f"  {os.sep.join(frame.file.split(os.sep)[-2:])}:{frame.line}" if frame.file else ""
-        name = (f"  {frame.function}", "") if frame.library else (f"▸ {frame.function}", ACCENT)
-        line = Text.assemble(name, (place, MUTED))
-        if frame.source and not (frame.library and index):
-            line.append(f"\n      {frame.source}", MUTED if frame.library else "bold")
-        lines.append(line)
-    return Text("\n").join(lines)
+    def back(self) -> bool:
+        if super().back():
+            return True
+        opened, self._opened = self._opened, False
+        self._list()
+        return opened

@@ -1,5 +1,6 @@
 """The boxes that open over a screen: a question, a prompt and the help."""
 
+from collections.abc import Callable
 from typing import ClassVar
 
 from rich.text import Text
@@ -8,16 +9,15 @@ from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
-from glasspool.control.rates import parse_rate
-from glasspool.records.options import RateLimit
 from glasspool.records.text import clip
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED
 
 _LOOK = {
-    "1-6  tab": "choose a tab",
+    "1-8  tab": "choose a tab",
     "↑ ↓  j k": "move; Home follows the top row again",
     "enter  esc": "drill down; go back, as far as the list of pools",
+    "[ ]  { }": "step back and forward in history, by one or by ten",
     "/": "filter the rows",
     "v": "Events: every start and success too",
     "t": "light or dark theme",
@@ -26,7 +26,7 @@ _LOOK = {
 _STEER = {
     "p": "pause or resume",
     "+  -": "one worker more, or fewer",
-    "l": "set the pool's rate limit",
+    "w  l": "set the workers or rate limit; in Tasks, the task's",
     "c": "cancel the chosen job",
     "r  u": "replay or purge the chosen dead letter or group",
     "R  U": "replay or purge all dead letters",
@@ -50,25 +50,28 @@ class Confirm(ModalScreen[bool]):
         yield Static(self._text, classes="dialog")
 
 
-class RatePrompt(ModalScreen[tuple[RateLimit | None] | None]):
-    BINDINGS: ClassVar[Keys] = [key("escape", "dismiss(None)")]
+class Prompt(ModalScreen[None]):
+    """It stays open, with the reason, while `accept` raises `ValueError` for what was typed."""
 
-    def __init__(self, current: RateLimit | None) -> None:
+    BINDINGS: ClassVar[Keys] = [key("escape", "dismiss")]
+
+    def __init__(self, title: str, value: str, hint: str, accept: Callable[[str], object]) -> None:
         super().__init__()
-        self._current = current
-        self._hint = Static(Text("Such as 10/s, 600/min or 5/30s, or off.", MUTED))
+        self._title = Static(Text(clip(title, 120), "bold"))
+        self._input = Input(value, compact=True, max_length=40)
+        self._hint = Static(Text.assemble((hint, MUTED)))
+        self._accept = accept
 
     def compose(self) -> ComposeResult:
-        with Vertical(classes="dialog"):
-            yield Static(Text("The pool's rate limit", "bold"))
-            yield Input(str(self._current or "off"), compact=True, max_length=40)
-            yield self._hint
+        yield Vertical(self._title, self._input, self._hint, classes="dialog")
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
         try:
-            self.dismiss((parse_rate(event.value),))
+            self._accept(event.value)
         except ValueError as error:
-            self._hint.update(Text(str(error), BAD))
+            self._hint.update(Text.assemble((str(error), BAD)))
+        else:
+            self.dismiss()
 
 
 class Help(ModalScreen[None]):

@@ -1,54 +1,100 @@
 """The lines at the top of a pool's screen."""
 
+import time
+
 from rich.text import Text
 
-from glasspool.control.client import RemotePool
-from glasspool.control.errors import ControlError, NotAnswering
-from glasspool.control.wire import Ending, Snapshot
-from glasspool.observe.history import Progress
+from glasspool.control.errors import ControlError, Gone, NotAnswering
+from glasspool.control.wire import Snapshot
 from glasspool.records.text import clip
-from glasspool.wording import words
+from glasspool.records.trends import Estimate
+from glasspool.wording import outcomes, words
 from glasspool_dashboard import palette
-from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN
+from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, OTHER, WARN
+from glasspool_dashboard.timeline import Scene
+
+BATCHES = 3  # progress bars at most
 
 
-def title(pool: RemotePool, state: str, snapshot: Snapshot | None) -> Text:
-    text = Text.assemble(palette.state(state, badge=True), (f" {clip(pool.name, 32)}", "bold"))
-    text.append(f"  pid {pool.process.pid}", MUTED)
+def state(scene: Scene) -> str:
+    if scene.back:
+        return "history"
+    if scene.snapshot.fate == "live" and not scene.reader.live:
+        return "record"
+    return palette.status(scene.snapshot)
+
+
+def title(name: str, state: str, snapshot: Snapshot | None) -> Text:
+    text = Text.assemble(palette.state(state, badge=True), (f" {clip(name, 32)}", "bold"))
     if snapshot:
-        text.append(
-            f" · {clip(snapshot.program, 24)} · up {words.seconds(int(snapshot.uptime))}", MUTED
-        )
+        where = f"pid {snapshot.pid}" if snapshot.pid else processes(snapshot)
+        up = words.seconds(int(snapshot.uptime))
+        text.append(f"  {where} · {clip(snapshot.program, 24)} · up {up}", MUTED)
     return text
 
 
+def processes(total: Snapshot) -> str:
+    count = len({one.pid for one in total.members})
+    return f"{count} process{'' if count == 1 else 'es'}"
+
+
 def settings(snapshot: Snapshot | None, read_only: bool) -> Text:
-    facts = []
+    facts = ["read-only" * read_only]
     if snapshot:
-        limit = snapshot.stats.rate_limit
-        facts = [
-            words.plural(snapshot.stats.max_workers, "worker"),
-            f"limit {limit}" if limit else "",
-        ]
-    return Text(" · ".join(filter(None, [*facts, "read-only" if read_only else ""])))
+        now, each = snapshot.stats, " each" * bool(snapshot.members)
+        size = "auto" if now.auto else words.plural(now.max_workers, "worker")
+        facts[:0] = size, f"limit {now.rate_limit}{each}" if now.rate_limit else ""
+    return Text(" · ".join(filter(None, facts)))
 
 
-def progress(of: Progress, width: int) -> Text:
-    told = f" {of.share:.0%}  {words.progress(of)}"
-    room = max(10, min(60, width - len(told) - 4))
+def notices(scene: Scene, width: int) -> list[Text]:
+    snapshot = scene.snapshot
+    if ending := scene.ending:
+        verb, colour = ("Drained", GOOD) if ending.complete else ("Stopped", BAD)
+        return [Text(f"{verb}: {outcomes.ending(ending)}.", f"bold {colour}")]
+    lines = [] if scene.live else [_not_live(scene, width)]
+    if snapshot.fate != "live":
+        colour = BAD if snapshot.fate == "killed" else MUTED
+        lines.append(Text(f"It was {outcomes.fate(snapshot)}.", f"bold {colour}"))
+    if silent := [one.pid for one in snapshot.members if one.silent_for] + [*snapshot.unread]:
+        pids = clip(", ".join(map(str, sorted(set(silent)))), 22)
+        lines.append(Text(f"No answer from pid {pids}: the totals may be out of date.", WARN))
+    under_way = [snapshot.progress] if snapshot.progress else snapshot.batches[:BATCHES]
+    return lines + [_progress(one, width) for one in under_way]
+
+
+def _not_live(scene: Scene, width: int) -> Text:
+    then = scene.snapshot.time
+    age = time.time() - then
+    day = time.strftime("%b %d ", time.localtime(then)) if age > 12 * 3600 else ""
+    told = f"Not live: as at {day}{words.clock(then)}, {words.seconds(max(1, round(age)))} ago"
+    if not scene.back:
+        return Text(f"{told}. A record cannot be steered.", f"bold {OTHER}")
+    was = scene.snapshot.stats.state
+    told += "  " if was == "running" else f", {was}  "
+    room = max(5, min(60, width - len(told) - 17))
+    before = (room - 1) * (scene.moments - scene.back) // scene.moments
+    slider = ("━" * before + "●", OTHER), ("─" * (room - 1 - before), MUTED)
+    return Text.assemble((told, f"bold {OTHER}"), *slider, ("  Esc returns", MUTED))
+
+
+def _progress(of: Estimate, width: int) -> Text:
+    told = (f"{clip(of.task, 16)}: " if of.task else "") + words.progress(of)
+    if of.left is None:
+        return Text(told)
+    room = max(8, min(60, width - 70))
     full = int(room * of.share)
-    return Text.assemble(("█" * full, ACCENT), ("░" * (room - full), MUTED), told)
+    bar = ("█" * full, ACCENT), ("░" * (room - full), MUTED)
+    return Text.assemble(*bar, f" {int(100 * of.share):>2}%  {told}")
 
 
-def silence(error: ControlError, lasted: float) -> Text:
+def trouble(error: ControlError, lasted: float) -> tuple[str, Text]:
+    """The state to show for a pool that cannot be read, and why."""
+    if isinstance(error, Gone):
+        return "ended", Text("The pool is gone, with no final report or record.", f"bold {BAD}")
     if not isinstance(error, NotAnswering):
-        return Text(str(error), f"bold {WARN}")
-    quiet = words.seconds(round(lasted))
-    return Text(f"No answer for {quiet}. These are its last figures; still trying.", f"bold {WARN}")
-
-
-def end(ending: Ending | None) -> Text:
-    if ending is None:
-        return Text("The pool is gone, with no final report. Esc lists the pools.", f"bold {BAD}")
-    verb, colour = ("Drained", GOOD) if ending.complete else ("Stopped", BAD)
-    return Text(f"{verb}: {ending}.", f"bold {colour}")
+        return "unknown", Text(str(error), f"bold {WARN}")
+    told = (
+        f"No answer for {words.seconds(round(lasted))}. These are its last figures; still trying."
+    )
+    return "not answering", Text(told, f"bold {WARN}")

@@ -1,7 +1,7 @@
-"""One pool: its tabs, and the worker that keeps them up to date."""
+"""A pool, the pools of one name, or a record: the tabs, and the worker that keeps them current."""
 
 import time
-from contextlib import ExitStack, suppress
+from contextlib import closing
 from typing import ClassVar
 
 from rich.text import Text
@@ -10,26 +10,27 @@ from textual.app import ComposeResult
 from textual.containers import Container
 from textual.content import Content
 from textual.message import Message
-from textual.widgets import Tab, Tabs
+from textual.widgets import Static, Tab, Tabs
 
-from glasspool.control.client import RemotePool
-from glasspool.control.errors import ControlError, Gone, NotAnswering, Refused
-from glasspool.control.wire import Ending, Snapshot
-from glasspool_dashboard import reader
+from glasspool.control.errors import ControlError, Gone, Refused
+from glasspool.control.reader import Reader
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.dead import Dead
 from glasspool_dashboard.panes.events import Events
 from glasspool_dashboard.panes.overview import Overview
 from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.panes.processes import Processes
+from glasspool_dashboard.panes.profile import Profile
 from glasspool_dashboard.panes.tasks import Tasks
 from glasspool_dashboard.panes.waiting import Waiting
 from glasspool_dashboard.panes.workers import Workers
-from glasspool_dashboard.reader import ask
+from glasspool_dashboard.reading import ask, rest
 from glasspool_dashboard.screens import heading
 from glasspool_dashboard.screens.steering import Steering
+from glasspool_dashboard.timeline import Scene, Timeline
 from glasspool_dashboard.widgets.bars import Bar, KeyBar
 
-PANES = (Overview, Workers, Tasks, Waiting, Dead, Events)
+PANES = (Overview, Workers, Tasks, Waiting, Dead, Events, Profile, Processes)
 
 
 class PoolScreen(Steering):
@@ -37,6 +38,10 @@ class PoolScreen(Steering):
         *(key(str(index + 1), f"tab({index})") for index in range(len(PANES))),
         key("tab,right", "turn(1)"),
         key("shift+tab,left", "turn(-1)"),
+        key("left_square_bracket", "rewind(1)", "[] history"),
+        key("right_square_bracket", "rewind(-1)"),
+        key("left_curly_bracket", "rewind(10)"),
+        key("right_curly_bracket", "rewind(-10)"),
         key("enter", "drill"),
         key("escape", "back", "esc back"),
     ]
@@ -47,88 +52,88 @@ class PoolScreen(Steering):
     class Ended(Message):
         pass
 
-    def __init__(self, pool: RemotePool, read_only: bool) -> None:
-        super().__init__()
-        self.pool = pool
-        self.pane = self.overview = Overview()
-        self._panes: dict[type[Pane], Pane] = {Overview: self.overview}  # each made on first use
+    def __init__(self, pool: Reader, read_only: bool) -> None:
+        super().__init__(pool)
+        self.pane = Overview()
+        self._panes: dict[type[Pane], Pane] = {Overview: self.pane}  # each is made on first use
         self._read_only = read_only
-        self._ending: Ending | None = None
-        self._lost = False
-        self._heading, self._notice = Bar(id="heading"), Bar(id="notice")
+        self._scene: Scene | None = None
+        self._state = ""
+        self._back = 0  # how many of the record's moments before the present the user wants
+        self._heading, self._notice = Bar(id="heading"), Static(id="notice", markup=False)
         labels = (Content(f"{n + 1} {pane.TITLE}") for n, pane in enumerate(PANES))
         self._tabs = Tabs(*(Tab(label, id=f"tab{n}") for n, label in enumerate(labels)))
         self._tabs.can_focus = False
-        self._body = Container(self.overview, id="body")
+        self._body = Container(self.pane, id="body")
 
     def compose(self) -> ComposeResult:
         yield from (self._heading, self._tabs, self._notice, self._body, KeyBar())
 
     def on_mount(self) -> None:
-        self._show_frame("connecting")
-        self.pane.take_focus()
+        self._show_frame("connecting", [])
         self._follow()
+
+    # Reading.
 
     @work
     async def _follow(self) -> None:
-        follower, answered, slow = None, time.monotonic(), False
-        with ExitStack() as held:
+        answered = time.monotonic()
+        with closing(Timeline(self.pool)) as timeline:
             while True:
                 try:
-                    # A process that is only very busy needs longer to get an answer out.
-                    asked, patience = time.monotonic(), reader.PATIENCE * (4 if slow else 1)
-                    snapshot = await ask(self.pool.snapshot, self.overview.newest, patience)
-                    answered = time.monotonic()
-                    slow = answered - asked > reader.PATIENCE / 2
-                    follower = follower or held.enter_context(await ask(self.pool.follow))
-                    self._show(snapshot)
-                    await self._read(self.pane)
-                except Gone:
-                    break
+                    if self.is_current:
+                        scene = await self._look(timeline)
+                        answered = time.monotonic()
+                        await self._show(scene)
                 except ControlError as error:
-                    slow, mute = True, isinstance(error, NotAnswering)
-                    notice = heading.silence(error, time.monotonic() - answered)
-                    self._show_frame("not answering" if mute else "unknown", notice, lost=True)
-                await reader.rest(self.poked)
-            with suppress(ControlError):
-                self._ending = await ask(follower.wait, reader.PATIENCE) if follower else None
-        self._show_end()
+                    state, why = heading.trouble(error, time.monotonic() - answered)
+                    self._show_frame(state, [why])
+                    self.pane.show_lost()
+                    if isinstance(error, Gone):
+                        self.post_message(self.Ended())
+                await rest(self.poked)
 
-    async def _read(self, pane: Pane) -> None:
+    async def _look(self, timeline: Timeline) -> Scene:
+        if self._back:
+            try:
+                scene = await ask(timeline.past, self._back)
+                self._back = min(self._back, scene.moments)
+                return scene
+            except ControlError as error:
+                self._back = 0
+                self.notify(f"There is no history: {error}.", markup=False)
+        return await ask(timeline.present)
+
+    async def _show(self, scene: Scene) -> None:
+        if self._scene and scene.reader is not self._scene.reader:
+            for pane in self._panes.values():
+                pane.forget()
+        self._scene, self.snapshot, pane = scene, scene.snapshot, self.pane
+        self._show_frame(heading.state(scene), heading.notices(scene, self.size.width), scene.live)
+        pane.show(scene)
+        if scene.ending:
+            pane.show_ending(scene.ending)
+            self.post_message(self.Ended())
+            return
         try:
-            await pane.read(self.pool)
+            await pane.read(scene.reader)
         except Refused as refusal:
             pane.show_refusal(str(refusal))
+        except ControlError:  # the next snapshot will tell what is wrong
+            pane.show_lost()
 
-    def _show(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
-        self.overview.points.extend(snapshot.points)
-        self.pane.show(snapshot)
-        progress = (
-            heading.progress(snapshot.progress, self.size.width) if snapshot.progress else None
-        )
-        self._show_frame(snapshot.stats.state, progress)
-
-    def _show_end(self) -> None:
-        if ending := self._ending:
-            self._show(ending.snapshot)
-            for pane in self._panes.values():
-                pane.show_ending(ending)
-        self._show_frame("stopped" if ending else "ended", heading.end(ending), lost=not ending)
-        self.post_message(self.Ended())
-
-    def _show_frame(self, state: str, notice: Text | None = None, lost: bool = False) -> None:
-        self._lost = lost
-        if lost:
-            self.pane.show_lost()
-        title = heading.title(self.pool, state, self.snapshot)
-        if title.plain[:5] != self._heading.left.plain[:5]:
+    def _show_frame(self, state: str, notices: list[Text], live: bool = False) -> None:
+        steerable = live and not (self._read_only or self._back)
+        if (state, steerable) != (self._state, self.can_steer):
             self.refresh_bindings()
+        self._state, self.can_steer = state, steerable
+        title = heading.title(self.pool.name, state, self.snapshot)
         self._heading.show(title, heading.settings(self.snapshot, self._read_only))
-        self._notice.display = bool(notice)
-        self._notice.show(notice or Text())
-        over = state in ("stopped", "ended")
-        self.can_steer = bool(self.snapshot) and not (self._read_only or over)
+        if notices:
+            self._notice.update(Text("\n").join(notices))
+        self._notice.display = bool(notices)
+
+    # Looking.
 
     async def action_tab(self, index: int) -> None:
         self.clear_filter()
@@ -136,16 +141,14 @@ class PoolScreen(Steering):
         if kind not in self._panes:
             self._panes[kind] = pane = kind()
             await self._body.mount(pane)
-            if self._ending:
-                pane.show_ending(self._ending)
         self.pane.display = False
         self.pane = self._panes[kind]
         self.pane.display = True
         self._tabs.active = f"tab{index}"
         self.pane.take_focus()
-        if self.snapshot:
-            self.pane.show(self.snapshot)
-        if self._lost:
+        if self._scene:
+            self.pane.show(self._scene)
+        if self._state == "not answering":  # its next reading is a long way off
             self.pane.show_lost()
         self.poked.set()
 
@@ -157,11 +160,20 @@ class PoolScreen(Steering):
         if not isinstance(self.pane, PANES[index := int(self._tabs.active.removeprefix("tab"))]):
             await self.action_tab(index)
 
+    def action_rewind(self, steps: int) -> None:
+        self._back = max(0, self._back + steps)
+        self.can_steer = False  # until the screen shows which moment that is
+        self.poked.set()
+
     def action_drill(self) -> None:
         self.pane.drill()
 
     def action_back(self) -> None:
-        if not (self.clear_filter() or self.pane.back()):
+        if self.clear_filter() or self.pane.back():
+            return
+        if self._back:
+            self.action_rewind(-self._back)
+        else:
             self.post_message(self.Left())
 
     def apply_filter(self, needle: str) -> None:
@@ -169,6 +181,9 @@ class PoolScreen(Steering):
 
     def focus_content(self) -> None:
         self.pane.take_focus()
+
+    def on_screen_resume(self) -> None:
+        self.poked.set()
 
     def on_pane_stale(self) -> None:
         self.poked.set()

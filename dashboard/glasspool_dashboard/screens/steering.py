@@ -7,21 +7,22 @@ from typing import ClassVar, Literal
 
 from textual import work
 
-from glasspool.control.client import RemotePool
 from glasspool.control.errors import ControlError
+from glasspool.control.rates import parse_rate
+from glasspool.control.reader import Reader
 from glasspool.control.wire import Outcome, Selection, Snapshot
 from glasspool.observe.history import stored_letters, unfinished
-from glasspool.records.options import RateLimit
 from glasspool.records.stats import RunningJob, Stats
-from glasspool.records.text import clip
+from glasspool.records.text import clean, clip
 from glasspool.wording.words import plural
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.dead import Dead
 from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.panes.tasks import Tasks
 from glasspool_dashboard.panes.waiting import Waiting
 from glasspool_dashboard.panes.workers import Workers
-from glasspool_dashboard.reader import ask
-from glasspool_dashboard.screens.dialogs import Confirm, RatePrompt
+from glasspool_dashboard.reading import ask
+from glasspool_dashboard.screens.dialogs import Confirm, Prompt
 from glasspool_dashboard.screens.filtered import FilteredScreen
 
 #: For this many seconds a key builds on the press before it, which no snapshot may show yet.
@@ -36,7 +37,8 @@ class Steering(FilteredScreen):
         key("p", "steer_pause('paused')", "p resume"),
         key("plus,equals_sign", "steer_resize(1)", "+/- resize"),
         key("minus", "steer_resize(-1)"),
-        key("l", "steer_limit", "l limit"),
+        key("w", "steer_size"),
+        key("l", "steer_limit"),
         key("c", "steer_cancel"),
         key("r", "steer_letters('replay', False)"),
         key("R", "steer_letters('replay', True)"),
@@ -44,13 +46,13 @@ class Steering(FilteredScreen):
         key("U", "steer_letters('purge', True)"),
     ]
 
-    pool: RemotePool
     pane: Pane
     snapshot: Snapshot | None = None
     can_steer = False
 
-    def __init__(self) -> None:
+    def __init__(self, pool: Reader) -> None:
         super().__init__()
+        self.pool = pool
         self._in_turn = asyncio.Lock()
         self._workers = self._paused = 0
         self._resized_at = self._toggled_at = -RECENT
@@ -98,17 +100,49 @@ class Steering(FilteredScreen):
         self._send(lambda: self.pool.pause() if self._paused else self.pool.resume(), self._in_turn)
 
     def action_steer_resize(self, step: int) -> None:
+        assert self.snapshot
+        if self._now.auto:  # one step from its ceiling is never what was meant
+            return self._ask_size(None)
         fresh = time.monotonic() - self._resized_at < RECENT
-        self._workers = max(1, (self._workers if fresh else self._now.max_workers) + step)
+        self._workers = max(1, (self._workers if fresh else self.snapshot.size) + step)
         self._resized_at = time.monotonic()
         self._send(lambda: self.pool.resize(self._workers), self._in_turn)
 
-    def action_steer_limit(self) -> None:
-        def answered(typed: tuple[RateLimit | None] | None) -> None:
-            if typed:
-                self._send(lambda: self.pool.set_rate_limit(typed[0]))
+    @property
+    def _chosen_task(self) -> str | None:
+        return self.pane.table.selected if isinstance(self.pane, Tasks) else None
 
-        self.app.push_screen(RatePrompt(self._now.rate_limit), answered)
+    @property
+    def _scope(self) -> str:
+        count = len(self.snapshot.members) if self.snapshot else 0
+        return f" in each of {count} processes" if count else ""
+
+    def action_steer_size(self) -> None:
+        self._ask_size(self._chosen_task)
+
+    def _ask_size(self, task: str | None) -> None:
+        assert self.snapshot
+        title = f"Concurrency of {task}" if task else "Workers"
+        value = "" if task else "auto" if self._now.auto else str(self.snapshot.size)
+
+        def accept(typed: str) -> None:
+            size = _parse_size(typed)
+            self._send(lambda: self.pool.resize(size, task))
+
+        hint = "A number, or auto to let it find the best."
+        self.app.push_screen(Prompt(title + self._scope, value, hint, accept))
+
+    def action_steer_limit(self) -> None:
+        task = self._chosen_task
+        title = f"Rate limit of {task or 'the pool'}{self._scope}"
+        value = "" if task else str(self._now.rate_limit or "off")
+
+        def accept(typed: str) -> None:
+            limit = parse_rate(typed)
+            self._send(lambda: self.pool.set_rate_limit(limit, task))
+
+        hint = "Such as 10/s, 600/min or 5/30s, or off."
+        self.app.push_screen(Prompt(title, value, hint, accept))
 
     def action_steer_shut_down(self, how: Literal["drain", "stop"]) -> None:
         def action() -> Outcome:
@@ -122,28 +156,52 @@ class Steering(FilteredScreen):
         else:
             jobs = plural(now.queued + now.scheduled, "waiting job")
             then = f"It will drop {jobs}, ask {now.in_flight} running to cancel, and stop for good."
-        self._confirm(f"{how.capitalize()} {self.pool.name}?", then, action)
+        if now.stores:
+            then += " Stored jobs that it does not run stay stored."
+        self._confirm(f"{how.capitalize()} {self.pool.name}{self._scope}?", then, action)
 
     def action_steer_cancel(self) -> None:
-        if not (isinstance(self.pane, Workers | Waiting) and (job := self.pane.table.selected)):
+        if isinstance(self.pane, Workers) and len(self.pane.chosen) > 1:
+            self.pane.drill()
+            return self.notify("Choose one of these jobs, then press c.", timeout=2)
+        job = self.pane.table.selected if isinstance(self.pane, Waiting) else None
+        if isinstance(self.pane, Workers):
+            job = next(iter(self.pane.chosen), None)
+        if job is None:
             return self.notify("Choose a job in Workers or Waiting, then press c.", timeout=2)
         then = "It will be withdrawn, and will not run."
         if isinstance(job, RunningJob):
             then = "It will be asked to cancel, and not be retried. Its thread is not killed."
         then = f"{job.label}\n{then}" if job.label else then
-        self._confirm(f"Cancel {job.task} #{job.id}?", then, lambda: self.pool.cancel(job.id))
+        self._confirm(
+            f"Cancel {job.task} #{job.id}?",
+            then,
+            lambda: self.pool.member(job.origin).cancel(job.id),
+        )
 
     def action_steer_letters(self, verb: Literal["replay", "purge"], every: bool) -> None:
         chosen = None
         if isinstance(self.pane, Dead) and not every:
             chosen = self.pane.chosen()
         elif stored := stored_letters(self._now):
-            # A stream's letters carry its server's clock, so "those seen so far" has no bound.
-            until = None if self._now.streams else time.time()
-            chosen = Selection(until=until), f"All of them: {plural(stored, 'dead letter')}."
+            # Letters on a server carry its clock, so "those seen so far" has no bound.
+            until = None if self._now.streams or self._now.stores else time.time()
+            chosen = None, Selection(until=until), f"All of them: {plural(stored, 'dead letter')}."
         if not chosen:
             return self.notify(f"There is no dead letter to {verb}.", timeout=2)
-        letters, what = chosen
-        act = self.pool.replay if verb == "replay" else self.pool.purge
+        origin, letters, what = chosen
+
+        def action() -> Outcome:
+            pool = self.pool.member(origin) if origin else self.pool
+            return pool.replay(letters) if verb == "replay" else pool.purge(letters)
+
         question = "Replay, as new jobs?" if verb == "replay" else "Purge, for good?"
-        self._confirm(question, what, lambda: act(letters))
+        self._confirm(question, what, action)
+
+
+def _parse_size(typed: str) -> int | Literal["auto"]:
+    if (word := typed.strip().lower()) == "auto":
+        return "auto"
+    if not (word.isdecimal() and int(word)):
+        raise ValueError(f"'{clean(typed, 40)}' is not a size: try a number from 1 up, or auto")
+    return int(word)

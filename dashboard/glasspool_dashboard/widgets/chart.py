@@ -9,14 +9,15 @@ from rich.text import Text
 from textual.color import Color
 from textual.widget import Widget
 
-from glasspool.observe.history import KEPT, Point
+from glasspool.observe.history import KEPT
+from glasspool.records.trends import Point
 from glasspool.wording.words import seconds
 from glasspool_dashboard.palette import MUTED, RULE
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
 FADE = 0.55  # how far the bottom row is blended into the background
 LABEL = 6  # cells for a value on the vertical axis
-SPANS = (20, 40, 60, 90, 120, 180, 240, KEPT)  # seconds across
+SPANS = (20, 40, 60, 90, 120, 180, 240, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)  # seconds
 
 
 def ceiling(value: float) -> float:
@@ -55,9 +56,11 @@ class Chart(Widget):
         self._read = read
         self._spell = spell
         self._least = least  # the smallest top of the scale
+        self._end = "now"  # what the newest point's time is called
         self._series: list[tuple[float, float | None]] = []
 
-    def show(self, points: Sequence[Point]) -> None:
+    def show(self, points: Sequence[Point], end: str) -> None:
+        self._end = end
         self._series = [(point.at, self._read(point)) for point in points]
         self.refresh()
 
@@ -65,8 +68,10 @@ class Chart(Widget):
         width, height = self.size.width - LABEL - 2, self.size.height - 1
         if width < 4 or height < 1:
             return Text()
-        covered = self._series[-1][0] - self._series[0][0] if self._series else 0
-        span = next((span for span in SPANS if span >= covered), KEPT)
+        # A record's older points are further apart, and must not squeeze the newest ones.
+        times = [at for at, _ in self._series] or [0.0]
+        covered = min(times[-1] - times[0], KEPT * (times[-1] - times[-2:][0]))
+        span = next((span for span in SPANS if span >= 0.9 * covered), SPANS[-1])
         values = resample(self._series, span, width)
         top = ceiling(max([self._least, *(value for value in values if value > 0)]))
         eighths = [max(1, round(v / top * height * 8)) if v > 0 else 0 for v in values]
@@ -79,7 +84,7 @@ class Chart(Widget):
         for row in reversed(range(height)):
             text.append(f"{labels.get(row, ''):>{LABEL}} ", MUTED)
             text.append("┤" if row in labels else "│", RULE)
-            shade = hue.blend(ground, FADE * (1 - row / height)).hex
+            shade = hue.blend(ground, FADE * (1 - (row + 1) / height)).hex
             cells = "".join(BLOCKS[max(0, min(8, filled - row * 8))] for filled in eighths)
             for run in re.findall(r" +|[^ ]+", cells):
                 if run.strip():
@@ -87,6 +92,7 @@ class Chart(Widget):
                 else:
                     text.append(run.replace(" ", "┈") if row in labels else run, RULE)
             text.append("\n")
-        whole, half = (seconds(part).replace("00s", "") for part in (span, span / 2))
-        middle = f"-{half}".center(width - 12) if width > 20 else " " * (width - 12)
-        return text.append(f"{'':{LABEL + 2}}{'-' + whole:<6}{middle}   now", MUTED)
+        whole, half = (re.sub("00[sm]", "", seconds(part)) for part in (span, span / 2))
+        middle = f"-{half}" if width > 24 else ""
+        axis = f"{'-' + whole:<8}{middle:^{max(0, width - 16)}}{self._end:>8}"
+        return text.append(" " * (LABEL + 2) + axis, MUTED)

@@ -1,6 +1,8 @@
 """A scrolling panel of text: a stack, a traceback or the findings."""
 
+import os
 import re
+from collections.abc import Sequence
 
 from rich.text import Text
 from textual.app import ComposeResult
@@ -8,6 +10,7 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Static
 
+from glasspool.records.profile import Frame
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED
 
 _PLACE = re.compile(r'^([ |]*File ")(.*)(", line \d+)(?:, in (.*))?$')
@@ -29,7 +32,7 @@ class Detail(VerticalScroll):
         self.border_title = Content(title)
         if text != self.text:
             self.text = text
-            self._body.update(text)
+            self._body.update(Text.assemble(text))  # the theme reaches spans, not a base style
         if subject != self._subject:
             self._subject = subject
             (self.scroll_end if end else self.scroll_home)(animate=False)
@@ -37,6 +40,19 @@ class Detail(VerticalScroll):
 
 def note(text: str) -> Text:
     return Text(text, f"italic {MUTED}")
+
+
+def stack_text(frames: Sequence[Frame]) -> Text:
+    """The program's own frames have a mark and their source. Libraries' take one quiet line."""
+    lines = []
+    for index, frame in enumerate(reversed(frames)):
+        place = f"  {os.sep.join(frame.file.split(os.sep)[-2:])}:{frame.line}" if frame.file else ""
+        name = (f"  {frame.function}", "") if frame.library else (f"▸ {frame.function}", ACCENT)
+        line = Text.assemble(name, (place, MUTED))
+        if frame.source and not (frame.library and index):
+            line.append(f"\n      {frame.source}", MUTED if frame.library else "bold")
+        lines.append(line)
+    return Text("\n").join(lines)
 
 
 def traceback_text(traceback: str) -> Text:

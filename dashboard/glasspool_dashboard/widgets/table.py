@@ -24,6 +24,11 @@ class Column(NamedTuple):
     title: str
     right: bool = False  # a number: aligned right, and never cut
     spare: int = 0  # in a narrow window the highest goes first; 0 always stays
+    optional: bool = False  # it shows only once it has held something
+
+
+#: Which process a row is of. Its cells are empty when there is only one.
+PID = Column("PID", True, optional=True)
 
 
 class Row(NamedTuple):
@@ -52,11 +57,11 @@ class Table(Widget, can_focus=True):
         self.rows: list[Row] = []
         self._columns = columns
         self._every: Sequence[Row] = ()
-        self._needle = ""
+        self.needle = ""
         self._unknown = "Reading…"  # until rows are shown, `empty` would be a guess
         self._index = self._top = 0
         self._pinned = False  # until the user moves it, the cursor stays on the first row
-        self._wanted = [len(column.title) for column in columns]  # they only grow, so none jumps
+        self._wanted = [0] * len(columns)  # they only grow, so that no column jumps
         self._widths: dict[int, int] = {}
 
     @property
@@ -67,7 +72,7 @@ class Table(Widget, can_focus=True):
         before = self.rows
         chosen = before[self._index].key if before else None
         self._every, self._unknown = rows, ""
-        self.rows = [row for row in rows if not self._needle or self._matches(row)]
+        self.rows = [row for row in rows if not self.needle or self._matches(row)]
         if self._pinned:
             found = (index for index, row in enumerate(self.rows) if row.key == chosen)
             moved = next(found, self._index) - self._index
@@ -81,13 +86,13 @@ class Table(Widget, can_focus=True):
         self._unknown = why
 
     def filter(self, needle: str) -> None:
-        self._needle, self._index, self._pinned = needle.casefold(), 0, False
+        self.needle, self._index, self._pinned = needle.casefold(), 0, False
         if self._every:
             self.show(self._every)
 
     def _matches(self, row: Row) -> bool:
         text = " ".join(map(str, row.cells)).casefold()
-        return all(word in text for word in self._needle.split())
+        return all(word in text for word in self.needle.split())
 
     def action_move(self, step: int) -> None:
         self._index += step
@@ -124,7 +129,12 @@ class Table(Widget, can_focus=True):
 
     def _fit(self, room: int) -> dict[int, int]:
         """Drop spare columns until the rest can fit, then trim the widest text."""
-        columns, widths = self._columns, dict(enumerate(self._wanted))
+        columns = self._columns
+        widths = {
+            index: max(wanted, len(columns[index].title))
+            for index, wanted in enumerate(self._wanted)
+            if wanted or not columns[index].optional
+        }
 
         def excess(cap: int) -> int:
             cut = (w if columns[i].right else min(w, cap) for i, w in widths.items())

@@ -24,9 +24,12 @@ class Tile(Widget):
 
     def render(self) -> RenderableType:
         width, colour = self.size.width, self._colour if self.value else MUTED
-        joined = (" · ".join(self._notes[:count]) for count in range(len(self._notes), 0, -1))
-        fitting = next((note for note in joined if len(note) <= width), "".join(self._notes[:1]))
-        note = Text(fitting, MUTED, no_wrap=True, overflow="ellipsis")
+        fitting: list[str] = []
+        for one in self._notes:
+            fitting += [one] * (len(" · ".join([*fitting, one])) <= width)
+        note = Text(
+            " · ".join(fitting or self._notes[:1]), MUTED, no_wrap=True, overflow="ellipsis"
+        )
         exact, large = f"{self.value:,}", self.size.height >= 4
         fits = (Digits.get_width(exact) if large else len(exact)) <= width
         number = exact if fits else short(self.value)

@@ -1,0 +1,69 @@
+"""A table with a row for each pool, from which one can be opened."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from rich.text import Text
+from textual.message import Message
+
+from glasspool.control.reader import Reader
+from glasspool.control.wire import Snapshot
+from glasspool.recorder.opening import ended
+from glasspool.wording import words
+from glasspool_dashboard import palette
+from glasspool_dashboard.palette import BAD, GOOD, MUTED, OTHER, WARN, count
+from glasspool_dashboard.widgets.table import Column, Row, Table
+
+_COLUMNS = (
+    *(Column("PID", True), Column("PROGRAM", spare=3), Column("STATE"), Column("BUSY", True)),
+    *(Column("QUEUED", True), Column("SCHED", True), Column("RATE", True, 1)),
+    *(Column("DEAD", True, 2), Column("UP", True, 4), Column("FINDINGS")),
+)
+
+
+@dataclass
+class Open(Message):
+    pool: Reader
+
+
+def records() -> list[tuple[Reader, Snapshot]]:
+    return [(last, last.snapshot()) for last in ended()]
+
+
+class PoolTable(Table):
+    def __init__(self, title: str, named: bool) -> None:
+        super().__init__(title, (Column("POOL"),) * named + _COLUMNS)
+        self._named = named
+
+    def update(self, pools: Iterable[tuple[Reader | None, Snapshot]]) -> None:
+        rows = []
+        for pool, shot in pools:
+            cells = (Text(shot.stats.name, "bold"),) * self._named + _cells(shot)
+            rows.append(Row((shot.stats.name, shot.origin), cells, pool))
+        self.show(rows)
+
+    def open(self) -> None:
+        if pool := self.selected:
+            self.post_message(Open(pool))
+
+
+def _cells(shot: Snapshot) -> tuple[str | Text, ...]:
+    now, over = shot.stats, shot.fate != "live"
+    verdict = Text("✓", GOOD)
+    if over:
+        verdict = Text(f"at {words.clock(shot.time)}", MUTED)
+    elif shot.silent_for:
+        verdict = Text(f"for {words.seconds(round(shot.silent_for))}", MUTED)
+    elif shot.findings:
+        kinds = ", ".join(finding.kind.replace("_", " ") for finding in shot.findings)
+        grave = any(finding.severity == "error" for finding in shot.findings)
+        verdict = Text(f"▲ {kinds}", BAD if grave else WARN)
+    return (
+        str(shot.pid or f"{len(shot.members)} pids"),
+        Text(shot.program, MUTED),
+        palette.state(palette.status(shot)),
+        f"{now.in_flight}/{'auto' if now.auto else now.max_workers}",
+        *(count(now.queued), count(now.scheduled, OTHER)),
+        words.NONE if over or shot.silent_for else words.rate(shot.trend.succeeded),
+        *(count(now.dead, BAD), Text(words.seconds(int(shot.uptime)), MUTED), verdict),
+    )

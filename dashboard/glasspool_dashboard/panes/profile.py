@@ -1,0 +1,73 @@
+"""Where each task's time goes, by the user's own lines."""
+
+import os
+from typing import ClassVar
+
+from rich.text import Text
+from textual.app import ComposeResult
+
+from glasspool.control.reader import Reader
+from glasspool.records.profile import Line, TaskProfile
+from glasspool.wording import words
+from glasspool_dashboard.keys import Keys, key
+from glasspool_dashboard.palette import ACCENT, CALM, MUTED, WARN
+from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.reading import ask
+from glasspool_dashboard.widgets.detail import Detail, note, stack_text
+from glasspool_dashboard.widgets.table import Column, Row, Table
+
+BAR = 8  # cells
+_COLUMNS = (
+    *(Column("TASK"), Column("OF ITS TIME", True), Column("WORKERS", True, 3), Column("IT")),
+    *(Column("AT"), Column("IN", spare=4), Column("SOURCE"), Column("INSIDE", spare=5)),
+)
+
+
+class Profile(Pane):
+    TITLE = "Profile"
+    BINDINGS: ClassVar[Keys] = [key("enter", "screen.drill", "enter stack")]
+    table: Table
+    detail: Detail
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = Table("Where the time goes", _COLUMNS, "No job was seen running lately.")
+        self.detail = Detail("Stack")
+
+    def compose(self) -> ComposeResult:
+        yield from (self.table, self.detail)
+
+    async def read(self, pool: Reader) -> None:
+        profile = await ask(pool.profile)
+        span, samples = (
+            words.seconds(round(profile.seconds)),
+            words.plural(profile.samples, "sample"),
+        )
+        self.table.border_title = f"Where the time goes · {samples} in {span}"
+        lines = [(task, line) for task in profile.tasks() for line in task.lines]
+        self.table.show([_row(task, line, profile.seconds) for task, line in lines])
+        self.show_selected()
+
+    def show_selected(self) -> None:
+        line: Line | None = self.table.selected
+        if line is None or not line.stack:
+            return self.detail.show("Stack", note("A line's most common stack shows here."))
+        title = f"The most common stack at {words.place(line.frame)}"
+        self.detail.show(title, stack_text(line.stack), line.frame)
+
+
+def _row(task: TaskProfile, line: Line, span: float) -> Row:
+    own, share = line.frame, line.seconds / task.seconds if task.seconds else 0
+    colour = WARN if 2 * line.computing > line.seconds else CALM
+    bar = "━" * max(1, round(BAR * share))
+    cells = (
+        task.task,
+        Text.assemble(f"{share:.0%} ", (bar.ljust(BAR), colour)),
+        f"{line.seconds / span:.1f}" if span else "",
+        Text(words.activity(line), colour),
+        Text(f"{os.path.basename(own.file)}:{own.line}" if own else "", ACCENT),
+        own.function if own else "",
+        own.source if own else Text(words.place(None), MUTED),
+        Text(words.place(line.inside) if line.inside else "", MUTED),
+    )
+    return Row((task.task, line.frame), cells, line)
