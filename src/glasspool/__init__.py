@@ -17,7 +17,7 @@ from glasspool.records.errors import (
     QueueFull,
     RetryAfter,
 )
-from glasspool.records.options import Backoff, RateLimit
+from glasspool.records.options import Backoff, Breaker, RateLimit
 from glasspool.records.stats import (
     DeadLetter,
     JobRecord,
@@ -30,6 +30,7 @@ from glasspool.task import Task
 
 __all__ = [
     "Backoff",
+    "Breaker",
     "DeadLetter",
     "DeadLetterFile",
     "Event",

@@ -1,19 +1,28 @@
 """Events: one record, sent to the log, to subscribers and to a short memory."""
 
+import logging
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from logging import DEBUG, ERROR, INFO, WARNING
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from math import inf
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
 
+from glasspool.records.lazy import check_ran
 from glasspool.records.text import describe, format_traceback
+from glasspool.threads.clock import clock
 from glasspool.threads.identity import on_main_thread
 
-if TYPE_CHECKING:
-    from glasspool.engine.work import Work
+__all__ = ["DEBUG", "ERROR", "INFO", "WARNING", "Event", "Events", "Log", "called_from_log"]
 
-__all__ = ["DEBUG", "ERROR", "INFO", "WARNING", "Event", "Events", "Log"]
+#: For this long after a write to the log, a new job may be that line on its way to a log service.
+_ECHO = 2.0
+#: The failures of such jobs are written to stderr, but only this often.
+_ECHO_PAUSE = 60.0
 
 RECENT = 1000
 
@@ -39,6 +48,7 @@ class Event(NamedTuple):
     max_workers: int | None = None
     detail: str | None = None  # in plain words
     by: str | None = None  # who asked, for an action from outside the process
+    kind: str | None = None  # of a finding, or of the callback that raised
 
     def fields(self) -> dict[str, Any]:
         """The pool's name, and each field after `seq` that is set."""
@@ -64,6 +74,9 @@ class Events:
         self.recent: deque[Event] = deque(maxlen=RECENT)
         #: Whether anyone wants success-path events. Callers test it before they build one.
         self.verbose = False
+        #: Whether producers must look further: it is `verbose` or has just written to the log.
+        self.watchful = False
+        self._wrote_at = self._echo_failed_at = -inf
         self._seq = count(1)
         self._subscribers: dict[object, Subscriber] = {}
         self.refresh()
@@ -73,8 +86,9 @@ class Events:
         self._informs = self._logs(INFO)
         self._debugs = self._informs and self._logs(DEBUG)
         self.verbose = self._debugs or bool(self._subscribers)
-        if self._subscribers:  # again after the store, which may have raced a `subscribe`
-            self.verbose = True
+        self.watchful = self.verbose or clock() < self._wrote_at + _ECHO
+        if self._subscribers:  # The stores above may have raced a `subscribe`.
+            self.verbose = self.watchful = True
 
     def wanted(self, level: int) -> bool:
         """Whether an event is worth delivering, as of the last `refresh`. Runs no user code."""
@@ -90,7 +104,7 @@ class Events:
     def subscribe(self, fn: Subscriber) -> Callable[[], None]:
         token = object()
         self._subscribers[token] = fn
-        self.verbose = True
+        self.verbose = self.watchful = True
 
         def unsubscribe() -> None:
             self._subscribers.pop(token, None)
@@ -98,11 +112,10 @@ class Events:
 
         return unsubscribe
 
-    def trace(self, name: str, work: "Work", *more: Any) -> None:
-        """A success-path event: debug level, and not remembered. `more` starts at `attempt`."""
-        job = (work.id, work.route.name, work.label)
-        event = Event(name, DEBUG, self.pool, time.time(), 0, *job, *more)
-        if self._debugs:
+    def trace(self, name: str, from_log: bool, *fields: Any) -> None:
+        """An event of the success path, which is not remembered. `fields` start at `job_id`."""
+        event = Event(name, DEBUG, self.pool, time.time(), 0, *fields)
+        if self._debugs and not from_log:
             self._write(event)
         self._publish(event)
 
@@ -115,33 +128,65 @@ class Events:
     def emit(self, name: str, level: int, **fields: Any) -> None:
         self.deliver(self.record(name, level, **fields))
 
-    def fault(self, what: str, error: BaseException, **fields: Any) -> None:
+    def fault(self, what: str, error: BaseException, from_log: bool = False, **fields: Any) -> None:
         """Report that a piece of user code raised."""
-        self.deliver(self._fault(what, error, **fields))
+        self.deliver(self._fault(what, error, **fields), error, from_log)
 
-    def deliver(self, event: Event) -> None:
-        self._write(event)
+    def deliver(
+        self, event: Event, error: BaseException | None = None, from_log: bool = False
+    ) -> None:
+        """The events of a job that came `from_log` stay out of it, or each would make a new job."""
+        if not from_log:
+            self._write(event, error)
+        elif event.level >= WARNING and clock() > self._echo_failed_at + _ECHO_PAUSE:
+            self._echo_failed_at = clock()
+            _last_resort(event, "a log handler submitted this job")
         if self._subscribers:
             self._publish(event)
 
     def _publish(self, event: Event) -> None:
         for subscriber in list(self._subscribers.values()):
             try:
-                subscriber(event)
-            except BaseException as error:  # only logged: telling subscribers could loop
+                if (result := subscriber(event)) is not None:
+                    check_ran("a subscriber", result)
+            except BaseException as error:  # It is only logged, as telling subscribers could loop.
                 _let_ctrl_c_through(error)
-                self._write(self._fault("a subscriber", error))
+                self._write(self._fault("a subscriber", error), error)
 
     def _fault(self, what: str, error: BaseException, **fields: Any) -> Event:
         fields.update(error=describe(error), traceback=format_traceback(error))
         return self.record("pool.callback_failed", ERROR, detail=f"{what} raised", **fields)
 
-    def _write(self, event: Event) -> None:
+    def _write(self, event: Event, error: BaseException | None = None) -> None:
         try:
             if self.log.enabled(event.level):
-                self.log.write(event)
-        except BaseException as error:  # a broken log has nowhere to report to
-            _let_ctrl_c_through(error)
+                self._wrote_at, self.watchful = clock(), True
+                self.log.write(event, error)
+        except BaseException as fault:
+            _let_ctrl_c_through(fault)
+            if event.level >= WARNING:
+                _last_resort(event, f"the log raised {describe(fault)}")
+
+
+def _last_resort(event: Event, why: str) -> None:
+    fields = event.fields()
+    traceback = fields.pop("traceback", "")
+    line = " ".join(f"{name}={value!r}" for name, value in fields.items())
+    with suppress(Exception):
+        sys.stderr.write(f"glasspool: {event.name} {line} (not logged: {why})\n{traceback}")
+
+
+def called_from_log() -> bool:
+    """Whether this thread is inside a log handler, such as one that ships lines through a pool."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _HANDLE or frame.f_code is _WRITE:
+            return True
+        frame = frame.f_back
+    return False
+
+
+_HANDLE, _WRITE = logging.Handler.handle.__code__, Events._write.__code__
 
 
 def _let_ctrl_c_through(error: BaseException) -> None:

@@ -33,12 +33,12 @@ class _QueueView:
 
 
 def _threads(engine: Engine) -> set[threading.Thread]:
-    workers = list(engine.scheduler.crew.workers)
+    workers = list(engine.runtime.scheduler.workers.all)
     return {worker.thread for worker in workers if worker.thread.ident is not None}
 
 
 def _broken(engine: Engine) -> str | bool:
-    broken = engine.scheduler.shutdown.broken
+    broken = engine.runtime.scheduler.admission.broken
     return broken[0] if broken else False
 
 
@@ -48,7 +48,7 @@ class ExecutorInsides(ThreadPoolExecutor):
     _engine: Engine
     _threads: Any = Live(_threads)
     _broken: Any = Live(_broken)
-    _shutdown: Any = Live(lambda engine: engine.scheduler.door.closed)
+    _shutdown: Any = Live(lambda engine: engine.closed)
     _work_queue: Any = Live(_QueueView)
     _initializer: Any = Live(lambda engine: engine.settings.initializer)
     _initargs: Any = Live(lambda engine: engine.settings.initargs)
@@ -56,9 +56,9 @@ class ExecutorInsides(ThreadPoolExecutor):
 
     @property
     def _max_workers(self) -> int:
-        return self._engine.scheduler.crew.size
+        return self._engine.max_workers
 
     @_max_workers.setter
     def _max_workers(self, n: int) -> None:
-        if hasattr(self, "_engine"):  # a subclass may set it before calling `__init__`
+        if hasattr(self, "_engine"):  # A subclass may set it before calling `__init__`.
             self._engine.resize(n)

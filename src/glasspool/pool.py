@@ -8,37 +8,43 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
-from inspect import isasyncgenfunction, iscoroutinefunction
 from itertools import count, islice
-from time import monotonic
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ClassVar, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
-from glasspool.engine.engine import MAX_NAME, Engine
+from glasspool import process
+from glasspool.engine.engine import Engine
 from glasspool.engine.future import Job
-from glasspool.engine.limits import Limits
-from glasspool.engine.settings import Settings, ShutdownMode
+from glasspool.engine.settings import AUTO_CEILING, Settings, ShutdownMode
+from glasspool.engine.tasks import MAX_NAME
 from glasspool.events import Event
 from glasspool.executor import ExecutorInsides, Live
 from glasspool.observe.logs import EventLog
-from glasspool.process import sigterm
-from glasspool.protocols import Ids
+from glasspool.protocols import Host, Ids, JobStore
 from glasspool.records import checks
+from glasspool.records.lazy import check_not_async
 from glasspool.records.naming import innermost, name_of
 from glasspool.records.options import (
     Policy,
     PolicyOptions,
-    RateLimit,
+    RateLimits,
     TaskOptions,
-    check_rate_limit,
+    check_concurrency,
+    check_functions,
+    check_rate_limits,
 )
 from glasspool.records.stats import DeadLetter, JobRecord, RunningJob, ShutdownReport, Stats
 from glasspool.records.text import clean
-from glasspool.task import Task, wrap
+from glasspool.rules.limits import Limits
+from glasspool.task import StoredTask, Task
+from glasspool.threads import hooks
+from glasspool.threads.clock import clock
 from glasspool.threads.identity import on_main_thread
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
+
+    from glasspool.store import Store
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -53,19 +59,19 @@ class Pool(ExecutorInsides):
     Each policy option given here is the default for the pool's tasks. docs/api.md lists them all.
     """
 
-    #: See `Settings.transparent`.
-    _transparent: ClassVar[bool] = False
+    _engine_class: ClassVar[type[Engine]] = Engine
 
     def __init__(
         self,
-        max_workers: int | None = None,
+        max_workers: int | Literal["auto"] | None = None,
         thread_name_prefix: str = "",
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
         *,
         name: str | None = None,
         max_queue: int | None = None,
-        rate_limit: RateLimit | None = None,
+        max_overdue: int | None = None,
+        rate_limit: RateLimits = None,
         paused: bool = False,
         shutdown_mode: ShutdownMode = "drain",
         shutdown_timeout: float | None = None,
@@ -75,40 +81,59 @@ class Pool(ExecutorInsides):
         logger: Any = None,
         registry: "CollectorRegistry | None" = _DEFAULT,
         attach: bool = True,
+        store: "Store | str | os.PathLike[str] | None" = None,
+        produce_only: bool = False,
         **policy: Unpack[PolicyOptions],
     ) -> None:
+        if store is not None and name is None:
+            raise TypeError(
+                "a pool with a store needs a name, which is how it finds its jobs there"
+            )
+        if checks.check_flag("produce_only", produce_only) and store is None:
+            raise TypeError("produce_only=True needs a store for other processes to take jobs from")
         name = _calling_module(self) if name is None else name
         checks.check_name("name", name)
         checks.check_flag("attach", attach)
         if registry not in (None, _DEFAULT) and not hasattr(registry, "register"):
             raise checks.refuse(TypeError, "registry", "a CollectorRegistry or None", registry)
-        if max_workers is None:
-            max_workers = min(32, (getattr(os, "process_cpu_count", os.cpu_count)() or 1) + 4)
-        elif isinstance(max_workers, float) and 0 < max_workers < math.inf:
-            max_workers = math.ceil(max_workers)  # as the standard pool takes `cpu_count() / 2`
+        size = _size(max_workers)
         self._thread_name_prefix = thread_name_prefix or f"ThreadPoolExecutor-{next(_numbers)}"
         settings = Settings(
             name=clean(name, MAX_NAME),
-            max_workers=max_workers,
+            max_workers=AUTO_CEILING if size == "auto" else size,
+            auto=size == "auto",
+            max_overdue=max_overdue,
             thread_name_prefix=self._thread_name_prefix,
             initializer=initializer,
             initargs=tuple(initargs or ()),
             finalizer=finalizer,
             max_queue=max_queue,
-            rate_limit=rate_limit,
             paused=paused,
             shutdown_mode=shutdown_mode,
             shutdown_timeout=shutdown_timeout,
             handle_signals=handle_signals,
             max_dead_letters=max_dead_letters,
-            transparent=self._transparent,
         )
-        watch = partial(_watch, registry, attach)
-        self._engine = Engine(settings, Policy().with_options(policy), EventLog(logger), watch)
+        self._engine = engine = self._engine_class(
+            settings,
+            Policy().with_options(policy),
+            check_rate_limits(rate_limit),
+            EventLog(logger),
+            partial(_watch, registry, attach),
+        )
+        if store is not None:
+            from glasspool.store import attach as attach_store
+
+            max_queue = settings.max_queue
+            engine.store = attach_store(
+                engine, store, produce_only=produce_only, max_queue=max_queue
+            )
+        process.engines.add(engine)
         if handle_signals:
-            sigterm.install()
-        self._engine.start()
-        weakref.finalize(self, _release, weakref.ref(self._engine)).atexit = False
+            process.sigterm.install()
+        if not hooks.forks_in_secret():  # Such a fork is safe only while there are no threads.
+            engine.wake()
+        weakref.finalize(self, _release, weakref.ref(engine)).atexit = False
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._engine.name!r} {self._engine.state}>"
@@ -118,8 +143,8 @@ class Pool(ExecutorInsides):
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Queue `fn(*args, **kwargs)` under the pool's policy, and return its future."""
         engine = self._engine
-        job: Job[R] = Job(engine.scheduler)
-        engine.admit(engine.route_for(fn, args), fn, args, kwargs, job)
+        job: Job[R] = Job()
+        engine.intake.admit(engine.tasks.spec_for(fn, args), fn, args, kwargs, job)
         return job
 
     def map(
@@ -133,7 +158,7 @@ class Pool(ExecutorInsides):
         """Yield the results in order. All is submitted at once, or `buffersize` calls ahead."""
         if buffersize is not None:
             checks.check_count("buffersize", buffersize, 1)
-        end = None if timeout is None else monotonic() + timeout
+        end = None if timeout is None else clock() + timeout
         jobs = map(partial(self.submit, fn), *iterables) if iterables else iter(())
         return _in_order(deque(islice(jobs, buffersize)), jobs if buffersize else None, end)
 
@@ -151,14 +176,14 @@ class Pool(ExecutorInsides):
         traceback: TracebackType | None,
     ) -> None:
         engine = self._engine
-        if isinstance(error, KeyboardInterrupt) and not self._transparent:
+        if isinstance(error, KeyboardInterrupt):
             engine.interrupt()
-        if self._transparent or type(self).shutdown is not Pool.shutdown:
-            self.shutdown(wait=True)  # a subclass counts on being called
+        if type(self).shutdown is not Pool.shutdown:
+            self.shutdown(wait=True)  # A subclass counts on being called.
         else:
             engine.close()
-        if sigterm.received and engine.settings.handle_signals and on_main_thread():
-            sigterm.end_with(error)
+        if process.sigterm.received and engine.settings.handle_signals and on_main_thread():
+            process.sigterm.end_with(error)
 
     async def __aenter__(self) -> Self:
         return self
@@ -193,31 +218,36 @@ class Pool(ExecutorInsides):
     def task(self, fn: Any = None, /, **options: Any) -> Any:
         """Bind a function and a policy to this pool. Also a decorator, bare or with options."""
         name, key = options.pop("name", None), options.pop("key", None)
-        rate_limit, concurrency = (
-            options.pop("rate_limit", None),
-            options.pop("max_concurrency", None),
-        )
-        check_rate_limit(rate_limit)
+        rates = check_rate_limits(options.pop("rate_limit", None))
+        rules = check_functions("rules", options.pop("rules", None))
+        concurrency = options.pop("max_concurrency", None)
         if name is not None:
             checks.check_name("name", name)
         if key is not None:
-            checks.check_callable("key", key)
+            check_not_async("key", key)
         if concurrency is not None:
-            checks.check_count("max_concurrency", concurrency, 1)
-        engine = self._engine
-        policy = engine.policy.with_options(options)
+            concurrency = check_concurrency("max_concurrency", concurrency)
+        engine, tasks, store = self._engine, self._engine.tasks, self._engine.store
+        policy = tasks.policy.with_options(options)
 
         def bind(fn: Callable[P, R]) -> Task[P, R]:
-            checks.check_callable("a task's function", fn)
-            if iscoroutinefunction(fn) or isasyncgenfunction(fn):
-                raise checks.refuse(TypeError, "a task's function", "a plain def, not async", fn)
-            limits = Limits(rate_limit, concurrency, key)
-            route = engine.route(name or name_of(innermost(fn, ())), policy, limits)
-            return wrap(self, engine, fn, route)
+            check_not_async("a task's function", fn)
+            limits = Limits(rates=rates, concurrency=concurrency, key=key, custom=rules)
+            spec = tasks.declare(name or name_of(innermost(fn, ())), policy, limits, fn)
+            task = (Task if store is None else StoredTask)(self, engine, fn, spec, name is not None)
+            if store is not None:
+                store.declare(task.port())
+            return task
 
         return bind if fn is None else bind(fn)
 
     # Waiting and ending.
+
+    def start(self) -> None:
+        """Take up stored jobs now, and not only from the first push, wait or drain."""
+        self._engine.wake()
+        if self._engine.store is not None:
+            self._engine.store.start()
 
     def wait_idle(self, timeout: float | None = None) -> bool:
         """Wait until no job is unfinished, still accepting new ones. False at the timeout."""
@@ -240,12 +270,13 @@ class Pool(ExecutorInsides):
     def resume(self) -> None:
         self._engine.resume()
 
-    def resize(self, n: int) -> None:
-        """Change `max_workers`. Surplus workers leave as their jobs end."""
+    def resize(self, n: int | Literal["auto"]) -> None:
+        """Change `max_workers`, or let tasks find their own. Surplus workers leave as jobs end."""
         self._engine.resize(n)
 
-    def set_rate_limit(self, limit: RateLimit | None) -> None:
-        self._engine.set_rate_limit(limit)
+    def set_rate_limit(self, limit: RateLimits) -> None:
+        """Replace the pool's own limits. The recent starts count against the new ones too."""
+        self._engine.set_rates(self._engine.limits, check_rate_limits(limit))
 
     def pop(self) -> JobRecord | None:
         """Take the next queued job out unrun. It counts as cancelled."""
@@ -256,7 +287,11 @@ class Pool(ExecutorInsides):
     name = Live(lambda engine: engine.name)
     state = Live(lambda engine: engine.state)
     #: Whether a shutdown has begun.
-    closed = Live(lambda engine: engine.scheduler.door.closed)
+    closed = Live(lambda engine: engine.closed)
+    #: The pool as sources and observers see it.
+    host: Live[Host] = Live(lambda engine: engine)
+    #: Its store, if it has one.
+    store: Live[JobStore | None] = Live(lambda engine: engine.store)
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -267,7 +302,7 @@ class Pool(ExecutorInsides):
 
     def subscribe(self, fn: Callable[[Event], object]) -> Callable[[], None]:
         """Call `fn` with every event, on the thread where it happens. Returns the undo."""
-        checks.check_callable("a subscriber", fn)
+        check_not_async("a subscriber", fn)
         return self._engine.events.subscribe(fn)
 
     def dead_letters(self) -> list[DeadLetter]:
@@ -283,6 +318,14 @@ class Pool(ExecutorInsides):
         return self._engine.purge(ids)
 
 
+def _size(max_workers: object) -> int | Literal["auto"]:
+    if max_workers is None:
+        return min(32, (getattr(os, "process_cpu_count", os.cpu_count)() or 1) + 4)
+    if isinstance(max_workers, float) and 0 < max_workers < math.inf:
+        return math.ceil(max_workers)  # The standard pool takes `cpu_count() / 2` too.
+    return check_concurrency("max_workers", max_workers)
+
+
 def _in_order(
     jobs: deque[Future[R]], more: Iterator[Future[R]] | None, end: float | None
 ) -> Iterator[R]:
@@ -290,9 +333,9 @@ def _in_order(
         while jobs:
             if more is not None:
                 jobs.extend(islice(more, 1))
-            result = [jobs[0].result(None if end is None else end - monotonic())]
+            result = [jobs[0].result(None if end is None else end - clock())]
             jobs.popleft()
-            yield result.pop()  # so that this frame does not keep the result alive
+            yield result.pop()  # This frame must not keep the result alive.
     finally:
         while jobs:
             jobs.pop().cancel()

@@ -9,14 +9,17 @@ from contextlib import suppress
 from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
+from weakref import WeakSet
 
-from glasspool.engine import limits
-from glasspool.engine.endings import forget_all_unread, report_all_unread
-from glasspool.engine.engine import Engine
+from glasspool.engine.engine import Engine, live
+from glasspool.engine.unread import report_all_unread
 from glasspool.records.errors import PoolClosed
-from glasspool.threads.callbacks import couriers, heralds
-from glasspool.threads.identity import HOLDERS, PARENT, here, on_main_thread
-from glasspool.threads.timer import timer
+from glasspool.threads import hooks
+from glasspool.threads.callbacks import callback_threads
+from glasspool.threads.identity import on_main_thread
+
+#: Every pool that still exists, so that a fork can reach those that are asleep too.
+engines: "WeakSet[Engine]" = WeakSet()
 
 
 class _Exit:
@@ -34,11 +37,13 @@ class _Exit:
         self._waiting = False
 
     def before_joins(self) -> None:
+        hooks.notice_fork()
         self.begun = True
         if _ended_by_ctrl_c():
-            self._interrupt()
-        if not (timer.live or _other_threads()):
-            report_all_unread()
+            for engine in live.copy():
+                engine.interrupt()
+        if not (live or _other_threads()):
+            _close_all()
             return
         self._waiting = True
         try:
@@ -53,12 +58,10 @@ class _Exit:
         self._waiting = False
 
     def at_exit(self) -> None:
-        if self._waiting:  # only a Ctrl-C ends the wait for that thread early
-            for engine in timer.live.copy():
-                shutdown = engine.scheduler.shutdown
-                if shutdown.interrupted or engine.settings.transparent:
-                    shutdown.abandoned = True
-            self._interrupt()
+        hooks.notice_fork()
+        if self._waiting:  # Only a Ctrl-C ends the wait for that thread early.
+            for engine in live.copy():
+                engine.interrupt_wait()
         try:
             _close_all()
         except KeyboardInterrupt:
@@ -68,11 +71,6 @@ class _Exit:
             # `exec` since. An `exec` that raises reminds it.
             with suppress(KeyboardInterrupt):
                 exec("raise KeyboardInterrupt")
-
-    def _interrupt(self) -> None:
-        for engine in timer.live.copy():
-            if not engine.settings.transparent:
-                engine.interrupt()
 
 
 def _ended_by_ctrl_c() -> bool:
@@ -90,28 +88,30 @@ def _other_threads() -> list[threading.Thread]:
 def _close_all() -> None:
     """Pools may feed each other, so each takes the others' jobs until all are idle together."""
     closed: set[Engine] = set()
-    while engines := timer.live.copy() - closed:
-        closed |= engines
-        for engine in engines:
-            settings = engine.settings
-            stop = settings.shutdown_mode == "immediate"
-            engine.scheduler.shutdown.request(stop, settings.shutdown_timeout, linger=True)
-        while len({_settle(engines), _settle(engines)}) > 1:
+    while pools := live.copy() - closed:
+        closed |= pools
+        for engine in pools:
+            engine.close(wait=False, exiting=True, linger=True)
+        while len({_wait_idle(pools), _wait_idle(pools)}) > 1:
             pass
-        for engine in engines:
-            engine.close(wait=False)
-        for engine in engines:
+        for engine in pools:
+            engine.close(wait=False, exiting=True)
+        for engine in pools:
             engine.wait_closed()
+            if engine.runtime.scheduler.ready.pool.running:
+                engine.runtime.shutdown.end_with_process()
+                engine.wait_closed()
     report_all_unread()
+    hooks.run_exit_hooks()
 
 
-def _settle(engines: set[Engine]) -> int:
+def _wait_idle(pools: set[Engine]) -> int:
     """Wait for each to be idle, and count the jobs they have ever had."""
-    for engine in engines:
-        while not (engine.scheduler.shutdown.sealed or engine.wait_idle(0.05)):
-            if engine.scheduler.shutdown.abandoned:
-                break
-    return sum(engine.stats().submitted for engine in engines)
+    for engine in pools:
+        shutdown, admission = engine.runtime.shutdown, engine.runtime.scheduler.admission
+        while not (admission.sealed or shutdown.abandoned or engine.wait_idle(0.05)):
+            pass
+    return sum(engine.stats().submitted for engine in pools)
 
 
 class _Sigterm:
@@ -133,21 +133,22 @@ class _Sigterm:
             self.reset()
 
     def _handle(self, signum: int, frame: FrameType | None) -> None:
-        engines = [engine for engine in timer.live.copy() if engine.settings.handle_signals]
-        if self._closed or not engines:
+        hooks.notice_fork()
+        pools = [engine for engine in live.copy() if engine.settings.handle_signals]
+        if self._closed or not pools:
             self._end_program(frame)
         elif self.received:
-            for engine in engines:
+            for engine in pools:
                 engine.stop(0, wait=False)
         else:
             self.received = True
             sys.excepthook = partial(self._excepthook, sys.excepthook)
-            for engine in engines:
-                engine.close(wait=False)
-            couriers.soon(self._wait, engines)
+            for engine in pools:
+                engine.close(wait=False, exiting=True)
+            callback_threads.soon(self._wait, pools)
 
-    def _wait(self, engines: list[Engine]) -> None:
-        for engine in engines:
+    def _wait(self, pools: list[Engine]) -> None:
+        for engine in pools:
             engine.wait_closed()
         self._closed = True
         if not exiting.begun and signal.getsignal(signal.SIGTERM) == self._handle:
@@ -184,23 +185,20 @@ class _Sigterm:
         hook(kind, error, trace)
 
 
-def _after_fork() -> None:
-    engines = timer.live
-    for scheduler in list(HOLDERS):
-        if HOLDERS[scheduler] != PARENT:
-            del HOLDERS[scheduler]
-    here.worker = here.scheduler = None
-    for each in (timer, couriers, heralds, exiting, sigterm):
-        each.reset()
-    limits.reset_after_fork()
-    forget_all_unread()
-    for engine in engines:
-        engine.restart_in_child()
+@hooks.after_fork
+def _restart_pools() -> None:
+    exiting.reset()
+    sigterm.reset()
+    live.clear()
+    for engine in list(engines):
+        if not engine.runtime.shutdown.finished:
+            engine.restart_in_child()
 
 
 exiting = _Exit()
 sigterm = _Sigterm()
-threading._register_atexit(exiting.before_joins)  # type: ignore[attr-defined]
+with suppress(RuntimeError):  # It is too late for this hook if the exit has begun.
+    threading._register_atexit(exiting.before_joins)  # type: ignore[attr-defined]
 atexit.register(exiting.at_exit)
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(after_in_child=hooks.notice_fork)

@@ -6,10 +6,10 @@ outside the pool and hands them in through a task's `Port`.
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Self
+from typing import Any, Literal, NamedTuple, Protocol, Self, Unpack
 
 from glasspool.events import Events
-from glasspool.records.options import Policy, RateLimit
+from glasspool.records.options import Policy, PolicyOptions, RateLimit
 from glasspool.records.stats import DeadLetter, RunningJob, ShutdownReport, State, Stats, WaitingJob
 from glasspool.records.stores import StoreStats
 from glasspool.records.streams import StreamStats
@@ -32,6 +32,9 @@ class Watched(Protocol):
 
     def on_end(self, fn: Callable[[], object]) -> None:
         """Call `fn` once the pool has stopped, before its waiters return. Last in, first out."""
+
+    def on_task(self, fn: Callable[[str], object]) -> None:
+        """Call `fn` with the name of each task that is declared from now on, before its jobs."""
 
     def stats(self) -> Stats:
         """Its cost does not depend on the queue's length. An unchanged task keeps its object."""
@@ -136,9 +139,13 @@ class Ticket(Protocol):
     """The future of a job that came through a `Port`."""
 
     id: int
-    attempts: int  # how many have started in this pool
+    attempts: int  # how many have started, those that it came with included
 
     def cancel(self) -> bool: ...
+
+    def withdraw(self) -> bool:
+        """Cancel the job if it is on no worker, and otherwise leave it alone."""
+
     def cancelled(self) -> bool: ...
     def running(self) -> bool: ...
     def done(self) -> bool: ...
@@ -170,6 +177,9 @@ class Port(Protocol):
     @property
     def key(self) -> Callable[..., Hashable] | None: ...
 
+    def options(self, **policy: Unpack[PolicyOptions]) -> "Port":
+        """A view with other options, as `Task.options` makes."""
+
     def width(self) -> int:
         """About how many of its jobs may run at once, given the pool's and the task's limits."""
 
@@ -189,11 +199,30 @@ class Port(Protocol):
         *,
         attempts: Attempts = ...,
         hand_back_after: float | None = None,
+        time_left: float | None = None,
     ) -> Ticket:
         """Offer a job without blocking: in a full queue it waits in line with other producers.
 
+        `time_left` is what remains of its `total_timeout`, if that began earlier.
         A retry whose backoff is at least `hand_back_after` ends the ticket with `HandedBack`.
         Cancelling a ticket that has not started hands the job back too. Either counts as
         `returned`. A draining pool accepts the job only while one of its sources is `busy`.
         It raises `PoolClosed`, and whatever the task's `key` or a `cost` raises.
         """
+
+
+class JobStore(Protocol):
+    """Where a pool with `store=` keeps its pushed jobs. `glasspool.store` has the docstrings."""
+
+    def declare(self, port: Port) -> None: ...
+    def on_undeclared(self, fn: Callable[[str], object]) -> None: ...
+    def start(self) -> None: ...
+    def after_fork(self) -> None: ...
+    def put(self, key: str, value: str, seconds: float) -> None: ...
+    def get(self, key: str) -> str | None: ...
+    def push(
+        self,
+        port: Port,
+        calls: Iterable[tuple[tuple[Any, ...], dict[str, Any]]],
+        block: bool = True,
+    ) -> int: ...

@@ -2,20 +2,37 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, Unpack, overload
+import sys
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import FunctionType, MethodType
+from typing import (
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypedDict,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
-from glasspool.engine.door import AWAIT, BLOCK, REFUSE
+from glasspool import batches
 from glasspool.engine.engine import Engine
-from glasspool.engine.feed import Feed
 from glasspool.engine.future import Job
+from glasspool.engine.intake import detours
+from glasspool.engine.job import Entry, TaskSpec
 from glasspool.engine.port import TaskPort
-from glasspool.engine.results import Results
-from glasspool.engine.work import Route
 from glasspool.letterfile import ReplayReport, replay_file
 from glasspool.protocols import Port
-from glasspool.records.errors import PoolError
-from glasspool.records.options import PolicyOptions
+from glasspool.records.options import (
+    Concurrency,
+    PolicyOptions,
+    RateLimits,
+    check_concurrency,
+    check_rate_limits,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,43 +47,96 @@ class _OfOneItem(Protocol[T_contra, R_co]):
     def __call__(self, item: T_contra, /) -> R_co: ...
 
 
+class ImapOptions(TypedDict, total=False):
+    """The options of `Task.imap` that do not change the type of what it yields."""
+
+    ordered: bool
+    buffersize: int | None
+    total: int | None
+    checkpoint: str | os.PathLike[str] | None
+    id: Callable[[Any], Hashable] | None
+
+
 class Task(Generic[P, R]):
     """Made by `Pool.task`. Each verb is a thin face over the engine's one way in."""
 
-    def __init__(self, pool: Any, engine: Engine, fn: Callable[P, R], route: Route) -> None:
+    def __init__(
+        self, pool: Any, engine: Engine, fn: Callable[P, R], spec: TaskSpec, named: bool
+    ) -> None:
+        functools.update_wrapper(self, fn, updated=())
         #: The pool, which stays open while one of its tasks is in use.
         self.pool = pool
         self._engine = engine
         self._fn = fn
-        self._route = route
+        self._spec = spec
+        self._named = named  # Its name was given, and not taken from its function.
+        self._admit: Callable[..., Entry] = engine.intake.admit
+        self._port: Port | None = None
+        self._instance: tuple[object, ...] = ()  # A method's jobs get this before their arguments.
 
     @property
     def name(self) -> str:
-        return self._route.name
+        return self._spec.name
 
     def __repr__(self) -> str:
         return f"<Task {self.name!r} of pool {self._engine.name!r}>"
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the plain function, here."""
-        return self._fn(*args, **kwargs)
+        return self._fn(*self._instance, *args, **kwargs)  # type: ignore[arg-type]
+
+    def _view(self) -> Self:
+        view = object.__new__(type(self))
+        view.__dict__.update(self.__dict__, _port=None)
+        return view
 
     def options(self, **policy: Unpack[PolicyOptions]) -> "Task[P, R]":
         """A view with other options. It shares this task's stats and limits."""
-        route = self._route
-        view = Route(route.name, route.tally, route.policy.with_options(policy), route.limits)
-        return Task(self.pool, self._engine, self._fn, view)
+        view = self._view()
+        view._spec = self._engine.view(self._spec, policy)
+        return view
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Task[..., R]":
+        """A task that decorates a method binds as the method would. Any other stays as it is."""
+        home = self._fn.__qualname__.rpartition(".")[0] if type(self._fn) is FunctionType else None
+        is_method = any(kind.__qualname__ == home for kind in (owner or type(instance)).__mro__)
+        if instance is None or self._instance or not is_method:
+            return self
+        view, admit = self._view(), self._admit
+        view._instance = (instance,)
+        view._admit = lambda spec, fn, args, *rest: admit(spec, fn, (instance, *args), *rest)
+        return view
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """It is pickled as a function is: by its name, or else as the function that it calls."""
+        if self._instance:
+            return getattr, (*self._instance, self._fn.__name__)
+        name = getattr(self, "__qualname__", "")
+        found: object = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        if found is self:
+            return name
+        return functools.partial, (found if isinstance(found, Task) else self._fn,)
+
+    # The verbs.
 
     def submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Queue a job and return its future. Waits for room in a full queue."""
-        job: Job[R] = Job(self._engine.scheduler)
-        self._engine.admit(self._route, self._fn, args, kwargs, job)
+        job: Job[R] = Job()
+        self._admit(self._spec, self._fn, args, kwargs, job)
         return job
 
     def try_submit(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """As `submit`, but raises `QueueFull` instead of waiting."""
-        job: Job[R] = Job(self._engine.scheduler)
-        self._engine.admit(self._route, self._fn, args, kwargs, job, REFUSE)
+        job: Job[R] = Job()
+        self._admit(self._spec, self._fn, args, kwargs, job, "refuse")
         return job
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -82,8 +152,8 @@ class Task(Generic[P, R]):
         """As `call`, without blocking the event loop even when the queue is full."""
         from glasspool.engine.awaiting import outcome_of
 
-        job: Job[R] = Job(self._engine.scheduler)
-        self._engine.admit(self._route, self._fn, args, kwargs, job, AWAIT)
+        job: Job[R] = Job()
+        self._admit(self._spec, self._fn, args, kwargs, job, "defer")
         try:
             return await outcome_of(job)
         finally:
@@ -91,88 +161,108 @@ class Task(Generic[P, R]):
 
     def push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Queue a job that nobody waits for. Waits for room in a full queue."""
-        self._engine.admit(self._route, self._fn, args, kwargs)
+        self._admit(self._spec, self._fn, args, kwargs)
 
     def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """As `push`, but raises `QueueFull` instead of waiting."""
-        self._engine.admit(self._route, self._fn, args, kwargs, None, REFUSE)
+        self._admit(self._spec, self._fn, args, kwargs, None, "refuse")
 
-    def push_many(self: _OfOneItem[T, R], items: Iterable[T]) -> int:
+    def push_many(self: _OfOneItem[T, R], items: Iterable[T], *, total: int | None = None) -> int:
         """Push `fn(item)` for each item, reading lazily. Returns how many.
 
         If the pool refuses one, the error's `accepted` says how many went before it.
         """
         assert isinstance(self, Task)
-        feed = Feed(self._engine.scheduler.door, self._route, self._fn, None, BLOCK)
-        try:
-            feed.pour(items)
-        except PoolError as error:
-            error.accepted = feed.accepted
-            raise
-        return feed.accepted
+        return batches.push_many(self._target(), items, total)
 
     @overload
     def imap(
         self: _OfOneItem[T, R],
         items: Iterable[T],
         *,
-        ordered: bool = ...,
         return_exceptions: Literal[False] = ...,
         with_inputs: Literal[False] = ...,
+        **options: Unpack[ImapOptions],
     ) -> Iterator[R]: ...
     @overload
     def imap(
         self: _OfOneItem[T, R],
         items: Iterable[T],
         *,
-        ordered: bool = ...,
         return_exceptions: Literal[False] = ...,
         with_inputs: Literal[True],
+        **options: Unpack[ImapOptions],
     ) -> Iterator[tuple[T, R]]: ...
     @overload
     def imap(
         self: _OfOneItem[T, R],
         items: Iterable[T],
         *,
-        ordered: bool = ...,
         return_exceptions: bool,
         with_inputs: Literal[False] = ...,
+        **options: Unpack[ImapOptions],
     ) -> Iterator[R | Exception]: ...
     @overload
     def imap(
         self: _OfOneItem[T, R],
         items: Iterable[T],
         *,
-        ordered: bool = ...,
         return_exceptions: bool,
         with_inputs: Literal[True],
+        **options: Unpack[ImapOptions],
     ) -> Iterator[tuple[T, R | Exception]]: ...
-    def imap(
-        self,
-        items: Iterable[Any],
-        *,
-        ordered: bool = True,
-        return_exceptions: bool = False,
-        with_inputs: bool = False,
-    ) -> Iterator[Any]:
+    def imap(self, items: Iterable[Any], **options: Any) -> Iterator[Any]:
         """Yield `fn(item)` for each item, reading only a bounded way ahead.
 
-        Leaving the loop early cancels the jobs that have not started.
+        Leaving the loop early cancels the jobs that have not started. With a `checkpoint`, each
+        result is saved in that file, and a later run yields it from there.
         """
-        results = Results(self._engine.scheduler, self._route, with_inputs)
-        return results.stream(self._fn, iter(items), ordered, return_exceptions, self.pool)
+        return batches.Imap(**options).over(self._target(), items)
 
-    def port(self) -> Port:
-        """The way in for a source that keeps this task's jobs outside the pool."""
-        return TaskPort(self._engine, self._fn, self.options(submit_timeout=None)._route)
+    def _target(self) -> batches.Target:
+        spec, fn = self._spec, self._fn
+        return batches.Target(self._engine, self._admit, spec, fn, self._named, self.pool)
 
     def replay_file(self, path: str | os.PathLike[str]) -> ReplayReport:
         """Run again what `DeadLetterFile(path)` saved for this task, and wait for it."""
-        return replay_file(self, path)
+        return replay_file(self.port, path, named=self._named)
+
+    # Live controls. They hold for all the task's views, and for each of its keys.
+
+    def set_rate_limit(self, limit: RateLimits) -> None:
+        self._engine.set_rates(self._spec.limits, check_rate_limits(limit))
+
+    def set_max_concurrency(self, n: Concurrency) -> None:
+        size = None if n is None else check_concurrency("max_concurrency", n)
+        self._engine.set_concurrency(self._spec.limits, size)
+
+    def port(self, **policy: Unpack[PolicyOptions]) -> Port:
+        """The way in for a source that keeps this task's jobs outside the pool."""
+        fn = MethodType(self._fn, *self._instance) if self._instance else self._fn
+        return TaskPort(self._engine, fn, self._engine.view(self._spec, policy))
 
 
-def wrap(pool: Any, engine: Engine, fn: Callable[P, R], route: Route) -> Task[P, R]:
-    """A task that also has the function's name and docstring."""
-    task = Task(pool, engine, fn, route)
-    functools.update_wrapper(task, fn, updated=())
-    return task
+class StoredTask(Task[P, R]):
+    """A task of a pool that has a store. Its pushes go there, and come back through its port."""
+
+    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self._store([(args, kwargs)], block=True)
+
+    def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        self._store([(args, kwargs)], block=False)
+
+    def push_many(self, items: Iterable[Any], *, total: int | None = None) -> int:
+        return self._store((((item,), {}) for item in items), block=True)
+
+    def _store(self, calls: Iterable[tuple[tuple[Any, ...], dict[str, Any]]], block: bool) -> int:
+        if self._instance:
+            raise TypeError(
+                f"{self.name} is a method, and its self cannot be stored: use a function"
+            )
+        if detours:  # A test has asked that no job touch a store.
+            return len([self._admit(self._spec, self._fn, *call) for call in calls])
+        self._engine.wake()
+        if self._port is None:
+            self._port = self.port()
+        assert self._engine.store is not None
+        return self._engine.store.push(self._port, calls, block=block)

@@ -214,7 +214,8 @@ def test_a_shutdown_never_passes_for_the_end_of_the_input(how, make_task):
 
 
 def test_submit_timeout_ends_it_after_the_accepted_results(make_pool):
-    task = make_pool(1, max_queue=1).task(abs, submit_timeout=0, delay=0.2)
+    task = make_pool(1, max_queue=2).task(abs, submit_timeout=0, delay=0.2)
+    task.options(delay=600).push(0)
     results = task.imap(range(5))
     assert [next(results), next(results)] == [0, 1]
     with pytest.raises(QueueFull):

@@ -152,7 +152,7 @@ def test_idle_keys_are_forgotten(limit, make_pool):
     pool.wait_idle()
     assert pool.stats().succeeded == 1000
     assert_freed(keys)
-    assert not pool._engine.scheduler.backlog.gates.known
+    until(lambda: not pool._engine.runtime.scheduler.ready.gates)
 
 
 def test_a_withdrawn_job_spends_no_allowance(make_pool):

@@ -80,4 +80,4 @@ def test_limits_hold_and_no_job_is_lost_or_doubled(seed, make_pool):
     for each in starts.values():
         assert_within([start for start, _ in each], LIMIT)
         assert max(at_once for _, at_once in each) <= 2
-    until(lambda: not pool._engine.scheduler.backlog.gates.known)
+    until(lambda: not pool._engine.runtime.scheduler.ready.gates)

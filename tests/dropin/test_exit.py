@@ -81,13 +81,14 @@ def test_a_daemon_producer_does_not_hold_the_process(program):
 def test_a_hung_job_does_not_outlast_shutdown_timeout(program, ending):
     run = program(f"""
         pool = Pool(1, shutdown_timeout=0.02, on_dead_letter=lambda letter: say(*letter.args))
-        pool.submit(forever)
+        pool.task(lambda _: forever()).push('running')
         until(pool.running)
         pool.task(print).push("saved")
         {ending}
     """)
-    assert run.ends(quietly=False) == ["saved"]
-    assert run.errors.count("1 waiting job") == 1
+    assert sorted(run.ends(quietly=False)) == ["running", "saved"]
+    assert run.errors.count("1 waiting job") == run.errors.count("job.dead") == 1
+    assert "in forever" in run.errors
 
 
 def test_a_hung_job_left_by_a_timeout_does_not_hold_the_process(program):
@@ -97,7 +98,8 @@ def test_a_hung_job_left_by_a_timeout_does_not_hold_the_process(program):
         until(pool.running)
         say(len(pool.drain(0.01).still_running))
     """)
-    assert run.ends() == ["1"]
+    assert run.ends(quietly=False) == ["1"]
+    assert run.errors.count("pool.abandoned") == run.errors.count("job.unread") == 1
 
 
 def test_immediate_mode_stops_at_exit(program):

@@ -7,8 +7,8 @@ from itertools import pairwise
 import pytest
 
 from glasspool import JobCancelled, PoolClosed, PoolDeadlock, RateLimit, current_job
-from glasspool.engine.crew import Crew
-from glasspool.engine.limits import Window
+from glasspool.engine.workers import Workers
+from glasspool.rules.rate import RateWindow
 from tests.engine.jobs import Flaky, boom, same
 from tests.support import PATIENCE, until
 
@@ -66,8 +66,10 @@ def test_a_burst_reaches_every_idle_worker(make_pool):
 def test_no_window_holds_more_starts_than_the_limit_retries_and_replays_included(
     make_pool, monkeypatch
 ):
-    starts, record = [], Window.record
-    monkeypatch.setattr(Window, "record", lambda self, now: starts.append(now) or record(self, now))
+    starts, started = [], RateWindow.started
+    monkeypatch.setattr(
+        RateWindow, "started", lambda *args: starts.append(args[-1]) or started(*args)
+    )
     pool = make_pool(8, rate_limit=RateLimit(5, per=0.02), retries=1, backoff=0)
     pool.task(boom).push_many(range(10))
     pool.wait_idle()
@@ -155,8 +157,8 @@ def test_cancelled_jobs_do_not_pile_up_in_a_paused_queue(make_pool):
         for task in tasks:
             task.submit().cancel()
     assert pool.stats().cancelled == 6000
-    scheduler = pool._engine.scheduler
-    assert sum(map(len, scheduler.backlog.lanes())) < 1000
+    gates = pool._engine.runtime.scheduler.ready.gates.values()
+    assert sum(len(lane) for gate in gates for lane in gate.lanes.values()) < 1000
 
 
 @pytest.mark.parametrize("pull", [lambda p: p.pop(), lambda p: p.shutdown(cancel_futures=True)])
@@ -196,8 +198,8 @@ def test_a_job_behind_the_pool_s_rate_limit_is_listed_as_limited(make_pool):
 
 def test_an_idle_pool_says_so_even_with_no_time_to_wait(make_pool, monkeypatch):
     """The worker that is woken to take the question is slow to go back to sleep."""
-    pool, rest = make_pool(1), Crew.rest
+    pool, rest = make_pool(1), Workers.rest
     pool.submit(int).result()
     assert pool.wait_idle()
-    monkeypatch.setattr(Crew, "rest", lambda *args: (time.sleep(0.01), rest(*args)))
+    monkeypatch.setattr(Workers, "rest", lambda *args: (time.sleep(0.01), rest(*args)))
     assert pool.wait_idle(0)

@@ -172,7 +172,7 @@ def test_a_keys_own_code_never_runs_under_the_lock(make_pool):
 
     class Key:
         def __hash__(self):
-            under_lock.append(pool._engine.scheduler.held_here())
+            under_lock.append(pool._engine.runtime.scheduler.lock.held_here())
             return 1
 
         def __eq__(self, other):
@@ -198,7 +198,7 @@ def test_a_finalizer_that_fires_under_the_lock_can_use_the_pool(make_pool):
             pool.drain()
 
     def collect_under_the_lock():
-        pool._engine.scheduler.call(lambda: (Garbage() and None, gc.collect()))
+        pool._engine.runtime.scheduler.lock.call(lambda: (Garbage() and None, gc.collect()))
 
     thread = threading.Thread(target=collect_under_the_lock)
     thread.start()

@@ -38,7 +38,7 @@ def test_a_stopped_pool_is_left_unlocked(make_pool):
     for step in itertools.count():
         if not interrupted(pool.purge, step):
             break
-        assert not pool._engine.scheduler.held_here()
+        assert not pool._engine.runtime.scheduler.lock.held_here()
     assert step > 10
 
 
@@ -66,19 +66,19 @@ def test_the_pool_still_ends_and_its_future_resolves(make_pool, name):
 
 def test_a_ctrl_c_inside_a_poke_loses_no_alarm_that_counted_on_it(make_pool, monkeypatch):
     pool = make_pool(1)
-    scheduler = pool._engine.scheduler
+    scheduler = pool._engine.runtime.scheduler
     pool.submit(same).result(PATIENCE)
-    until(lambda: scheduler.crew.idle and not scheduler.crew.poked)
+    until(lambda: scheduler.workers.idle and not scheduler.alarm.poked)
     visit, jobs = timer.visit, []
 
-    def interrupted(ticker):
-        if ticker is not scheduler.ticker or jobs:
-            return visit(ticker)
+    def interrupted(alarm):
+        if alarm is not scheduler.alarm or jobs:
+            return visit(alarm)
         jobs.append(pool.task(same, delay=0.05).submit(7))
-        until(lambda: (scheduler.timeouts.scheduled or jobs[0].done()) and scheduler.crew.idle)
+        until(lambda: (scheduler.scheduled or jobs[0].done()) and scheduler.workers.idle)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(timer, "visit", interrupted)
     with pytest.raises(KeyboardInterrupt):
-        scheduler.ticker.poke()
+        scheduler.alarm.poke()
     assert jobs[0].result(PATIENCE) == 7

@@ -6,8 +6,8 @@ import weakref
 
 import pytest
 
-from glasspool.engine.ticker import Ticker
 from glasspool.threads.identity import PoolThread
+from glasspool.threads.timer import Timer
 from tests.engine.jobs import boom
 from tests.support import PATIENCE, until
 
@@ -47,14 +47,16 @@ def test_a_job_cancelled_in_backoff_is_let_go_with_its_last_error(make_pool):
 @pytest.fixture
 def ticks_in_a_while(make_pool, monkeypatch):
     """How often the timer visits a pool while another pool's delay of 0.1 s runs out."""
-    ticks, tick, clock = [], Ticker.tick, make_pool(1).task(int, delay=0.1)
+    ticks, tick, clock = [], Timer._tick, make_pool(1).task(int, delay=0.1)
     clock.call()
-    monkeypatch.setattr(Ticker, "tick", lambda self: ticks.append(self) or tick(self))
+    monkeypatch.setattr(
+        Timer, "_tick", lambda self, alarm: ticks.append(alarm) or tick(self, alarm)
+    )
 
     def count(pool):
         ticks.clear()
         clock.call()
-        return ticks.count(pool._engine.scheduler.ticker)
+        return ticks.count(pool._engine.runtime.scheduler.alarm)
 
     return count
 

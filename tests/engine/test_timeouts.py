@@ -133,7 +133,7 @@ def test_outside_a_job_the_context_is_never_cancelled():
     assert (job.attempt, job.cancelled, job.remaining) == (1, False, None)
 
 
-def test_a_timeout_frees_its_caller_while_every_courier_is_in_a_handler(make_pool, latch):
+def test_a_timeout_frees_its_caller_while_every_callback_thread_is_in_a_handler(make_pool, latch):
     stuck = make_pool(1, paused=True, total_timeout=0.001, on_dead_letter=latch).task(int)
     for _ in range(MAX_THREADS):
         stuck.push()

@@ -76,7 +76,7 @@ class Round:
             "subscribed": rng.random() < 0.15,
             "mix": rng.choice(["everything", "everything", "runs", "limits"]),
         }
-        if self.options["mix"] == "runs":  # what a worker needs to run through like jobs
+        if self.options["mix"] == "runs":
             self.options.update(max_queue=None, subscribed=False)
         self.pool = pool = Pool(
             self.options["max_workers"],
@@ -168,7 +168,7 @@ class Round:
         return future
 
     def run_of_pushes(self, rng, interruptible):
-        """Queued behind a pause, and then left alone: any new job ends a worker's streak."""
+        """Many like jobs are queued behind a pause, and then left alone."""
         task = rng.choice(self.tasks)
         with self.one_run:
             with suppress(PoolClosed):

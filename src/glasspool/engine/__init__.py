@@ -1,1 +1,1 @@
-"""The engine. It imports only the standard library; `scheduler` says who may touch what."""
+"""The engine, on the standard library alone. docs/internals.md follows one job through it."""

@@ -1,11 +1,13 @@
 """`current_job()`: what a running job can ask about itself."""
 
-import math
-from time import monotonic, sleep
+from math import inf
+from time import sleep
 
+from glasspool.engine.job import SUCCEEDED
+from glasspool.engine.workers import current
 from glasspool.records.checks import check_seconds
 from glasspool.records.errors import JobCancelled
-from glasspool.threads.identity import here
+from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 
 
@@ -13,43 +15,48 @@ class JobContext:
     """The attempt that runs on this thread. Outside a job, `id` is 0 and nothing is cancelled."""
 
     def __init__(self) -> None:
-        self._worker = here.worker
-        self._work = work = self._worker.work if self._worker else None
-        self.id = work.id if work else 0
-        self.attempt = work.failed + 1 if work else 1
+        self._worker = worker = current.worker
+        self._job = job = worker.job if worker else None
+        self.id = job.id if job else 0
+        self.attempt = worker.attempt if worker and job else 1
+        self.task = job.spec.name if job else None
+        self.label = job.label if job else None
 
     @property
     def cancelled(self) -> bool:
         """Whether its caller, a timeout or `stop` has asked the job to end."""
-        work = self._work
-        if work is None or work.id != self.id:  # a streak uses one record for many jobs
+        worker, job = self._worker, self._job
+        if worker is None or job is None:
             return False
-        sink = work.sink
-        return bool(work.extra and work.extra.asked) or bool(sink and sink._asked_to_cancel())
+        asked, sink = worker.asked, job.sink
+        if worker.job is not job or worker.attempt != self.attempt:
+            # A thread that the job started may outlive the attempt, and should end if that failed.
+            return job.failed >= self.attempt or (job.ended and job.state is not SUCCEEDED)
+        return asked is not None or (sink is not None and sink._asked_to_cancel())
 
     @property
     def remaining(self) -> float | None:
         """Seconds until the nearer of its timeouts, or None if it has neither."""
-        extra = self._work.extra if self._work else None
-        if extra is None:
+        worker, job = self._worker, self._job
+        if worker is None or job is None or job.spec.longest_attempt == inf:
             return None
-        if extra.asked == "timeout":
+        if worker.job is not job or worker.asked == "timeout":
             return 0.0
-        end = min(extra.deadline, extra.expires)
-        return None if end == math.inf else max(end - monotonic(), 0.0)
+        deadline = job.details.deadline if job.details else inf
+        return max(min(worker.started + job.spec.longest_attempt, deadline) - clock(), 0.0)
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but raise `JobCancelled` as soon as the job is asked to cancel."""
-        check_seconds("seconds", seconds)
-        if self._worker is None or self._work is None:
+        seconds = check_seconds("seconds", seconds)
+        if self._worker is None or self._job is None:
             sleep(seconds)
             return
-        end = monotonic() + seconds
+        end = clock() + seconds
         waker = Waker()
         self._worker.sleepers.add(waker)
         try:
             while not self.cancelled:
-                if not waker.get(end - monotonic()):
+                if not waker.get(end - clock()):
                     return
         finally:
             self._worker.sleepers.discard(waker)

@@ -1,104 +1,63 @@
-"""Workers that wait on their own pool, and what happens when all of them do."""
+"""Workers that wait on their own pool, and what to do when all of them wait."""
 
-import math
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from math import inf
+from typing import NamedTuple
 
-from glasspool.engine.work import Route, Sink, Work
-from glasspool.records.errors import PoolClosed, PoolDeadlock
-from glasspool.threads.identity import here, must_not_wait
+from glasspool.engine.job import Entry, Sink, TaskSpec
+from glasspool.engine.ready_queue import ReadyQueue
+from glasspool.engine.workers import Worker, Workers
 from glasspool.threads.waker import Waker
 
-if TYPE_CHECKING:
-    from glasspool.engine.scheduler import Scheduler
-    from glasspool.engine.worker import Worker
-
-_STUCK = object()
+#: The message that tells a waiting worker to raise `PoolDeadlock`.
+DEADLOCKED = object()
 
 
-class _Wait(NamedTuple):
+class Wait(NamedTuple):
     sink: Sink
-    route: Route
+    spec: TaskSpec
     waker: Waker
 
 
-def wait_for(
-    scheduler: "Scheduler",
-    sink: Sink,
-    route: Route,
-    waker: Waker,
-    timeout: float | None,
-) -> None:
-    """Sleep until `sink` wakes `waker`, or raise if that can never happen."""
-    if scheduler.inherited:
-        raise PoolClosed("this job belongs to the parent process, and does not run in a fork")
-    if timeout is None and must_not_wait():
-        raise PoolDeadlock("a finalizer that interrupted the pool cannot wait for a job")
-    worker = here.worker
-    own = worker is not None and worker.scheduler is scheduler
-    if worker is None or not own or timeout is not None or scheduler.settings.transparent:
-        waker.get(timeout)
-        return
-    waits = scheduler.jams.waits
-    scheduler.send(partial(waits.__setitem__, worker, _Wait(sink, route, waker)))
-    stuck = waker.get() is _STUCK
-    scheduler.send(partial(waits.pop, worker, None))
-    if stuck:
-        raise PoolDeadlock(
-            f"every running job of pool {scheduler.events.pool!r} waits for another job of the "
-            "same pool, so none can go on: use a second pool for the inner jobs, or call them here"
-        )
+class DeadlockDetector:
+    """It is used only under the scheduler's lock, and only reads the parts that it is given."""
 
+    def __init__(self, workers: Workers, ready: ReadyQueue, offers: dict[Worker, Entry]) -> None:
+        self._workers = workers
+        self._ready = ready
+        self._offers = offers  # These workers wait for room in the queue.
+        self.waits: dict[Worker, Wait] = {}  # These wait for a result.
+        #: A shutdown's timeout is coming, and will end every wait.
+        self.excused = False
 
-def _feeds_itself_by_key(worker: "Worker", offered: Work) -> bool:
-    """As a crawl does. Blocked, this job would keep its key waiting on the limits of the others."""
-    limits = offered.route.limits
-    return limits.key is not None and worker.work is not None and worker.work.route.limits is limits
+    def jobs_to_let_in(self, now: float, scheduled: int) -> list[Entry]:
+        """The offered jobs that must pass `max_queue`, as waiting for room would jam the pool."""
+        if not self._ready.peek(now, past_pool_rules=True):
+            for worker, job in self._offers.items():
+                # A crawl's job would keep its own key waiting on the limits of all the others.
+                limits = job.spec.limits
+                if limits.key is not None and worker.job and worker.job.spec.limits is limits:
+                    return [job]
+        if self._offers and self._jammed(now, scheduled):
+            return [next(reversed(self._offers.values()))]
+        return []
 
+    def break_a_wait(self, now: float, scheduled: int) -> None:
+        """If no worker can ever go on, the last to wait gets `PoolDeadlock`."""
+        if not self._offers and self._jammed(now, scheduled) and not self._a_timeout_will_come():
+            self.waits.popitem()[1].waker.put(DEADLOCKED)
 
-class Jams:
-    """Used only under the scheduler's lock."""
-
-    def __init__(self, scheduler: "Scheduler") -> None:
-        self._scheduler = scheduler
-        self.offers: dict[Worker, Work] = {}  # blocked on a full queue
-        self.waits: dict[Worker, _Wait] = {}  # blocked on a result
-
-    def clear(self, now: float) -> None:
-        """If nothing else can move, let a job in past the cap, or else fail the newest wait."""
-        scheduler = self._scheduler
-        for worker, work in list(self.offers.items()):
-            if _feeds_itself_by_key(worker, work) and not scheduler.backlog.has_startable(now):
-                scheduler.door.let_in(work, now)
-        if len(self.offers) + len(self.waits) < scheduler.crew.busy:
-            return
-        if any(wait.sink._ready() for wait in self.waits.values()) or self._another_may_start(now):
-            return
-        if self.offers:
-            scheduler.door.let_in(next(reversed(self.offers.values())), now)
-        elif not scheduler.ticker.chores and not self._timer_frees_one():
-            self.waits.popitem()[1].waker.put(_STUCK)
-
-    def _another_may_start(self, now: float) -> bool:
-        scheduler = self._scheduler
-        crew, backlog = scheduler.crew, scheduler.backlog
-        if not (crew.idle or crew.starting or (crew.vacancy and not crew.failing_since)):
+    def _jammed(self, now: float, scheduled: int) -> bool:
+        if len(self._offers) + len(self.waits) < self._workers.busy:
             return False
-        return bool(
-            scheduler.timeouts.scheduled
-            or backlog.has_startable(now)
-            or backlog.gates.waits_for_time()
+        if any(wait.sink._ready() for wait in self.waits.values()):
+            return False
+        ready = self._ready
+        return not self._workers.free or not (
+            scheduled or ready.peek(now, past_pool_rules=True) or ready.waits_for_time(now)
         )
 
-    def _timer_frees_one(self) -> bool:
-        if self._scheduler.shutdown.deadline < math.inf:
-            return True
-        timed = {
-            id(work.sink)
-            for worker in self.waits
-            if (work := worker.work) and work.extra and work.extra.expires < math.inf
-        }
-        return any(
-            wait.route.policy.total_timeout or id(wait.sink) in timed
-            for wait in self.waits.values()
+    def _a_timeout_will_come(self) -> bool:
+        timed = {id(each.job.sink) for each in self.waits if each.job and each.expires < inf}
+        return self.excused or any(
+            wait.spec.policy.total_timeout or id(wait.sink) in timed for wait in self.waits.values()
         )

@@ -1,32 +1,29 @@
 """`Engine`: a pool without its public face. Threads and registries hold this, never the `Pool`."""
 
-import math
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from time import monotonic
-from types import FunctionType, MethodType
-from typing import Any, TypeVar
+from math import inf
+from typing import Any, Literal, TypeVar
 
-from glasspool.engine import snapshot
-from glasspool.engine.door import BLOCK, REFUSE
-from glasspool.engine.endings import Ending, conclude
-from glasspool.engine.letters import Stored
-from glasspool.engine.limits import Limits
+from glasspool.engine import snapshot, steering
+from glasspool.engine.intake import Intake
+from glasspool.engine.job import Details, TaskSpec
+from glasspool.engine.letters import Death
+from glasspool.engine.outbox import Ending, Loan
+from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import Settings
-from glasspool.engine.tally import Tally
-from glasspool.engine.work import Route
+from glasspool.engine.tasks import Tasks
+from glasspool.engine.workers import current
 from glasspool.events import INFO, Events, Log
-from glasspool.protocols import Ids, Source
+from glasspool.protocols import Ids, JobStore, Request, Source
 from glasspool.records import checks
 from glasspool.records.errors import PoolClosed, PoolDeadlock, PoolError
-from glasspool.records.naming import innermost, name_of
-from glasspool.records.options import Policy, RateLimit, check_rate_limit
+from glasspool.records.options import Policy, RateLimit, check_concurrency, check_rate_limits
 from glasspool.records.stats import (
-    MAX_TASK_NAMES,
-    OTHER,
     DeadLetter,
     JobRecord,
     RunningJob,
@@ -35,163 +32,194 @@ from glasspool.records.stats import (
     Stats,
     WaitingJob,
 )
-from glasspool.records.text import clean
-from glasspool.threads.identity import HOLDERS, PARENT, here, must_not_wait
+from glasspool.records.stores import StoreStats
+from glasspool.rules.limits import Limits
+from glasspool.threads import hooks
+from glasspool.threads.clock import clock
+from glasspool.threads.identity import must_not_wait, refuse_late_patch
 from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
 
 T = TypeVar("T")
 
-MAX_NAME = 200
-_MAX_ROUTES = 1000
+#: The pools of this process that have started and not ended.
+live: set["Engine"] = set()
 
 
 class Engine:
-    """Implements `protocol.Watched`, whose docstrings hold for it."""
+    """It implements `protocols.Host`, whose docstrings hold for it."""
 
     def __init__(
-        self, settings: Settings, policy: Policy, log: Log, watch: Callable[["Engine"], object]
+        self,
+        settings: Settings,
+        policy: Policy,
+        rates: tuple[RateLimit, ...],
+        log: Log,
+        on_start: Callable[["Engine"], object],
     ) -> None:
         self.name = settings.name
-        self.policy = policy
         self.events = Events(settings.name, log)
-        self.sources: list[Source] = []
-        self._watch = watch
-        self._tallies: dict[str, Tally] = {}
-        self._routes: dict[object, Route] = {}
-        self._end_hooks: list[Callable[[], object]] = []
-        self._use(settings)
+        self.tasks = Tasks(policy)
+        self.limits = Limits(rates=rates)
+        self._on_start = on_start
+        self.store: JobStore | None = None
+        self._reset(settings)
+        self.intake = Intake(self.runtime.scheduler, self.wake)
 
-    def _use(self, settings: Settings) -> None:
+    def _reset(self, settings: Settings) -> None:
         self.settings = settings
-        self.scheduler = Scheduler(settings, self.events, self._ended)
-        self.admit = self.scheduler.door.admit
+        self.runtime = Runtime(settings, self.limits, self.events, self._ended)
+        self.sources: list[Source] = self.runtime.scheduler.sources
+        self._end_hooks: list[Callable[[], object]] = []
+        self._asleep, self._waking, self._wake_lock = True, False, threading.RLock()
 
-    def start(self) -> None:
-        self.scheduler.ticker.on_first_use = None
-        timer.live.add(self)
+    def wake(self) -> None:
+        hooks.notice_fork()
+        if not self._asleep:
+            return
+        with self._wake_lock:  # No other thread's job may start before the observers are set up.
+            if self._asleep and not self._waking:
+                self._waking = True
+                try:
+                    self._start()
+                finally:
+                    self._waking = False
+
+    def _start(self) -> None:
+        refuse_late_patch()
+        live.add(self)
+        timer.regular.add(self.events.refresh)
         try:
             timer.start()
-            self._watch(self)
+            self._on_start(self)
         except BaseException:
             self._ended()
             raise
-        self.events.emit("pool.started", INFO, max_workers=self.settings.max_workers)
+        self._asleep = False
+        self._note_need_for_care()
+        self.events.emit("pool.started", INFO, max_workers=self.max_workers)
+
+    def _note_need_for_care(self) -> None:
+        self.intake.careful = self._asleep or self.limits.weighted or hooks.forks_in_secret()
 
     def restart_in_child(self) -> None:
         """After a fork: leave the parent's jobs behind, and wake up empty on first use."""
-        old = self.scheduler
-        old.inherited, HOLDERS[old] = True, PARENT
-        old.crew.poked = True  # for good, so that an open `imap` never sends the timer there
-        limit = old.window.limit if old.window else None
-        for tally in self._tallies.values():
+        old = self.runtime.scheduler
+        old.lock.leave_to_parent()
+        for tally in self.tasks.tallies.values():
             tally.reset()
+        self.tasks.listeners.clear()
         self.events.recent.clear()
-        self.sources, self._end_hooks = [], []
-        self._use(replace(self.settings, max_workers=old.crew.size, rate_limit=limit, paused=False))
-        self.scheduler.ticker.on_first_use = self.start
+        paused = self._asleep and old.paused
+        self._reset(
+            replace(self.settings, max_workers=old.workers.size, auto=old.ready.auto, paused=paused)
+        )
+        self.intake.scheduler, self.intake.careful = self.runtime.scheduler, True
+        if self.store is not None:
+            self.store.after_fork()
 
     def on_end(self, fn: Callable[[], object]) -> None:
         self._end_hooks.append(fn)
-        if self.scheduler.shutdown.finished:
+        if self.runtime.shutdown.finished:
             self._ended()
+
+    def on_task(self, fn: Callable[[str], object]) -> None:
+        self.tasks.listeners.append(fn)
 
     def _ended(self) -> None:
         try:
             while self._end_hooks:
                 self._end_hooks.pop()()
         finally:
-            timer.live.discard(self)
+            live.discard(self)
+            timer.regular.discard(self.events.refresh)
 
-    # Routes.
+    def view(self, spec: TaskSpec, options: Mapping[str, Any]) -> TaskSpec:
+        """The same task under other options. A breaker that a view brings guards the whole task."""
+        policy = spec.policy.with_options(options)
+        if policy.breaker is not None and spec.limits.breaker is None:
+            self.change_limits(spec.limits, breaker=policy.breaker)
+        return TaskSpec(spec.name, spec.tally, policy, spec.limits, spec.function)
 
-    def route(self, name: str, policy: Policy, limits: Limits) -> Route:
-        name = clean(name, MAX_NAME)
-        tallies = self._tallies
-        counted = name if name in tallies or len(tallies) < MAX_TASK_NAMES else OTHER
-        tally = tallies.get(counted) or tallies.setdefault(counted, Tally(counted))
-        return Route(name, tally, policy, limits)
-
-    def route_for(self, fn: Any, args: tuple[Any, ...]) -> Route:
-        """The route of a bare function, under the pool's policy. It keeps no hold on `fn`."""
-        key: object
-        if type(fn) is FunctionType:
-            key = fn.__qualname__, fn.__name__
-        elif type(fn) is MethodType:
-            return self.route_for(fn.__func__, ())
-        elif (inner := innermost(fn, args)) is not fn:
-            return self.route_for(inner, ())
-        else:
-            key = name_of(fn)
-        if (route := self._routes.get(key)) is not None:
-            return route
-        if len(self._routes) > _MAX_ROUTES:
-            self._routes.clear()
-        route = self.route(name_of(fn), self.policy, Limits())
-        return self._routes.setdefault(key, route)
+    def _awake(self) -> Scheduler:
+        self.wake()
+        return self.runtime.scheduler
 
     # Reading.
 
     @property
     def state(self) -> State:
-        return self.scheduler.shutdown.state
+        return self.runtime.shutdown.state
 
     @property
     def closed(self) -> bool:
-        return self.scheduler.door.closed
+        return self.runtime.scheduler.admission.closed
 
     @property
     def max_workers(self) -> int:
-        return self.scheduler.crew.size
+        return self.runtime.scheduler.workers.size
 
     def stats(self) -> Stats:
-        scheduler, tallies = self.scheduler, self._tallies
-        streams = tuple(source.stats() for source in list(self.sources))
-        intruding = scheduler.held_here()
-        return scheduler.call(
-            lambda: snapshot.stats(scheduler, list(tallies.values()), streams, intruding),
+        lock, tallies, max_queue = self._awake().lock, self.tasks.tallies, self.settings.max_queue
+        outside, intruding = [source.stats() for source in list(self.sources)], lock.held_here()
+        stats = lock.call(
+            lambda: snapshot.stats(self.runtime, list(tallies.values()), max_queue, intruding),
             reading=True,
         )
+        if not outside:
+            return stats
+        streams = tuple(each for each in outside if not isinstance(each, StoreStats))
+        stores = tuple(each for each in outside if isinstance(each, StoreStats))
+        return replace(stats, streams=streams, stores=stores)
 
     def running(self) -> list[RunningJob]:
-        read = partial(snapshot.running, self.scheduler, self.scheduler.held_here())
-        return self.scheduler.call(read, reading=True)
+        scheduler = self._awake()
+        return scheduler.lock.call(partial(snapshot.running, scheduler), reading=True)
 
     def waiting(self, limit: int = 50) -> list[WaitingJob]:
-        return self.scheduler.call(partial(snapshot.waiting, self.scheduler, limit)) or []
+        return self._call(snapshot.waiting, limit) or []
+
+    def _call(self, command: Callable[..., T], *args: object) -> T:
+        scheduler = self._awake()
+        return scheduler.lock.call(partial(command, scheduler, *args))
 
     # Dead letters.
 
     def dead_letters(self) -> list[DeadLetter]:
-        stored = self.scheduler.letters.stored
-        letters = self.scheduler.call(lambda: [s.letter for s in stored.values()], reading=True)
-        return letters + [each for source in list(self.sources) for each in source.dead_letters()]
+        scheduler = self._awake()
+        deaths = scheduler.lock.call(partial(scheduler.letters.select, None), reading=True)
+        outside = [letter for source in list(self.sources) for letter in source.dead_letters()]
+        return [death.letter() for death in deaths] + outside
 
     def replay(self, ids: Ids = None, *, block: bool = True) -> int:
-        scheduler, letters = self.scheduler, self.scheduler.letters
+        scheduler = self._awake()
+        lock, letters = scheduler.lock, scheduler.letters
         wanted, outside = _sort_ids(ids)
-        reserved: list[Stored] = []
+        reserved: list[Death] = []
         count = 0
         try:
-            scheduler.call(partial(letters.reserve, wanted, reserved))
-            for stored in reserved:
-                letter = stored.letter
-                assert stored.again is not None and letter.args is not None  # noqa: PT018
-                self.admit(
-                    *stored.again, letter.args, letter.kwargs, None, BLOCK if block else REFUSE
-                )
-                scheduler.post(partial(letters.remove, [letter.id]))
+            lock.call(partial(letters.reserve, wanted, reserved))
+            for death in reserved:
+                self._push_again(death, block)
+                lock.post(partial(letters.remove, [death.id]))
                 count += 1
         except PoolError as error:
             error.accepted = count
             raise
         finally:
-            scheduler.post(partial(letters.release, reserved))
+            lock.post(partial(letters.release, reserved))
         return count + sum(source.replay(outside) for source in self._sources_for(outside))
+
+    def _push_again(self, death: Death, block: bool) -> None:
+        call, details = death.call, Details()
+        assert call is not None
+        details.carrier = death.carrier
+        mode: Literal["block", "refuse"] = "block" if block else "refuse"
+        self.intake.admit(death.spec, call.fn, call.args, call.kwargs, None, mode, details)
 
     def purge(self, ids: Ids = None) -> int:
         wanted, outside = _sort_ids(ids)
-        removed = self.scheduler.call(partial(self.scheduler.letters.remove, wanted)) or ()
+        removed = self._call(lambda scheduler: scheduler.letters.remove(wanted)) or ()
         return len(removed) + sum(source.purge(outside) for source in self._sources_for(outside))
 
     def _sources_for(self, ids: list[str] | None) -> list[Source]:
@@ -200,138 +228,172 @@ class Engine:
     # Steering.
 
     def cancel(self, job_id: int) -> bool:
-        return bool(self.scheduler.call(partial(self.scheduler.settler.cancel_id, job_id)))
+        return bool(self._call(steering.cancel_by_id, job_id))
 
     def pop(self) -> JobRecord | None:
-        return None if self.scheduler.held_here() else self._pull(self.scheduler.settler.pop)
+        scheduler = self._awake()
+        return None if scheduler.lock.held_here() else self._pull(partial(steering.pop, scheduler))
 
     def _pull(self, cancel: Callable[[list[Ending]], T]) -> T | None:
         """Cancel jobs, and run their callbacks on this thread as the standard library does."""
-        scheduler = self.scheduler
-        endings: list[Ending] = []
-        served = here.scheduler
+        scheduler, served = self.runtime.scheduler, current.pool
+        loan = Loan(scheduler.outbox)
         try:
-            value = scheduler.call(partial(cancel, endings))
-            here.scheduler = scheduler  # the pool waits for these callbacks: they must not wait too
-            conclude(self.events, endings, scheduler.shutdown.note_progress)
+            value = scheduler.lock.call(partial(loan.fill, cancel))
+            current.pool = scheduler  # The pool waits for these callbacks, so they must not wait.
+            self.runtime.completion.conclude(list(loan.endings))
             return value
         finally:
-            here.scheduler = served
+            current.pool = served
             try:
-                scheduler.post(partial(scheduler.settler.pulled, endings))
-            except KeyboardInterrupt:  # perhaps before it was posted, and a drain would never end
-                scheduler.post(partial(scheduler.settler.pulled, endings))
+                scheduler.lock.post(loan.close)
+            except KeyboardInterrupt:  # If it was not posted, a drain would never end.
+                scheduler.lock.post(loan.close)
                 raise
 
     def pause(self) -> None:
-        if self.scheduler.door.closed:
+        if self.closed:
             raise PoolClosed(f"pool {self.name!r} is {self.state}, and cannot be paused")
-        if self.scheduler.call(partial(self._set_paused, True)):
+        if self._call(steering.set_paused, True):
             self.events.emit("pool.paused", INFO)
 
     def resume(self) -> None:
-        if self.scheduler.call(partial(self._set_paused, False)):
+        if self._call(steering.set_paused, False):
             self.events.emit("pool.resumed", INFO)
 
-    def _set_paused(self, paused: bool) -> bool:
-        scheduler = self.scheduler
-        changed = scheduler.paused != paused and not scheduler.shutdown.begun
-        if changed:
-            scheduler.paused = paused
-        return changed
+    def resize(self, max_workers: int | Literal["auto"], task: str | None = None) -> None:
+        size = check_concurrency("max_concurrency" if task else "max_workers", max_workers)
+        if task is None:
+            self._call(steering.resize, self.settings, size)
+            detail = "auto" if size == "auto" else None
+            self.events.emit("pool.resized", INFO, max_workers=self.max_workers, detail=detail)
+        else:
+            for limits in self.tasks.limits_of(task):
+                self.set_concurrency(limits, size)
 
-    def resize(self, max_workers: int) -> None:
-        checks.check_count("max_workers", max_workers, 1)
-        self.scheduler.call(partial(self.scheduler.resize, max_workers))
-        self.events.emit("pool.resized", INFO, max_workers=max_workers)
+    def set_concurrency(self, limits: Limits, size: int | Literal["auto"] | None) -> None:
+        self.change_limits(limits, concurrency=size)
+        detail = f"max_concurrency is {size or 'unlimited'}"
+        self.events.emit("pool.resized", INFO, task=limits.task, detail=detail)
 
-    def set_rate_limit(self, limit: RateLimit | None) -> None:
-        check_rate_limit(limit)
-        self.scheduler.call(partial(self.scheduler.set_rate_limit, limit))
-        self.events.emit("pool.rate_limit_set", INFO, detail=str(limit) if limit else "no limit")
+    def set_rate_limit(self, limit: RateLimit | None, task: str | None = None) -> None:
+        rates = check_rate_limits(limit)
+        for limits in [self.limits] if task is None else self.tasks.limits_of(task):
+            self.set_rates(limits, (*rates, *(each for each in limits.rates if each.cost)))
+
+    def set_rates(self, limits: Limits, rates: tuple[RateLimit, ...]) -> None:
+        self.change_limits(limits, rates=rates)
+        detail = " and ".join(map(str, rates)) or "no limit"
+        self.events.emit("pool.rate_limit_set", INFO, task=limits.task, detail=detail)
+
+    def change_limits(self, limits: Limits, **changes: object) -> None:
+        self._call(steering.change_limits, limits, changes)
+        self._note_need_for_care()
 
     # Waiting and ending.
 
+    def review(self) -> None:
+        self.runtime.scheduler.lock.post(bool)
+
     def may_wait(self) -> bool:
-        own = self.scheduler in (here.scheduler, here.worker and here.worker.scheduler)
+        own = self.runtime.scheduler in (current.pool, current.worker and current.worker.pool)
         return not (own or must_not_wait() or sys.is_finalizing())
 
+    def notify(self, request: Request) -> None:
+        self.wake()
+        for source in list(self.sources):
+            source.notify(request)
+
     def wait_idle(self, timeout: float | None = None) -> bool:
-        _deadline(timeout)
-        scheduler = self.scheduler
+        timeout = _seconds(timeout)
         if timeout is None and not self.may_wait():
             raise PoolDeadlock("wait_idle() from the pool's own thread would wait for itself")
-        waiters = scheduler.shutdown.idle_waiters
-        waker = Waker()
+        self.notify("wait")
+        lock, waiters, waker = self._awake().lock, self.runtime.shutdown.idle_waiters, Waker()
         try:
-            scheduler.call(partial(scheduler.shutdown.add_idle_waiter, waker))
+            lock.call(partial(waiters.add, waker))
             if waker.get(timeout):
                 return True
-            scheduler.call(bool)  # the worker that took the request counted as busy until now
+            lock.call(bool)  # The worker that took the request counted as busy until now.
             return bool(waker.messages)
         finally:
             waiters.discard(waker)
 
     def drain(self, timeout: float | None = None, wait: bool = True) -> ShutdownReport:
-        return self._end(False, timeout, wait, _deadline(timeout))
+        return self._end("drain", _seconds(timeout), wait)
 
     def stop(self, timeout: float | None = None, wait: bool = True) -> ShutdownReport:
-        return self._end(True, timeout, wait, _deadline(timeout))
+        return self._end("stop", _seconds(timeout), wait)
 
-    def close(self, wait: bool = True) -> ShutdownReport:
+    def _end(self, request: Request, timeout: float | None, wait: bool) -> ShutdownReport:
+        self.notify(request)
+        self.runtime.shutdown.request(request == "stop", timeout)
+        return self._report(wait, inf if timeout is None else clock() + timeout)
+
+    def close(self, wait: bool = True, exiting: bool = False, linger: bool = False) -> None:
         """End in the way that the pool's options name. Any shutdown's timeout ends the wait."""
-        settings = self.settings
-        return self._end(settings.shutdown_mode == "immediate", settings.shutdown_timeout, wait, 0)
+        stop, timeout = self.settings.shutdown_mode == "immediate", self.settings.shutdown_timeout
+        self.notify("stop" if stop else "exit" if exiting else "drain")
+        self.runtime.shutdown.request(stop, timeout, linger=linger, final=True)
+        if wait:
+            self._report(True, 0)
 
     def release(self) -> None:
         """Nothing references the `Pool` any more: finish its work and free its threads."""
-        if self.scheduler.ticker.on_first_use is None:
-            self.scheduler.shutdown.request(False, None)
+        hooks.notice_fork()
+        if not self._asleep:
+            self.notify("exit")
+            self.runtime.shutdown.request(False)
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
-        if cancel_futures:
-            self._pull(self.scheduler.shutdown.begin_and_cancel)
-        self._end(False, None, wait, math.inf, strict=True)
+        self.notify("exit" if cancel_futures else "drain")
+        shutdown = self.runtime.shutdown
+        try:
+            while cancel_futures and self._pull(shutdown.cancel_slice):
+                pass
+        finally:
+            shutdown.request(False, strict=True)
+        self._report(wait, inf)
 
-    def _end(
-        self, stop: bool, timeout: float | None, wait: bool, until: float, strict: bool = False
-    ) -> ShutdownReport:
-        scheduler = self.scheduler
-        scheduler.shutdown.request(stop, timeout, strict)
+    def _report(self, wait: bool, until: float) -> ShutdownReport:
+        scheduler, shutdown = self.runtime.scheduler, self.runtime.shutdown
         if wait and self.may_wait():
             self.wait_closed(until)
-        elif wait:
-            scheduler.call(bool)  # so that the report covers this request
-        return scheduler.shutdown.report()
+        elif wait:  # It cannot wait for the end, but the report must cover this request.
+            while scheduler.lock.call(lambda: scheduler.admission.sealed and shutdown.drop_slice()):
+                pass
+        return shutdown.report()
 
     def wait_closed(self, until: float = 0) -> None:
         """As `Shutdown.wait`. Ctrl-C stops the pool, and a second one gives up."""
-        shutdown = self.scheduler.shutdown
         try:
-            shutdown.wait(until)
+            self.runtime.shutdown.wait(until)
         except KeyboardInterrupt:
-            if shutdown.interrupted:
-                shutdown.abandoned = True
-            elif not self.settings.transparent:
-                self.interrupt()
+            if self.interrupt_wait():
                 self.wait_closed()
             raise
 
     def interrupt(self) -> None:
         """The program got a Ctrl-C."""
-        self.scheduler.shutdown.interrupted = True
-        self.scheduler.shutdown.request(True, self.settings.shutdown_timeout)
+        self.runtime.shutdown.interrupted = True
+        self.notify("stop")
+        self.runtime.shutdown.request(True, self.settings.shutdown_timeout, final=True)
+
+    def interrupt_wait(self) -> bool:
+        """A Ctrl-C broke into a wait for the pool's end. Returns whether to go on waiting."""
+        shutdown = self.runtime.shutdown
+        if shutdown.interrupted:
+            shutdown.abandon()
+        self.interrupt()
+        return not shutdown.abandoned
 
 
-def _deadline(timeout: float | None) -> float:
-    if timeout is None:
-        return math.inf
-    checks.check_seconds("timeout", timeout)
-    return monotonic() + timeout
+def _seconds(timeout: float | None) -> float | None:
+    return None if timeout is None else checks.check_seconds("timeout", timeout)
 
 
 def _sort_ids(ids: Ids) -> tuple[list[int | str] | None, list[str] | None]:
-    """The ids of the pool's own letters, and those that name entries of an outside stream."""
+    """The ids of the pool's own letters, and those that name letters of a source."""
     if ids is None:
         return None, None
     listed: list[int | str] = [ids] if isinstance(ids, int | str) else list(ids)

@@ -6,17 +6,16 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from glasspool.engine.deadlock import wait_for
-from glasspool.engine.endings import Unread, withdrawn
-from glasspool.engine.work import Late, Work
-from glasspool.threads.callbacks import heralds
+from glasspool.engine.job import Entry, Late, TaskSpec
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.unread import Unread
+from glasspool.engine.waiting import wait_for
+from glasspool.events import DEBUG
+from glasspool.threads.callbacks import future_threads
 from glasspool.threads.identity import on_main_thread
 from glasspool.threads.waker import Waker
-
-if TYPE_CHECKING:
-    from glasspool.engine.scheduler import Scheduler
 
 R = TypeVar("R")
 
@@ -47,20 +46,20 @@ class Job(Future[R]):
     """
 
     __slots__ = (
-        *("_decided", "_exception", "_result", "_scheduler", "_state", "_watch", "_work"),
+        *("_decided", "_entry", "_exception", "_result", "_scheduler", "_state", "_watch"),
         *("attempts", "id"),
     )
 
-    id: int  # the door sets this and `_work`
-    _work: Work | None
+    id: int  # `Intake.admit` sets these three.
+    _entry: Entry | None
+    _scheduler: Scheduler
 
     # Few jobs set these, so they have no slot.
     _asked = False
     _late: Late | None = None
     _unread: Unread | None = None
 
-    def __init__(self, scheduler: "Scheduler") -> None:
-        self._scheduler = scheduler
+    def __init__(self) -> None:
         self._state = PENDING
         self._decided: str | None = None
         self._result = self._exception = None
@@ -78,7 +77,7 @@ class Job(Future[R]):
         try:
             raise self.exception()  # type: ignore[misc]
         finally:
-            del self  # or the traceback would keep this job, and so itself, alive
+            del self  # Otherwise the traceback would keep this job, and so itself, alive.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state is not FINISHED:
@@ -89,19 +88,32 @@ class Job(Future[R]):
 
     def cancel(self) -> bool:
         """Withdraw a waiting job. A running one is asked to cancel, and is not retried."""
-        work = self._work
-        if work is None or self._decided is FINISHED:
+        return self._cancel(True)
+
+    def withdraw(self) -> bool:
+        """As `cancel`, but a running job is left alone."""
+        return self._cancel(False)
+
+    def _cancel(self, even_running: bool) -> bool:
+        job, scheduler, won = self._entry, self._scheduler, False
+        if job is None or self._decided is FINISHED:
             return self.cancelled()
-        self._asked = True
+        self._asked |= even_running
         try:
             won = _claims.setdefault(self, _CALLER) is _CALLER
             if won and self._decided is None and self._watch and self._watch.held_here():
-                return True  # a signal handler broke into a watcher, so the pool tells everyone
-            first = won and self._withdraw(work)
+                return True  # A signal handler broke into a watcher, so the pool tells everyone.
+            first = won and self._withdraw(job)
         finally:
-            self._scheduler.post(partial(self._scheduler.settler.cancel, work))
+            if won or even_running:
+                scheduler.lock.post(partial(scheduler.cancel, job))
         if first:
-            withdrawn(self._scheduler.events, work, self)
+            carrier = job.carrier
+            job.empty()
+            self._run_callbacks()
+            event = scheduler.events.record("job.cancelled", DEBUG, **job.describe())
+            if scheduler.events.wanted(DEBUG):
+                carrier(scheduler.events.deliver, event, None, job.from_log)
         return self.cancelled()
 
     @property
@@ -134,13 +146,13 @@ class Job(Future[R]):
         self._run_callbacks()
 
     def _wait(self, timeout: float | None) -> None:
-        work = self._work
-        if work is not None:
+        job = self._entry
+        if job is not None:
             watch, waker = self._watched(), Waker()
             watch.waiters.append(waker)
             try:
                 if self._decided is None:
-                    wait_for(self._scheduler, self, work.route, waker, timeout)
+                    self._sleep(job.spec, waker, timeout)
             finally:
                 watch.waiters.remove(waker)
             if self._decided is not None and self._state is not FINISHED:
@@ -148,13 +160,25 @@ class Job(Future[R]):
         if self._state is not FINISHED:
             raise CancelledError if self.cancelled() else TimeoutError
 
+    def _sleep(self, spec: TaskSpec, waker: Waker, timeout: float | None) -> None:
+        wait_for(self._scheduler, self, spec, waker, timeout)
+
     def _call(self, fn: Callable[[Self], object]) -> None:
         try:
             fn(self)
         except BaseException as error:
             if not isinstance(error, Exception) and on_main_thread():
                 raise
-            self._scheduler.events.fault("a done callback", error, job_id=self.id)
+            self._scheduler.events.fault(
+                "a done callback", error, kind="done_callback", job_id=self.id
+            )
+
+    def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
+        """From Python 3.15 asyncio reads a future through this, and never calls `exception`."""
+        if self._state is FINISHED:
+            return True, False, self._result, self.exception()
+        cancelled = self.cancelled()
+        return cancelled, cancelled, None, None
 
     # What `concurrent.futures.wait` and `as_completed` use, beside `_state`.
 
@@ -183,21 +207,21 @@ class Job(Future[R]):
                     return False
                 action(argument)
                 return True
-        except KeyboardInterrupt:  # a free-threaded `with` can be interrupted holding its lock
+        except KeyboardInterrupt:  # A free-threaded `with` can be interrupted holding its lock.
             with suppress(RuntimeError):
                 watch.lock.release()
             raise
 
     def _publish(self, waiters: list[Any]) -> None:
         state = self._state = self._decided  # type: ignore[assignment]
-        self._work = None
-        for waiter in list(waiters):  # a waker leaves without the lock
+        self._entry = None
+        for waiter in list(waiters):  # A waker leaves the list without the lock.
             if type(waiter) is Waker:
                 waiter.put()
             elif state is FINISHED and not on_main_thread():
                 self._tell(waiter)
-            else:  # this may be a signal handler or a finalizer, over a hold of the waiter's lock
-                heralds.soon(self._tell, waiter)
+            else:  # A signal handler or a finalizer may have interrupted the waiter's lock holder.
+                future_threads.soon(self._tell, waiter)
 
     def _tell(self, waiter: Any) -> None:
         """A waiter of `wait` or `as_completed`."""
@@ -240,7 +264,7 @@ class Job(Future[R]):
         _claims.pop(self, None)
         return True
 
-    def _succeed(self, work: Work, value: Any) -> bool:
+    def _succeed(self, job: Entry, value: Any) -> bool:
         if self._decided is None:
             self._result = value
             self._decided = FINISHED
@@ -248,34 +272,37 @@ class Job(Future[R]):
         if self._watch is not None:
             return False
         self._state = FINISHED
-        self._work = None
+        self._entry = None
         return True
 
     def _notify(self) -> None:
         if (watch := self._watch) is not None:
             self._unless_done(watch, self._publish, watch.waiters)
 
-    def _fail(self, work: Work, error: BaseException, unread: Unread | None) -> None:
+    def _fail(self, job: Entry, error: BaseException, unread: Unread | None) -> None:
         if unread is not None:
             self._unread = unread
         self._end(FINISHED, None, error)
 
-    def _withdraw(self, work: Work) -> bool:
+    def _withdraw(self, job: Entry) -> bool:
         return self._end(CANCELLED_AND_NOTIFIED, None, None)
 
     def _run_callbacks(self) -> None:
         while (watch := self._watch) is not None and watch.callbacks:
             try:
                 fn = watch.callbacks.pop(0)
-            except IndexError:  # two threads cancelled it at once, and the other took the last
+            except IndexError:  # Two threads cancelled it at once, and the other took the last.
                 return
             self._call(fn)
 
-    def _note_late(self, state: Late) -> None:
-        self._late = state
+    def _note_late(self, late: Late) -> None:
+        self._late = late
 
     def _asked_to_cancel(self) -> bool:
         return self._asked
+
+    def _resolved(self) -> bool:
+        return self.done()
 
     def _ready(self) -> bool:
         return self._decided is not None

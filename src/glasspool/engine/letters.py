@@ -1,61 +1,105 @@
-"""The dead letters kept in memory. Used only under the scheduler's lock."""
+"""The dead letters that a pool keeps in memory. `Letters` is used only under the lock."""
 
+import time
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from heapq import merge
+from itertools import count
 
-from glasspool.engine.work import Route, Work
+from glasspool.engine.job import Entry, Late
+from glasspool.records.failure import Failure
 from glasspool.records.stats import DeadLetter
 
 
-@dataclass(slots=True)
-class Stored:
-    letter: DeadLetter
-    again: tuple[Route, Callable[..., Any]] | None  # None for a job that had a future
-    reserved: bool = False  # a replay is pushing it now
+class Death:
+    """How a job died. It becomes a `DeadLetter` only when somebody asks for one."""
+
+    __slots__ = (
+        *("attempts", "call", "carrier", "error", "id", "label", "late", "number", "reserved"),
+        *("spec", "steps", "summary", "time", "traceback"),
+    )
+
+    def __init__(self, job: Entry, kept: Failure, attempts: int) -> None:
+        self.id, self.spec, self.label = job.id, job.spec, job.label
+        self.summary, self.traceback = kept.summary, kept.traceback
+        self.attempts = attempts
+        self.time = time.time()
+        self.number = 0
+        self.late: Late | None = None
+        self.reserved = False  # A replay is pushing it now.
+        self.steps = count()  # See `Completion.withdraw_letter`.
+        # A job with a future leaves only text, since its caller has the rest.
+        pushed = job.sink is None
+        self.call = job.record() if pushed else None
+        self.error = kept.error if pushed else None
+        self.carrier = job.carrier if pushed else None
+
+    @property
+    def replayable(self) -> bool:
+        return self.call is not None and self.late in (None, "failed")
+
+    def letter(self, job: Entry | None = None, error: BaseException | None = None) -> DeadLetter:
+        """The letter to keep, or with `job` and `error` the whole one that a handler gets."""
+        call = self.call if job is None else job.record()
+        return DeadLetter(
+            id=self.id,
+            task=self.spec.name,
+            args=call.args if call else None,
+            kwargs=call.kwargs if call else None,
+            function=(self.spec.function or call.fn) if call else None,
+            error=self.error if error is None else error,
+            attempts=self.attempts,
+            traceback=self.traceback,
+            summary=self.summary,
+            label=self.label,
+            time=self.time,
+            replayable=self.replayable,
+            still_running=self.late == "running",
+        )
 
 
 class Letters:
+    """Records that are only text make room first, as a push's letter may be its only copy."""
+
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.stored: OrderedDict[int | str, Stored] = OrderedDict()
         self.evicted = 0
+        self._pushes: OrderedDict[int | str, Death] = OrderedDict()
+        self._texts: OrderedDict[int | str, Death] = OrderedDict()
+        self._numbers = count()
 
-    def add(self, work: Work, letter: DeadLetter) -> Stored | None:
+    def __len__(self) -> int:
+        return len(self._pushes) + len(self._texts)
+
+    def add(self, death: Death) -> Death | None:
         """Returns the letter that had to make room."""
-        if work.sink is None:
-            self.stored[letter.id] = Stored(letter, (work.route, work.fn))
-        else:
-            text = (letter.attempts, letter.traceback, letter.summary, letter.label, letter.time)
-            record = DeadLetter(letter.id, letter.task, None, None, None, *text)
-            self.stored[letter.id] = Stored(record, None)
-        if len(self.stored) <= self.capacity:
+        death.number = next(self._numbers)
+        (self._texts if death.call is None else self._pushes)[death.id] = death
+        if len(self._pushes) + len(self._texts) <= self.capacity:
             return None
         self.evicted += 1
-        return self.stored.popitem(last=False)[1]
+        return (self._texts or self._pushes).popitem(last=False)[1]
 
-    def failed_late(self, job_id: int) -> None:
-        """A job that was still running when it timed out has now failed: it may run again."""
-        stored = self.stored.get(job_id)
-        if stored is not None and stored.again is not None:
-            stored.letter = replace(stored.letter, replayable=True)
-
-    def _select(self, ids: list[int | str] | None) -> list[Stored]:
+    def select(self, ids: list[int | str] | None) -> list[Death]:
+        """Those of `ids`, or all with the oldest first."""
         if ids is None:
-            return list(self.stored.values())
-        return [self.stored[each] for each in dict.fromkeys(ids) if each in self.stored]
+            kinds = list(self._pushes.values()), list(self._texts.values())
+            return list(merge(*kinds, key=lambda death: death.number))
+        found = (self._pushes.get(each) or self._texts.get(each) for each in dict.fromkeys(ids))
+        return [death for death in found if death is not None]
 
-    def reserve(self, ids: list[int | str] | None, into: list[Stored]) -> None:
+    def reserve(self, ids: list[int | str] | None, into: list[Death]) -> None:
         """Set letters aside for one replay, so that two replays never push the same one."""
-        for stored in self._select(ids):
-            if stored.letter.replayable and not stored.reserved:
-                stored.reserved = True
-                into.append(stored)
+        for death in self.select(ids):
+            if death.replayable and not death.reserved:
+                death.reserved = True
+                into.append(death)
 
-    def release(self, reserved: list[Stored]) -> None:
-        for stored in reserved:
-            stored.reserved = False
+    def release(self, reserved: list[Death]) -> None:
+        for death in reserved:
+            death.reserved = False
 
-    def remove(self, ids: list[int | str] | None) -> list[Stored]:
-        return [self.stored.pop(stored.letter.id) for stored in self._select(ids)]
+    def remove(self, ids: list[int | str] | None) -> list[Death]:
+        removed = self.select(ids)
+        for death in removed:
+            del (self._texts if death.call is None else self._pushes)[death.id]
+        return removed

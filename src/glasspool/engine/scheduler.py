@@ -1,309 +1,390 @@
-"""The scheduler: one lock, one path, and the rules for who may touch what.
+"""The scheduler owns every job's state.
 
-A job travels `Door.admit` -> inbox -> `Backlog` -> `turn` -> its worker -> `turn` again, which
-settles it and hands out the next job under a single hold of the lock. A failed attempt goes to
-`Settler`, and from there through `Timeouts` back to the backlog.
+Four operations are the only code that moves a job or touches a count: `accept`, `start`, `retry`
+and `finish`. The scheduler's parts do not know it. They are asked, and answer what they decided.
 
-- **Producers** take no lock. They append to the door's inbox.
-- **Everything else** changes under the lock, and no user code runs there. What must run user code
-  leaves as a chore, for a courier, or with the worker.
-- **The main thread** never takes the lock of a live pool. It alone receives signals, so a Ctrl-C
-  or a signal handler cannot catch the scheduler half-way. It sends `mail`, which the next holder
-  of the lock runs.
-- **A finalizer** can fire under the lock, on the thread that holds it. It may read, and its
-  changes go as mail too.
+Every method runs under the lock, but for `turn`, which takes it, and `nudge`. No user code runs
+there: whatever would is returned to the worker, or left in the outbox.
 """
 
-import math
-import sys
-import threading
-from collections import deque
 from collections.abc import Callable
-from functools import partial
 from itertools import count
-from queue import SimpleQueue
-from time import monotonic
-from typing import Any, TypeVar
+from math import inf
+from typing import Any
 
-from glasspool.engine import streak
-from glasspool.engine.backlog import Backlog
-from glasspool.engine.crew import Crew
-from glasspool.engine.deadlock import Jams
-from glasspool.engine.door import Door
-from glasspool.engine.letters import Letters
-from glasspool.engine.limits import Window
+from glasspool.engine.admission import Admission, Offer
+from glasspool.engine.deadlock import DeadlockDetector, Wait
+from glasspool.engine.job import (
+    CANCELLED,
+    DEAD,
+    OFFERED,
+    QUEUED,
+    RETURNED,
+    RUNNING,
+    SCHEDULED,
+    SUCCEEDED,
+    Entry,
+    State,
+)
+from glasspool.engine.letters import Death, Letters
+from glasspool.engine.lock import Lock, try_lock
+from glasspool.engine.outbox import Ending, Outbox
+from glasspool.engine.ready_queue import ReadyQueue
 from glasspool.engine.settings import Settings
-from glasspool.engine.settler import Settler
-from glasspool.engine.shutdown import Shutdown
 from glasspool.engine.tally import FOLD_AT
-from glasspool.engine.ticker import Ticker
-from glasspool.engine.timeouts import Timeouts
-from glasspool.engine.work import Batch, Route, Work
-from glasspool.engine.worker import Worker
+from glasspool.engine.timers import Timers
+from glasspool.engine.workers import Worker, Workers
 from glasspool.events import Events
-from glasspool.records.options import RateLimit
-from glasspool.threads.identity import HOLDERS, lock, on_main_thread, try_lock
-
-T = TypeVar("T")
+from glasspool.protocols import Source
+from glasspool.records.errors import JobTimeout
+from glasspool.records.failure import Failure
+from glasspool.rules.limits import Limits
+from glasspool.rules.rule import Fault
+from glasspool.threads.clock import clock
+from glasspool.threads.identity import HOLDERS
+from glasspool.threads.timer import Alarm
 
 
 class Scheduler:
-    def __init__(self, settings: Settings, events: Events, on_end: Callable[[], object]) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, limits: Limits, events: Events, alarm: Alarm) -> None:
         self.events = events
+        self.alarm = alarm
+        #: Whoever supervises the scheduler from above hears of each `review`.
+        self.on_review: Callable[[float], object] = bool
         self.ids = count(1)
-        self.mail: deque[Callable[[], object]] = deque()
-        self.ticker = Ticker(self)
-        self.crew = Crew(self, settings.max_workers)
-        self.door = Door(self, settings.capacity(settings.max_workers))
-        self.backlog = Backlog(self.ticker.alarm)
-        self.timeouts = Timeouts(self)
-        self.settler = Settler(self)
+        self.lock = Lock(self._catch_up, self.review, self.nudge)
+        self.outbox = Outbox(events, alarm.poke)
+        self.workers = Workers(settings.max_workers, settings.max_overdue)
+        capacity = settings.capacity(settings.max_workers)
+        self.admission = Admission(self, settings.name, capacity, alarm.set)
+        self.ready = ReadyQueue(limits, alarm.set, self.outbox.announce)
+        self.ready.ceiling, self.ready.auto = settings.max_workers, settings.auto
+        self.timers = Timers(alarm.set)
         self.letters = Letters(settings.max_dead_letters)
-        self.jams = Jams(self)
-        self.shutdown = Shutdown(self, on_end)
+        self.deadlocks = DeadlockDetector(self.workers, self.ready, self.admission.blocked_workers)
+        self.sources: list[Source] = []
         self.paused = settings.paused
-        self.window = Window(settings.rate_limit) if settings.rate_limit else None
-        self.braked = True  # a worker must ask `_may_take` first; `review` keeps it up to date
-        self.inherited = False  # this is a fork, and the scheduler is the parent's
+        self.unfinished = self.scheduled = self.dead = 0
+
+    # The four operations.
+
+    def accept(self, job: Entry) -> None:
+        spec = job.spec
+        spec.tally.submitted += 1
+        self.unfinished += 1
+        if spec.timed:
+            if spec.policy.total_timeout:
+                self.timers.add_deadline(job)
+            if spec.policy.delay:
+                self._schedule(job, job.queued_at + spec.policy.delay)
+                return
+        job.state = QUEUED
+        self.ready.put(job)
+
+    def start(self, worker: Worker, now: float) -> Entry | None:
+        """Give the worker the next job, if one may start."""
+        while (gate := self.ready.peek(now)) is not None:
+            job = gate.front[0]
+            if job.details is not None and job.details.deadline <= now:
+                self.expire(job)
+            elif job.sink is not None and not job.sink._claim(True):
+                self.withdraw(job)
+            else:
+                break
+        else:
+            return None
+        job.state = RUNNING
+        if not job.id:
+            job.id = next(self.ids)
+        self.ready.take(gate, now)
+        worker.job, worker.gate, worker.started = job, gate, now
+        worker.waited = now - job.queued_at
+        spec = job.spec
+        spec.tally.waits.append(worker.waited)
+        if len(spec.tally.waits) >= FOLD_AT:
+            spec.tally.fold()
+        worker.attempt = 1 if job.details is None else job.details.failed + 1
+        if spec.longest_attempt < inf:
+            deadline = inf if job.details is None else job.details.deadline
+            worker.expires = min(now + spec.longest_attempt, deadline)
+            self.timers.watch(worker.expires)
+        return job
+
+    def retry(self, job: Entry, failure: Failure, delay: float, excused: bool) -> None:
+        """Let a running job wait again. `failure` must be the light copy, since it is kept."""
+        details = job.detail()
+        details.failed += 1
+        details.excused += excused
+        details.failure = failure
+        job.spec.tally.retries += 1
+        job.queued_at = clock()
+        if delay:
+            self._schedule(job, job.queued_at + delay)
+        else:
+            job.state = QUEUED
+            self.ready.put(job)
+
+    def finish(self, job: Entry, outcome: State) -> None:
+        """End a job, from any state. The caller sees to it that the world is told."""
+        was, job.state = job.state, outcome
+        spec = job.spec
+        spec.tally.ended[outcome] += 1
+        self.unfinished -= 1
+        if spec.timed:
+            self.timers.drop_deadline(job)
+        if was is RUNNING:
+            return
+        job.id = job.id or next(self.ids)
+        if was is QUEUED:
+            self.ready.remove(job, clock())
+        else:
+            self._count_scheduled(job, -1)
+
+    def _schedule(self, job: Entry, due: float) -> None:
+        job.state, job.detail().due = SCHEDULED, due
+        self._count_scheduled(job, +1)
+        self.timers.scheduled.add(due, job)
+
+    def queue_due(self, now: float) -> None:
+        """The second half of a delayed `accept` or `retry`."""
+        for job in self.timers.scheduled.pop_due(now):
+            self._count_scheduled(job, -1)
+            job.state, job.queued_at = QUEUED, job.detail().due
+            self.ready.put(job)
+
+    def _count_scheduled(self, job: Entry, change: int) -> None:
+        job.spec.tally.scheduled += change
+        self.scheduled += change
 
     # A worker's turn.
 
-    def turn(self, worker: Worker, done: Work | None, value: Any) -> Work | None:
-        """Settle `done`, which returned `value`, and give the worker its next job or None."""
-        ident = worker.ident
-        if try_lock(self, ident) is not ident:
-            lock(self)
+    def turn(self, worker: Worker, done: Entry | None, value: Any) -> Entry | None:
+        """Finish `done`, which returned `value`, and give the worker its next job or None."""
+        lock, workers, admission = self.lock, self.workers, self.admission
+        if try_lock(lock, worker.ident) is not worker.ident:
+            lock.acquire(worker.ident, in_line=True)
         try:
-            now = monotonic()  # one reading ends the last job and starts the next
-            door, crew, backlog = self.door, self.crew, self.backlog
-
-            # Settle.
+            now = clock()  # One reading ends the last job and starts the next.
             if done is not None:
-                if worker.marks:
-                    streak.settle(worker)
-                tally = done.route.tally
-                tally.runs.append(now - worker.started)
-                worker.work = None
-                if worker.gate is not None:
-                    backlog.gates.leave(worker.gate, now)
-                    worker.gate = None
-                if done.extra is None or self.settler.attempt_over(done, True):
-                    tally.succeeded += 1
-                    door.unfinished -= 1
-                    sink = done.sink
-                    if (sink is not None and not sink._succeed(done, value)) or self.events.verbose:
-                        self._leave_to_tell(worker, done, now)
-                        return None
-            elif worker.status != "busy":
-                crew.report_in(worker)
-            if door.inbox or self.mail or door.line:
-                now = self._catch_up(now)
-
-            # Choose.
-            fifo = backlog.fifo
-            while True:
-                if self.braked and not self._may_take(now):
-                    work = None
-                elif backlog.levels or backlog.gates.scouts:
-                    work = backlog.take(now, worker)
-                elif not fifo:
-                    work = None
-                elif type(fifo[0]) is Batch or fifo[0].route.limits.gated:
-                    work = backlog.take(now, worker)
-                else:
-                    work = fifo.popleft()
-                if work is None:
-                    if done is None:  # else it first drops that job, which may run finalizers
-                        self._rest(worker, now)
+                if worker.overdue:  # The pool had given this attempt up: see `late_value_wins`.
                     return None
-                since, extra, sink = work.since, work.extra, work.sink
-                if since is None:
-                    continue
-                if extra is not None and extra.deadline <= now:
-                    self.timeouts.expire_waiting(work, now)
-                elif sink is not None and not sink._claim(True):
-                    self.settler.withdraw(work, now)
-                    worker.streak = False
-                else:
-                    break
-
-            # Start.
-            route = work.route
-            tally = route.tally
-            worker.waited = waited = now - since
-            tally.waits.append(waited)
-            if len(tally.waits) >= FOLD_AT:
-                tally.fold()
-            if not work.id:
-                work.id = next(self.ids)
-            work.since = None
-            worker.work = work
-            worker.started = now
-            if route.limits.gated:
-                worker.gate = backlog.start_through_gate(work, now)
-            if extra is not None:
-                if limit := route.policy.attempt_timeout:
-                    extra.expires = now + limit
-                    self.timeouts.watch(extra.expires)
-            elif sink is None and fifo and fifo[0].route is route and self._smooth(route):
-                worker.streak = worker.streak or True
-            if self.window is not None:
-                self.window.record(now)
-            wanted = not crew.rung if crew.idle else crew.vacancy and not crew.poked
-            if wanted and self.may_start(now):
-                crew.summon()
-            return work
+                self.end_attempt(worker, now, None)
+                self.finish(done, SUCCEEDED)
+                sink = done.sink
+                if (sink is not None and not sink._succeed(done, value)) or self.events.verbose:
+                    # Callbacks and subscribers may be slow, so the worker takes no job with it.
+                    worker.telling = done
+                    self._share_work(now)
+                    return None
+            elif worker.status != "busy":
+                workers.report_in(worker)
+            if admission.inbox or lock.commands or admission.line:
+                now = self._catch_up()
+            if not (self.paused or admission.sealed or workers.surplus):
+                job = self.start(worker, now)
+                if job is not None:
+                    if not workers.rung if workers.idle else workers.vacancy:
+                        self._share_work(now)
+                    return job
+            if done is None:  # Otherwise it first drops that job, which may run finalizers.
+                self._rest(worker)
+            return None
         finally:
-            del HOLDERS[self]
+            del HOLDERS[lock]
 
-    def _smooth(self, route: Route) -> bool:
-        """Whether a streak may begin. It counts its jobs late, which a bounded queue would feel."""
-        hindered = self.braked or route.limits.gated or self.backlog.levels
-        return not hindered and self.door.limit == math.inf
+    def end_attempt(self, worker: Worker, now: float, fault: Fault | None) -> bool:
+        """Time the worker's attempt and tell its rules. Returns whether one excuses its failure."""
+        job, gate = worker.job, worker.gate
+        assert job is not None and gate is not None  # noqa: PT018
+        worker.ran = now - worker.started
+        job.spec.tally.runs.append(worker.ran)
+        worker.job = worker.gate = worker.asked = None
+        worker.expires = inf
+        return self.ready.end(gate, job, now, worker.ran, fault)
 
-    def _leave_to_tell(self, worker: Worker, done: Work, now: float) -> None:
-        """Callbacks or subscribers must hear of `done`. They may be slow, so it takes no job."""
-        worker.untold, worker.ran = done, now - worker.started
-        if self.door.line:
-            self.door.collect(now)
-        if self.may_start(now):
-            self.crew.summon()
-
-    def _may_take(self, now: float) -> bool:
-        return not self.crew.surplus and self._open(now)
-
-    def _open(self, now: float) -> bool:
-        if self.paused or self.shutdown.sealed:
-            return False
-        if self.window is not None and (opens_at := self.window.opens_at()) > now:
-            self.ticker.alarm(opens_at)
-            return False
-        return True
+    def _rest(self, worker: Worker) -> None:
+        workers = self.workers
+        workers.rest(worker)
+        self.review()
+        if workers.surplus or workers.dismissing:
+            workers.report_in(worker)
+            workers.retire(worker)
+            self.review()
 
     def may_start(self, now: float) -> bool:
         """Whether a free worker would get a job now."""
-        return self.backlog.has_startable(now) and (not self.braked or self._open(now))
+        return not (self.paused or self.admission.sealed) and self.ready.peek(now) is not None
 
-    def _rest(self, worker: Worker, now: float) -> None:
-        crew = self.crew
-        crew.rest(worker)
-        self.review(now)
-        if crew.surplus or self.shutdown.dismissing:
-            crew.report_in(worker)
-            crew.retire(worker)
-            self.review(now)
-
-    def _catch_up(self, now: float) -> float:
-        """Collect the inbox and run the mail. Returns the time after that."""
-        letters = len(self.mail)
-        self.door.collect(now)  # a letter comes after the jobs that its sender submitted
-        if letters:
-            for _ in range(letters):
-                self.mail.popleft()()
-            self.review(monotonic())
-        return monotonic()
-
-    def review(self, now: float) -> None:
-        """Act on whatever has changed. Every hold of the lock but a busy worker's ends here."""
-        crew, jams, shutdown = self.crew, self.jams, self.shutdown
-        if self.door.line:
-            self.door.collect(now)
-        if jams.offers or jams.waits:
-            jams.clear(now)
-        if shutdown.begun or shutdown.idle_waiters:
-            shutdown.review(now)
-        self.braked = bool(self.paused or self.window or shutdown.sealed or crew.surplus)
-        if self.may_start(now) or (crew.idle and (crew.surplus or shutdown.dismissing)):
-            crew.summon()
-
-    # Live controls, run as mail.
-
-    def set_rate_limit(self, limit: RateLimit | None) -> None:
-        if limit is not None and self.window is not None:
-            self.window.limit = limit  # the recent starts count against the new limit too
-        else:
-            self.window = Window(limit) if limit else None
-
-    def resize(self, size: int) -> None:
-        self.crew.resize(size)
-        self.door.set_capacity(self.settings.capacity(size), monotonic())
-
-    # Reaching the scheduler from any thread.
-
-    def post(self, letter: Callable[[], object]) -> None:
-        """Have `letter` run under the lock soon. Safe in a signal handler or a finalizer."""
-        if self.inherited:
-            return
-        self.mail.append(letter)
-        if not self.shutdown.over:
-            self.nudge()
-        if self.shutdown.over and not self.held_here():  # there may be no thread left to do it
-            self.serve()
-
-    def send(self, letter: Callable[[], object]) -> None:
-        """As `post`, but on this thread and now, where the rules allow."""
-        if self._may_lock():
-            self.mail.append(letter)
-            self.serve()
-        else:
-            self.post(letter)
-
-    def call(self, fn: Callable[[], T], reading: bool = False) -> T:
-        """Run `fn` under the lock and return its value.
-
-        For a finalizer under the lock, a `reading` runs at once, and a change returns None.
-        """
-        if self._may_lock():
-            return self.serve(fn)  # type: ignore[no-any-return]
-        if self.held_here():
-            if reading:
-                return fn()
-            self.post(fn)
-            return None  # type: ignore[return-value]
-        reply: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
-        self.post(partial(_answer, fn, reply))
-        value, error = reply.get()
-        if error is not None:
-            raise error
-        return value  # type: ignore[no-any-return]
-
-    def held_here(self) -> bool:
-        return HOLDERS.get(self) == threading.get_ident()
-
-    def _may_lock(self) -> bool:
-        if self.held_here():
+    def needs_worker(self, now: float) -> bool:
+        """Whether to start a thread: more jobs may start than there are workers free for them."""
+        workers = self.workers
+        coming = workers.idle + workers.starting
+        if not workers.vacancy or self.ready.pool.waiting - self.ready.held_jobs <= coming:
             return False
-        return not on_main_thread() or self.shutdown.over or sys.is_finalizing()
+        if workers.failing_since and now < workers.retry_at:
+            self.alarm.set(workers.retry_at)
+            return False
+        return self.may_start(now)
 
-    def serve(self, fn: Callable[[], Any] | None = None) -> Any:
-        """Take the lock on this thread, whichever it is."""
-        if sys.is_finalizing():
-            HOLDERS.pop(self, None)  # its holder is frozen for good
-        me = threading.get_ident()
-        try:
-            lock(self)
-            self._catch_up(monotonic())
-            value = None if fn is None else fn()
-            self.review(monotonic())
-            return value
-        finally:
-            try:  # with no call, at which a Ctrl-C could land
-                if HOLDERS[self] == me:
-                    del HOLDERS[self]
-            except KeyError:
-                pass
+    def _share_work(self, now: float) -> None:
+        """If a job could start, get another worker to come."""
+        workers = self.workers
+        if self.admission.line:
+            self.collect()
+        if workers.idle:
+            if not workers.rung and self.may_start(now):
+                workers.ring()
+        elif not self.alarm.poked and self.needs_worker(now):
+            self.alarm.poke()
 
     def nudge(self) -> None:
-        """Get some thread to look at the inbox and the mail."""
-        if not self.crew.idle:
-            self.ticker.poke()
-        elif not self.crew.rung:
-            self.crew.ring()
+        """Get some thread to look at the inbox and the commands. Any thread may call this."""
+        if not self.workers.idle:
+            self.alarm.poke()
+        elif not self.workers.rung:
+            self.workers.ring()
+
+    def _catch_up(self) -> float:
+        """Collect the inbox and run the commands. Returns the time after that."""
+        commands = self.lock.commands
+        count = len(commands)
+        self.collect()  # A command comes after the jobs that its sender submitted before it.
+        if count:
+            for _ in range(count):
+                commands.popleft()()
+            self.review()
+        return clock()
+
+    def review(self) -> None:
+        """Act on whatever has changed. Every hold of the lock but a busy worker's ends here."""
+        workers, admission, deadlocks, now = self.workers, self.admission, self.deadlocks, clock()
+        if admission.line:
+            self.collect()
+        if admission.blocked_workers:
+            for job in deadlocks.jobs_to_let_in(now, self.scheduled):
+                self.let_in(job)
+        if deadlocks.waits and not self.outbox.unfinished:
+            deadlocks.break_a_wait(now, self.scheduled)
+        self.on_review(now)
+        self._share_work(now)
+        if workers.idle and not workers.rung and (workers.surplus or workers.dismissing):
+            workers.ring()
+
+    def block(self, worker: Worker, wait: Wait | None) -> None:
+        """A worker begins to wait for a job of this pool, or with None has stopped waiting."""
+        if wait is not None:
+            self.deadlocks.waits[worker] = wait
+        else:
+            self.deadlocks.waits.pop(worker, None)
+        if worker.gate is not None:
+            self.ready.count_blocked(worker.gate, -1 if wait is None else +1, clock())
+
+    # Admission's verdicts.
+
+    def collect(self) -> None:
+        """Accept what there is room for: first from the line, and then from the inbox."""
+        admission = self.admission
+        while admission.line and self.unfinished < admission.capacity:
+            self.let_in(next(iter(admission.line)))
+        if admission.inbox:
+            for job in admission.collect(self.unfinished):
+                self.accept(job)
+
+    def decide(self, offer: Offer) -> None:
+        """Answer a producer that could not be sure of its job, or leave it waiting in line."""
+        admission = self.admission
+        if not admission.join_line(offer):
+            offer.tell(None)
+            return
+        refusal = admission.refusal(offer.sender) if admission.shut else None
+        if offer.forced or (refusal is None and self.unfinished < admission.capacity):
+            self.let_in(offer.job)
+        elif refusal is not None or offer.patience == 0:
+            self.refuse(offer.job, refusal)
+        else:
+            admission.keep_waiting(offer, clock())
+
+    def let_in(self, job: Entry) -> None:
+        offer = self.admission.leave_line(job)
+        job.queued_at = clock()
+        self.accept(job)
+        self.admission.recount()
+        offer.tell(None)
+
+    def refuse(self, job: Entry, error: Exception | None = None) -> None:
+        offer = self.admission.leave_line(job)
+        self.admission.recount()
+        self.count_rejected(job)
+        offer.tell(error or self.admission.full_error(offer, self.unfinished))
+
+    def count_rejected(self, job: Entry) -> None:
+        job.spec.tally.rejected += 1
+
+    def resize(self, size: int, capacity: float) -> None:
+        admission = self.admission
+        self.workers.resize(size)
+        self.ready.ceiling = size
+        admission.capacity = max(admission.capacity, capacity)
+        admission.limit = capacity
+        self.collect()  # These producers counted on the old capacity.
+        admission.capacity = capacity
+
+    def shut(self) -> None:
+        """Follow `Admission.close`, and refuse the waiting producers who are no longer welcome."""
+        self.collect()
+        self.admission.shut = True
+        for job, offer in list(self.admission.line.items()):
+            if error := self.admission.refusal(offer.sender):
+                self.refuse(job, error)
+
+    # Ends other than success.
+
+    def kill(self, job: Entry, failure: Failure, kept: Failure, attempts: int) -> Ending:
+        """Finish a job as dead. Its caller is to get `failure`, and its letter keeps `kept`."""
+        self.finish(job, DEAD)
+        self.dead += 1
+        death = Death(job, kept, attempts)
+        evicted = None if job.spec.outside else self.letters.add(death)
+        self.outbox.owe_letter(job)
+        return Ending(job, failure.error, death, evicted=evicted)
+
+    def claim(self, job: Entry) -> bool:
+        """Win a waiting job in order to end it. If its caller was first, it is withdrawn."""
+        if job.sink is None or job.sink._claim(False):
+            return True
+        self.withdraw(job)
+        return False
+
+    def withdraw(self, job: Entry) -> None:
+        self.finish(job, RETURNED if job.spec.outside else CANCELLED)
+        if job.sink is None or not job.sink._resolved():
+            self.outbox.conclude(Ending(job))
+
+    def cancel(self, job: Entry) -> None:
+        """Withdraw a job that waits, or ask one that runs to end."""
+        if job.state is OFFERED:
+            self.admission.retract(job)
+        elif job.waiting:
+            self.withdraw(job)
+        elif job.state is RUNNING:
+            for worker in self.workers.all:
+                if worker.job is job:
+                    worker.interrupt("caller")
+
+    def expire(self, job: Entry) -> None:
+        """The `total_timeout` of a waiting job has run out."""
+        if self.claim(job):
+            job.spec.tally.timeouts += 1
+            error = JobTimeout(f"no result within total_timeout={job.spec.policy.total_timeout}")
+            failure = after_attempts(job, error)
+            self.outbox.conclude(self.kill(job, failure, failure, job.failed))
 
 
-def _answer(fn: Callable[[], Any], reply: SimpleQueue[tuple[Any, Exception | None]]) -> None:
-    try:
-        reply.put((fn(), None))
-    except Exception as error:
-        reply.put((None, error))
+def after_attempts(job: Entry, error: Exception, stack: str = "") -> Failure:
+    """A failure that the pool declares, after the job's last error and where its thread stands."""
+    summary = f"{type(error).__name__}: {error}"
+    text = f"{stack}{summary}\n"
+    if job.details is None or (earlier := job.details.failure) is None:
+        return Failure(error, summary, text)
+    error.__cause__ = earlier.error
+    return Failure(error, summary, f"{earlier.traceback}\nAfter that attempt:\n\n{text}")

@@ -1,297 +1,391 @@
-"""A pool's end: closing the door, draining or halting, dismissing workers, and the report."""
+"""A pool's end: closing it, draining or halting it, dismissing its workers, and the report."""
 
-import math
-from collections.abc import Callable
-from concurrent.futures.thread import BrokenThreadPool
-from functools import partial
-from time import monotonic
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable, Iterable
+from itertools import chain, islice
+from math import inf
+from operator import attrgetter
 
-from glasspool.engine.endings import Ending, conclude_unrun
-from glasspool.engine.timeouts import GRACE
-from glasspool.engine.work import Records, Work
-from glasspool.events import INFO, WARNING
-from glasspool.records.errors import PoolClosed, PoolDraining
+from glasspool.engine.completion import Completion
+from glasspool.engine.deadlines import SLICE
+from glasspool.engine.failures import hand_back
+from glasspool.engine.job import CANCELLED, DISCARDED, Entry
+from glasspool.engine.outbox import Ending
+from glasspool.engine.report import Records
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.timeouts import GRACE, Overrun
+from glasspool.engine.workers import Worker
+from glasspool.events import ERROR, INFO, WARNING
+from glasspool.records.errors import PoolClosed
 from glasspool.records.stats import ShutdownReport, State
+from glasspool.threads.clock import clock
+from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
-
-if TYPE_CHECKING:
-    from glasspool.engine.scheduler import Scheduler
-    from glasspool.engine.worker import Worker
 
 #: Past a shutdown's timeout, handlers are waited for as long as one finishes this often.
 _PATIENCE = 2.0
-
-
-def _left(count: int, kind: str) -> str:
-    return f"{count} {kind} job{'' if count == 1 else 's'} will not run"
+#: A drain waits this long for a stuck pool to get one of its overdue threads back.
+_STUCK_PATIENCE = 5.0
 
 
 class Shutdown:
-    """Changed only under the scheduler's lock, but for `request`, `worker_left` and `finish`."""
+    """It drives the scheduler from above, under its lock unless a method says otherwise."""
 
-    def __init__(self, scheduler: "Scheduler", on_end: Callable[[], object]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        completion: Completion,
+        on_end: Callable[[], object],
+    ) -> None:
         self._scheduler = scheduler
+        self._admission = scheduler.admission
+        self._completion = completion
         self._on_end = on_end
 
-        # What has been asked for. Each only ever turns true.
-        self.strict = False  # the pool's own jobs are refused too
-        self.stop_asked = False
-        self.interrupted = False  # by a first Ctrl-C
-        self.abandoned = False  # somebody gave up waiting, so exit must not wait either
-
-        #: Only the interpreter's exit has asked: take any pool's jobs, and stay until it says so.
-        self.lingering = False
-
-        # How far it has come.
+        # Each of these only ever turns true.
         self.begun = False
-        self.halted = False
-        self.sealed = False  # no job will start or be accepted again
-        self.dismissing = False
-        self.over = False
-        self.finished = False  # and everyone has been told
-
-        self.deadline = math.inf
-        self.progress_at = 0.0
-        self.idle_waiters: set[Waker] = set()
-        self.end_waiters: set[Waker] = set()
-        self.gone: list[Worker] = []  # dismissed, for waiters to join
-        self.broken: tuple[str, BaseException] | None = None
+        self.interrupted = False  # There has been a first Ctrl-C.
+        self.abandoned = False  # Somebody gave up waiting, so the exit must not wait either.
+        self.finished = False  # It is over, and everyone has been told.
         self._finishing = False
-        self._cut_short = False
+        self._cut_short = False  # A stop ended a drain that had work left.
+
+        self._deadline = inf
+        #: Running pushes die at this time. They may never end, and their letters must be saved.
+        self._pushes_die_at = inf
+        self._process_ending = False  # Every running job dies, since the process will end it.
+        self.idle_waiters: set[Waker] = set()
+        self._end_waiters: set[Waker] = set()
+        self._dismissed: list[Worker] = []
         self._dead_before = 0
-        self._dropped: tuple[Work, ...] = ()
+
+        self._doomed: deque[Entry] = deque()  # These are dropped or cancelled a slice at a time.
+        self._lost: int | None = None  # This counts them, until `pool.stopping` has told of it.
+        self._dropped: list[Entry] = []
+
+    @property
+    def over(self) -> bool:
+        return self._scheduler.lock.unattended
 
     @property
     def state(self) -> State:
         if self.over:
             return "stopped"
-        if self.stop_asked:
-            return "stopping"
-        if self._scheduler.door.closed:
-            return "draining"
+        if self._admission.closed:
+            return "stopping" if self._admission.stopping else "draining"
         return "paused" if self._scheduler.paused else "running"
 
-    def refusal(self, sender: "Scheduler | None") -> Exception | None:
-        """Why a closed pool refuses a job from a thread of pool `sender`, or None."""
-        name = self._scheduler.events.pool
-        if self.broken is not None:
-            return self._unrun_error()
-        if self.stop_asked or self.sealed or self.strict:
-            kind = PoolClosed if self.stop_asked or self.sealed else PoolDraining
-            return kind(f"cannot schedule new futures after shutdown of pool {name!r}")
-        if sender is self._scheduler or (sender is not None and self.lingering):
-            return None
-        return PoolDraining(
-            f"cannot schedule new futures after shutdown: pool {name!r} is draining"
-        )
-
-    def _unrun_error(self) -> Exception:
-        if self.broken is None:
-            return PoolClosed(
-                f"pool {self._scheduler.events.pool!r} stopped before this job started"
-            )
-        error = BrokenThreadPool(f"{self.broken[0]}, the thread pool is not usable anymore")
-        error.__cause__ = self.broken[1]
-        return error
-
     def request(
-        self, stop: bool, timeout: float | None, strict: bool = False, linger: bool = False
+        self,
+        stop: bool,
+        timeout: float | None = None,
+        *,
+        strict: bool = False,
+        linger: bool = False,
+        final: bool = False,
     ) -> None:
-        """Any thread, no waiting. The door is closed by the time this returns."""
+        """Any thread may ask, without the lock. The pool is closed by the time this returns.
+
+        `strict` and `linger` are `Admission`'s. A `final` timeout also ends the running pushes.
+        """
         if self.over:
             return
-        self.lingering = linger and not self._scheduler.door.closed
-        deadline = math.inf if timeout is None else monotonic() + timeout
-        self._scheduler.post(partial(self._begin, stop, deadline, strict))
-        self._publish(stop, strict)
+        deadline = inf if timeout is None else clock() + timeout
+        self._admission.lingering = linger and not self._admission.closed
+        self._scheduler.lock.post(lambda: self._begin(stop, strict, deadline, final))
+        self._admission.close(stop, strict)
 
-    def _publish(self, stop: bool, strict: bool) -> None:
-        if stop:
-            self.stop_asked = True
-        if strict:
-            self.strict = True
-        self._scheduler.door.close()
-
-    def _begin(self, stop: bool, deadline: float, strict: bool) -> None:
-        scheduler, now = self._scheduler, monotonic()
-        self._publish(stop, strict)
-        scheduler.door.shut(now)
+    def _begin(
+        self, stop: bool, strict: bool = False, deadline: float = inf, final: bool = False
+    ) -> None:
+        scheduler, draining = self._scheduler, self.begun
+        self._admission.close(stop, strict)
+        scheduler.shut()
         scheduler.paused = False
-        draining = self.begun
         if not self.begun:
-            self.begun, self._dead_before = True, scheduler.settler.dead
+            self.begun, self._dead_before = True, scheduler.dead
             if not stop:
-                scheduler.ticker.announce("pool.draining", INFO, jobs=scheduler.door.unfinished)
-        if stop and not self.sealed:
-            self._cut_short = draining and scheduler.door.unfinished > 0
-            self._halt(now)
-        if deadline < self.deadline and not self.over:
-            self.deadline = deadline
-            scheduler.ticker.alarm(deadline)
+                scheduler.outbox.announce("pool.draining", INFO, jobs=scheduler.unfinished)
+        if stop and not self._admission.sealed:
+            self._cut_short = draining and scheduler.unfinished > 0
+            self._halt()
+        if deadline < inf and not self.over:
+            self._deadline = min(self._deadline, deadline)
+            self._pushes_die_at = min(self._pushes_die_at, deadline if final else inf)
+            scheduler.deadlocks.excused = True
+            scheduler.alarm.set(deadline)
 
-    def _halt(self, now: float) -> None:
-        scheduler, settler = self._scheduler, self._scheduler.settler
-        self.halted = self.sealed = True
-        count = self._drop(settler.waiting(lambda work: True), now)
-        if self.broken is None:
-            for worker in scheduler.crew.workers:
-                settler.interrupt(worker, "stop")
-        detail = _left(count, "waiting") if count else None
-        scheduler.ticker.announce(
-            "pool.stopping", WARNING if count else INFO, jobs=count, detail=detail
-        )
-
-    def _drop(self, waiting: list[Work], now: float) -> int:
-        """Unstarted jobs are discarded. Those between attempts die of their last error."""
-        scheduler, settler = self._scheduler, self._scheduler.settler
-        dropped, count = [], 0
-        for work in waiting:
-            if settler.take_out(work, now):
-                count += 1
-                if work.extra is not None and work.extra.failure is not None:
-                    settler.later(settler.bury(work, work.extra.failure, work.failed, loud=False))
-                else:
-                    settler.discard(work)
-                    dropped.append(work)
-        if dropped:
-            self._dropped += tuple(dropped)
-            scheduler.ticker.chore(
-                conclude_unrun, scheduler.events, dropped, self._unrun_error, self.note_progress
-            )
-        return count
-
-    def drop_latecomer(self, work: Work) -> None:
-        """A finalizer's job, which could not wait to hear that the door had just closed."""
-        if self.sealed:
-            self._drop([work], monotonic())
-
-    def begin_and_cancel(self, into: list[Ending]) -> None:
-        """`shutdown(cancel_futures=True)`. Pushed jobs have no future to cancel, so are dropped."""
-        self._begin(False, math.inf, True)
-        scheduler, now = self._scheduler, monotonic()
-        waiting = scheduler.settler.waiting(lambda work: not work.failed)
-        if count := self._drop([work for work in waiting if work.sink is None], now):
-            detail = _left(count, "pushed")
-            scheduler.ticker.announce("pool.stopping", WARNING, jobs=count, detail=detail)
-        scheduler.settler.pull((work for work in waiting if work.sink is not None), into)
+    def _halt(self) -> None:
+        """From here on, each review drops a slice of whatever waits."""
+        self._admission.sealed, self._lost = True, self._lost or 0
+        self._doomed.clear()
+        if self._admission.broken is None:
+            for worker in self._scheduler.workers.all:
+                if worker.job is not None:
+                    worker.interrupt("stop")
 
     def fail(self, why: str, error: BaseException) -> None:
-        if not self.sealed:
-            self.broken = why, error
-            self._begin(True, math.inf, True)
+        if not self._admission.sealed:
+            self._admission.broken = why, error
+            self._begin(True, True)
 
-    def initializer_failed(self, worker: "Worker", error: BaseException) -> None:
-        self._scheduler.crew.retire(worker)
+    def initializer_failed(self, worker: Worker, error: BaseException) -> None:
+        self._scheduler.workers.retire(worker)
         self.fail("A thread initializer failed", error)
 
-    def add_idle_waiter(self, waker: Waker) -> None:
-        self.idle_waiters.add(waker)
-        self.review(monotonic())
+    # Jobs that will not run.
 
-    def note_progress(self) -> None:
-        self.progress_at = monotonic()
+    def _waiting(self) -> list[Entry]:
+        """The queued jobs, oldest first, and then the scheduled ones. Some may have ended."""
+        scheduler = self._scheduler
+        lanes = [lane for gate in scheduler.ready.gates.values() for lane in gate.lanes.values()]
+        queued = list(chain.from_iterable(lanes))
+        if len(lanes) > 1:
+            queued.sort(key=attrgetter("queued_at"))
+        return queued + scheduler.timers.scheduled.unordered()
 
-    def tick(self, now: float) -> None:
-        if self.deadline > now:
-            self._scheduler.ticker.alarm(self.deadline)
-            return
-        self.deadline = math.inf
-        self._begin(True, math.inf, False)
-        self.abandoned, self.progress_at = True, monotonic()
-        self._wake(self.end_waiters)
+    def _next_slice(self) -> Iterable[Entry]:
+        """Each job that it yields has been won from its caller, and must be finished."""
+        doomed, claim = self._doomed, self._scheduler.claim
+        for _ in range(min(len(doomed), SLICE)):
+            job = doomed.popleft()
+            if job.waiting and claim(job):
+                yield job
+
+    def drop_slice(self) -> bool:
+        """Drop some waiting jobs of a halted pool. Returns whether more are left."""
+        scheduler = self._scheduler
+        if not self._doomed and (scheduler.ready.pool.waiting or scheduler.scheduled):
+            self._doomed.extend(self._waiting())
+        self._drop(self._next_slice())
+        if self._doomed:
+            scheduler.alarm.poke()
+        elif self._lost is not None:
+            self._announce_loss("waiting")
+        return bool(self._doomed)
+
+    def _drop(self, jobs: Iterable[Entry]) -> None:
+        """Unstarted jobs are discarded, and those between attempts die of their last error."""
+        scheduler, outbox, dropped, dead = self._scheduler, self._scheduler.outbox, [], 0
+        for job in jobs:
+            if job.spec.outside:
+                outbox.conclude(hand_back(scheduler, job))
+            elif job.details is not None and (failure := job.details.failure) is not None:
+                dead += 1
+                ending = scheduler.kill(job, failure, failure, job.failed)
+                outbox.conclude(ending._replace(expected=True))
+            else:
+                scheduler.finish(job, DISCARDED)
+                dropped.append(job)
+                if job.sink is None:
+                    outbox.owe_letter(job)
+        if dropped or dead:
+            self._lost = (self._lost or 0) + len(dropped) + dead
+            self._dropped += dropped
+        if dropped and (outbox.owed_letters or any(job.sink is not None for job in dropped)):
+            outbox.call(self._completion.conclude_unrun, dropped, self._admission.unrun_error)
+
+    def _announce_loss(self, kind: str) -> None:
+        lost, self._lost = self._lost, None
+        detail = f"{lost} {kind} job{'' if lost == 1 else 's'} will not run" if lost else None
+        level = WARNING if lost else INFO
+        self._scheduler.outbox.announce("pool.stopping", level, jobs=lost, detail=detail)
+
+    def cancel_slice(self, into: list[Ending]) -> bool:
+        """A step of `shutdown(cancel_futures=True)`. Returns whether to call it again."""
+        scheduler = self._scheduler
+        if self._admission.sealed:
+            return False
+        if not self._doomed:
+            self._admission.close(strict=True)
+            scheduler.shut()
+            spared = self._about_to_start()
+            self._doomed.extend(job for job in self._waiting() if job not in spared)
+        pushes = []
+        for job in self._next_slice():
+            if job.failed and (job.sink is None or job.sink._unclaim()):
+                continue  # It has started, so it is finished with its retries.
+            if job.sink is None or job.spec.outside:
+                pushes.append(job)  # A push has no future to cancel.
+            else:
+                scheduler.finish(job, CANCELLED)
+                into.append(Ending(job))
+        self._drop(pushes)
+        if not self._doomed and self._lost:
+            self._announce_loss("pushed")
+        return bool(self._doomed)
+
+    def _about_to_start(self) -> set[Entry]:
+        """The jobs that have a free worker, which the standard executor would have started."""
+        scheduler, now = self._scheduler, clock()
+        ready, free = scheduler.ready, scheduler.workers.free
+        if not (free and scheduler.may_start(now)):
+            return set()
+        gates = islice(ready.open_gates(), free)
+        jobs = [
+            job
+            for gate in gates
+            for job in islice(gate, 1 if gate.rules else free)
+            if gate.opens_at(job, now) <= now
+        ]
+        jobs.sort(key=lambda job: (job.spec.rank, job.queued_at))
+        return set(jobs[: 1 if ready.pool.rules else free])
+
+    # Coming to rest.
+
+    def tick(self, now: float, stuck_since: float) -> list[Overrun]:
+        """Act on a timeout. Returns the attempts to give up because the program is ending."""
+        scheduler = self._scheduler
+        if self.begun and now >= stuck_since + _STUCK_PATIENCE:
+            self._begin(True)
+        first_timeout = self._deadline <= now and not self.abandoned
+        if self._deadline <= now:
+            self._deadline = inf
+            self._begin(True)
+            self.abandon()
+        for when in (self._deadline, self._pushes_die_at):
+            scheduler.alarm.set(when if when > now else inf)
+        if first_timeout and (running := self._attempts()):
+            names = [f"{job.spec.name} {job.label or job.id}" for _, job in running[:10]]
+            detail = f"still running at the shutdown's timeout: {', '.join(names)}"
+            scheduler.outbox.announce("pool.abandoned", WARNING, jobs=len(running), detail=detail)
+        return self._to_give_up(now)
+
+    def _attempts(self) -> list[tuple[Worker, Entry]]:
+        workers = list(self._scheduler.workers.all)
+        return [(each, job) for each in workers if (job := each.job) and not each.overdue]
+
+    def _to_give_up(self, now: float) -> list[Overrun]:
+        if now < self._pushes_die_at and not self._process_ending:
+            return []
+        why = f"pool {self._scheduler.events.pool!r} ran out of time while this job was running"
+        return [
+            Overrun(worker, job, worker.attempt, PoolClosed(why))
+            for worker, job in self._attempts()
+            if self._process_ending or job.sink is None or job.spec.outside
+        ]
+
+    def end_with_process(self) -> None:
+        """Account for the jobs that an abandoned pool still runs. Any thread may ask."""
+        self._process_ending = True
+        self.abandon()
+        self.request(True)
+        self._scheduler.alarm.poke()
+
+    def abandon(self) -> None:
+        """Any thread may give up waiting."""
+        self.abandoned, self._completion.progress_at = True, clock()
 
     def review(self, now: float) -> None:
-        scheduler = self._scheduler
-        crew = scheduler.crew
-        if self.sealed:
-            self.dismissing = True
-        if scheduler.ticker.chores:
+        if not (self.begun or self.idle_waiters):
+            return
+        scheduler, admission = self._scheduler, self._admission
+        workers = scheduler.workers
+        if admission.sealed:
+            workers.dismissing = True
+            self.drop_slice()
+        if scheduler.outbox.unfinished or self._doomed:
             return
         if self.abandoned:
-            self._wake(self.end_waiters)
-        if scheduler.door.unfinished or scheduler.door.inbox:
+            _wake(self._end_waiters)
+        if scheduler.unfinished or admission.inbox or workers.busy > workers.overdue:
             return
-        overdue = [worker for worker in crew.workers if worker.work is not None]
-        if crew.busy > len(overdue):
+        if not admission.sealed and any(source.busy for source in list(scheduler.sources)):
             return
-        self._wake(self.idle_waiters)
-        if not self.begun or (self.lingering and not self.sealed):
+        _wake(self.idle_waiters)
+        if self.begun and (admission.sealed or not admission.lingering):
+            self._wind_up(now)
+
+    def _wind_up(self, now: float) -> None:
+        scheduler, workers = self._scheduler, self._scheduler.workers
+        if not self._admission.sealed:
+            self._admission.sealed = workers.dismissing = True
+            scheduler.shut()
+        if len(workers.all) > workers.overdue or workers.leaving or self._finishing:
             return
-        if not self.sealed:
-            self.sealed = self.dismissing = True
-            scheduler.door.shut(now)
-        if len(crew.workers) > len(overdue) or crew.leaving or self._finishing:
-            return
-        # The jobs of overdue threads are dead already. They get a moment to return, no more.
-        patience = max((worker.overdue_since + GRACE for worker in overdue), default=now)
-        if patience > now:
-            scheduler.ticker.alarm(patience)
+        # The jobs of overdue threads have ended already. They get a moment to return, no more.
+        if workers.overdue and not self.abandoned and now < workers.last_overdue_at + GRACE:
+            scheduler.alarm.set(workers.last_overdue_at + GRACE)
         else:
             self._finishing = True
-            scheduler.ticker.chore(self.finish)
+            scheduler.outbox.call(self._finish)
 
-    def worker_left(self, worker: "Worker") -> None:
-        """On the worker's thread. The last one out finishes the pool, which saves a courier."""
-        if self._scheduler.call(partial(self._leave, worker)):
-            self.finish()
+    def worker_left(self, worker: Worker) -> None:
+        """On the worker's thread. The last one out ends the pool, which saves starting a thread."""
+        if self._scheduler.lock.call(lambda: self._leave(worker)):
+            self._finish()
 
-    def _leave(self, worker: "Worker") -> bool:
-        scheduler, crew = self._scheduler, self._scheduler.crew
-        crew.leaving.remove(worker)
-        if self.dismissing:
-            self.gone.append(worker)
-        last = self.dismissing and not (crew.workers or crew.leaving or scheduler.ticker.chores)
-        if last and not self._finishing:
-            self._finishing = True
-            return True
-        return False
+    def _leave(self, worker: Worker) -> bool:
+        scheduler, workers = self._scheduler, self._scheduler.workers
+        workers.leaving.remove(worker)
+        if not workers.dismissing:
+            return False
+        self._dismissed.append(worker)
+        busy = workers.all or workers.leaving or scheduler.outbox.unfinished or scheduler.unfinished
+        if busy or self._finishing:
+            return False
+        self._finishing = True
+        return True
 
-    def finish(self) -> None:
-        """Outside the lock, once."""
-        self.over = True
-        self.deadline = math.inf
+    # The rest runs outside the lock.
+
+    def _finish(self) -> None:
+        self._scheduler.lock.unattended = True
+        self._deadline = self._pushes_die_at = self._scheduler.alarm.at = inf
+        timer.forget(self._scheduler.alarm)
         try:
             self._scheduler.events.emit("pool.stopped", INFO)
             self._on_end()
         finally:
             self.finished = True
-            self._wake(self.end_waiters)
-            self._wake(self.idle_waiters)
+            _wake(self._end_waiters)
+            _wake(self.idle_waiters)
 
     def wait(self, until: float) -> None:
         """Wait for the end. Past `until`, leave the running jobs of an abandoned pool behind."""
-        scheduler = self._scheduler
         waker = Waker()
         try:
             while True:
-                self.end_waiters.add(waker)
+                self._end_waiters.add(waker)
                 if self.finished:
                     break
-                now = monotonic()
-                if self.abandoned and now >= until:
-                    running = any(worker.work for worker in list(scheduler.crew.workers))
-                    if (
-                        running and not scheduler.ticker.chores
-                    ) or now > self.progress_at + _PATIENCE:
-                        return
+                now = clock()
+                if self.abandoned and now >= until and self._nothing_to_wait_for(now):
+                    return
                 waker.get(until - now if until > now else _PATIENCE / 4)
         finally:
-            self.end_waiters.discard(waker)
-        for worker in list(self.gone):
+            self._end_waiters.discard(waker)
+        for worker in list(self._dismissed):
             worker.thread.join()
 
-    def _wake(self, waiters: set[Waker]) -> None:
-        for waker in waiters.copy():
-            waiters.discard(waker)
-            waker.put()
+    def _nothing_to_wait_for(self, now: float) -> bool:
+        scheduler, outbox = self._scheduler, self._scheduler.outbox
+        if self._doomed or self._lost is not None:
+            return False
+        if now <= self._completion.progress_at + _PATIENCE:
+            running = scheduler.ready.pool.running
+            return bool(running) and not outbox.unfinished and not self._to_give_up(now)
+        if owed := len(outbox.owed_letters):
+            outbox.owed_letters.clear()
+            detail = f"on_dead_letter is stuck, so {owed} dead letters may never reach that handler"
+            scheduler.events.emit("pool.letters_undelivered", ERROR, jobs=owed, detail=detail)
+        return True
 
     def report(self) -> ShutdownReport:
-        """Needs no lock: it copies what it reads, and is exact once the pool is at rest."""
-        scheduler, settler = self._scheduler, self._scheduler.settler
-        unrun = Records(self._dropped)
-        works = [worker.work for worker in list(scheduler.crew.workers)]
-        running = tuple(work.record() for work in works if work is not None)
+        """It copies what it reads, and is exact once the pool is at rest."""
+        scheduler = self._scheduler
+        unrun = Records(tuple(self._dropped))
+        running = tuple(job.record() for job in _jobs_of(list(scheduler.workers.all)))
         complete = self.over and not (unrun or running or self._cut_short)
-        dead = settler.dead - self._dead_before if self.begun else 0
+        dead = scheduler.dead - self._dead_before if self.begun else 0
         return ShutdownReport(complete, dead, unrun, running)
+
+
+def _jobs_of(workers: list[Worker]) -> list[Entry]:
+    return [job for worker in workers if (job := worker.job) is not None]
+
+
+def _wake(waiters: set[Waker]) -> None:
+    for waker in waiters.copy():
+        waiters.discard(waker)
+        waker.put()

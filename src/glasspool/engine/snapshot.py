@@ -1,179 +1,183 @@
-"""Reading a scheduler into frozen records. Under its lock, at a cost free of the queue's length."""
+"""Reading a scheduler into frozen records. Under its lock, at a cost free of the queue's length.
 
-import heapq
-import math
-from collections import Counter, deque
+A finalizer may be `intruding` on a scheduler that is half-way through a change. It then gets the
+counts alone, since to look at the ready queue is to tidy it.
+"""
+
+from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import fields
+from dataclasses import fields, replace
+from heapq import nlargest
 from itertools import chain, islice
+from math import inf
 from operator import attrgetter
-from time import monotonic
-from types import MappingProxyType
 from typing import Literal
 
-from glasspool.engine import streak
-from glasspool.engine.agenda import in_order
-from glasspool.engine.gates import stands
+from glasspool.engine.gate import Gate
+from glasspool.engine.job import QUEUED, SCHEDULED, Entry
+from glasspool.engine.ready_queue import ReadyQueue
+from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.tally import Tally
-from glasspool.engine.work import Batch, Work
-from glasspool.records.stats import Counts, Hold, RunningJob, Stats, TaskStats, WaitingJob
-from glasspool.records.streams import StreamStats
+from glasspool.engine.workers import Worker
+from glasspool.records.stats import (
+    Counts,
+    Hold,
+    LimitStats,
+    RunningJob,
+    Stats,
+    TaskTable,
+    WaitingJob,
+)
 from glasspool.records.text import clean
+from glasspool.threads.clock import clock
 
 _counts_of = attrgetter(*(field.name for field in fields(Counts)))
-_MAX_HOLDS, _GATES_LOOKED_AT = 20, 250
+_MAX_HOLDS, _MAX_LIMITS = 20, 100
+#: With more gates or priorities than these, the oldest job and the limits are looked for in a part.
+_GATES_READ, _LANES_READ = 250, 64
+#: A worker shows as being in a handler only once that has taken this long.
+_SLOW_HANDLER = 0.1
 
 
-def stats(
-    scheduler: Scheduler, tallies: list[Tally], streams: tuple[StreamStats, ...], intruding: bool
-) -> Stats:
-    """A finalizer is `intruding` on a scheduler that is half-way, and must change nothing."""
-    if not intruding:
-        _settle_streaks(scheduler)
-    now, crew = monotonic(), scheduler.crew
-    startable = not intruding and scheduler.backlog.has_startable(now)
-    works = [worker.work for worker in crew.workers if worker.work is not None]
-    in_flight = [work.route.tally for work in works if not _overdue(work)]
-    by_tally = Counter(in_flight) if in_flight else {}
-    tasks = {tally.name: tally.freeze(by_tally.get(tally, 0)) for tally in tallies}
-    totals = map(sum, zip(*map(_counts_of, tasks.values()), strict=True))
-    queued = sum([task.queued for task in tasks.values()])
-    oldest = scheduler.backlog.oldest() if queued else None
-    age = 0.0 if oldest is None else max(now - oldest, 0.0)
-    has_hands = crew.idle or (crew.vacancy and not crew.failing_since)
-    stalled = startable and not has_hands and scheduler.may_start(now)
-    last_start = max(worker.started for worker in crew.workers) if crew.workers else 0.0
-    return Stats(
-        *totals,
+def stats(runtime: Runtime, tallies: list[Tally], max_queue: int | None, intruding: bool) -> Stats:
+    scheduler, now = runtime.scheduler, clock()
+    workers, ready = scheduler.workers, scheduler.ready
+    in_flight = Counter(
+        [each.job.spec.tally for each in workers.all if each.job and not each.overdue]
+    )
+    tasks = TaskTable({tally.name: tally.freeze(in_flight[tally]) for tally in tallies})
+    counted = Stats(
+        *map(sum, zip(*map(_counts_of, tasks.values()), strict=True)),
         name=scheduler.events.pool,
-        state=scheduler.shutdown.state,
-        max_workers=crew.size,
-        workers=len(crew.workers),
-        overdue=len(works) - len(in_flight),
-        max_queue=scheduler.settings.max_queue,
-        rate_limit=scheduler.window.limit if scheduler.window else None,
+        state=runtime.shutdown.state,
+        max_workers=workers.size,
+        auto=ready.auto,
+        workers=len(workers.all),
+        overdue=workers.overdue,
+        in_handlers=sum([_slow_handler(worker, now) is not None for worker in workers.all]),
+        max_queue=max_queue,
+        rate_limit=next((limit for limit in ready.pool.limits.rates if limit.cost is None), None),
+        blocked_producers=len(scheduler.admission.line),
+        dead_letters_stored=len(scheduler.letters),
+        dead_letters_evicted=scheduler.letters.evicted,
+        tasks=tasks,
+        progress=tuple([each for tally in tallies if (each := tally.progress(now))]),
+    )
+    if intruding or not (ready.pool.waiting or ready.pool.rules or _any_rules(ready)):
+        return counted
+    first = ready.peek(now, past_pool_rules=True)
+    age = max(now - _oldest(ready), 0.0) if ready.pool.waiting else 0.0
+    stalled = first is not None and not workers.free and scheduler.may_start(now)
+    last_start = max([worker.started for worker in workers.all], default=0.0)
+    return replace(
+        counted,
+        stuck=runtime.timeouts.is_stuck(now),
         oldest_queued_age=age,
         stalled_for=min(age, now - last_start) if stalled else 0.0,
-        blocked_producers=len(scheduler.door.line),
-        dead_letters_stored=len(scheduler.letters.stored),
-        dead_letters_evicted=scheduler.letters.evicted,
-        tasks=MappingProxyType(tasks),
-        holds=tuple(_holds(scheduler, tasks, queued if startable else 0, now)),
-        streams=streams,
+        holds=tuple(islice(_holds(ready, first, now), _MAX_HOLDS)),
+        limits=_limits(ready, now),
     )
 
 
-def _settle_streaks(scheduler: Scheduler) -> None:
-    for worker in scheduler.crew.workers:
-        if worker.marks:
-            streak.settle(worker)
+def _any_rules(ready: ReadyQueue) -> bool:
+    return any(gate.rules for gate in islice(ready.gates.values(), _GATES_READ))
 
 
-def _overdue(work: Work) -> bool:
-    return work.extra is not None and work.extra.ended
+def _oldest(ready: ReadyQueue) -> float:
+    gates = chain(islice(ready.open_gates(), _GATES_READ), islice(ready.held, _GATES_READ))
+    lanes = (lane for gate in gates for lane in islice(gate.lanes.values(), _LANES_READ))
+    heads = (next((job.queued_at for job in lane if job.state is QUEUED), inf) for lane in lanes)
+    return min(heads, default=inf)
 
 
-def _holds(
-    scheduler: Scheduler, tasks: dict[str, TaskStats], queued: int, now: float
-) -> Iterator[Hold]:
-    window, room = scheduler.window, _MAX_HOLDS
-    if queued and window is not None and window.opens_at() > now:
-        room -= 1
-        yield Hold(None, None, "rate_limit", queued, window.opens_at() - now)
-    if not (closed := scheduler.backlog.gates.closed):
-        return
-    groups = (*scheduler.backlog.gates.crowded.values(), closed)
-    gates = {
-        gate: None for each in groups for gate in islice(each, _GATES_LOOKED_AT) if gate in closed
-    }
-    # A job is parked only at the front of the queue. Those behind wait for their task's limit too.
-    behind = Counter({name: task.queued for name, task in tasks.items()})
-    for gate in gates:
-        behind[gate.task] -= gate.waiting
-    gates_of = Counter(gate.task for gate in gates)
-    for gate in heapq.nlargest(room, gates, key=lambda gate: gate.waiting):
-        opens_at = gate.opens_at()
-        key = None if gate.limits.key is None else clean(str(gate.key))
-        opens_in = None if opens_at == math.inf else max(opens_at - now, 0.0)
-        unseen, certain = max(behind[gate.task], 0), key is None and gates_of[gate.task] == 1
-        count, more = (gate.waiting + unseen, False) if certain else (gate.waiting, unseen > 0)
-        yield Hold(gate.task, key, gate.reason(now), count, opens_in, more)
+def _holds(ready: ReadyQueue, first: Gate | None, now: float) -> Iterator[Hold]:
+    """The pool's own, and then those with the longest lines."""
+    lines = [(ready.pool, first.first())] if first is not None else []
+    longest = nlargest(_MAX_HOLDS, ready.held, key=attrgetter("waiting"))
+    for gate, job in lines + [(gate, gate.first()) for gate in longest]:
+        times = [(rule.opens_at(job, gate, now), rule) for rule in gate.rules]
+        if closed := [each for each in times if each[0] > now]:
+            # A rule that knows when it will open says more than one that waits for a job to end.
+            when, rule = max(closed, key=lambda each: (each[0] < inf, each[0]))
+            yield Hold(
+                task=gate.limits.task,
+                key=gate.key_text(),
+                reason=rule.name,
+                waiting=gate.waiting,
+                opens_in=when - now if when < inf else None,
+                detail=rule.holding(gate, now),
+            )
 
 
-def running(scheduler: Scheduler, intruding: bool) -> list[RunningJob]:
-    if not intruding:
-        _settle_streaks(scheduler)
-    now = monotonic()
+def _limits(ready: ReadyQueue, now: float) -> tuple[LimitStats, ...]:
+    some = (islice(each, _GATES_READ) for each in (ready.held, ready.gates.values()))
+    statuses = [
+        (gate, rule.name, status)
+        for gate in dict.fromkeys(chain((ready.pool,), *some))
+        for rule in gate.rules
+        if (status := rule.status(gate, now)) is not None
+    ]
+    statuses.sort(key=lambda each: (not each[2].alarming, each[0].limits.key is not None))
+    return tuple(
+        LimitStats(gate.limits.task, gate.key_text(), name, *status)
+        for gate, name, status in statuses[:_MAX_LIMITS]
+    )
+
+
+def _slow_handler(worker: Worker, now: float) -> Entry | None:
+    slow = worker.death is not None or now - worker.started - worker.ran > _SLOW_HANDLER
+    return worker.telling if slow else None
+
+
+def running(scheduler: Scheduler) -> list[RunningJob]:
+    now = clock()
     jobs = [
         RunningJob(
-            *(work.id, work.route.name, work.label, work.failed + 1, now - worker.started),
-            overdue=_overdue(work),
-            cancelling=bool(work.extra and work.extra.asked),
+            id=job.id,
+            task=job.spec.name,
+            label=job.label,
+            attempt=worker.attempt,
+            age=now - worker.started - (0 if worker.job else worker.ran),
+            overdue=worker.overdue or worker.death is not None,
+            cancelling=worker.asked is not None,
             worker=clean(worker.thread.name),
             thread_id=worker.ident,
+            in_handler=worker.job is None,
         )
-        for worker in scheduler.crew.workers
-        if (work := worker.work) is not None
+        for worker in scheduler.workers.all
+        if (job := worker.job or _slow_handler(worker, now)) is not None
     ]
     return sorted(jobs, key=lambda job: -job.age)
 
 
 def waiting(scheduler: Scheduler, limit: int) -> list[WaitingJob]:
-    now, backlog = monotonic(), scheduler.backlog
-    scouts = (entry[3] for entry in in_order(backlog.gates.scouts) if stands(entry))
-    lanes = chain.from_iterable(_front(lane, limit) for lane in backlog.lanes())
-    fronts = (_first(works, limit) for works in (lanes, scouts, backlog.parked()))
-    queued = sorted(
-        dict.fromkeys(work for front in fronts for work in front),
-        key=lambda work: (
-            _at_gate(scheduler, work, now),
-            -work.route.policy.priority,
-            work.since,
-        ),
+    now, ready = clock(), scheduler.ready
+    first = ready.peek(now, past_pool_rules=True)
+    pool_held = first is not None and ready.pool.opens_at(first.first(), now) > now
+    gates = [*islice(ready.open_gates(), limit), *islice(ready.held, limit)]
+    held = {gate for gate in gates if gate.opens_at(gate.first(), now) > now}
+    queued = [(gate in held, job) for gate in gates for job in islice(gate, limit)]
+    queued.sort(key=lambda each: (each[0], each[1].spec.rank, each[1].queued_at))
+    listed: Iterable[tuple[bool, Entry]] = chain(
+        queued[:limit], ((False, job) for job in islice(scheduler.timers.scheduled, limit))
     )
-    return [
-        WaitingJob(
-            *(scheduler.settler.identify(work), work.route.name, work.label, work.failed),
-            priority=work.route.policy.priority,
-            age=now - (work.since or now),
-            reason=_reason(scheduler, work, now),
-            starts_in=max(work.extra.due - now, 0.0) if work.extra and work.extra.due else None,
-            error=failure.summary if (failure := work.extra and work.extra.failure) else None,
-        )
-        for work in (*queued[:limit], *_first(scheduler.timeouts.due, limit))
-    ]
+    return [_waiting_job(scheduler, job, limited or pool_held, now) for limited, job in listed]
 
 
-def _first(works: Iterable[Work], limit: int) -> list[Work]:
-    return list(islice(works, limit))
-
-
-def _front(lane: deque[Work], limit: int) -> list[Work]:
-    """The first jobs of a lane, each split off its batch so that it can have an id."""
-    front: list[Work] = []
-    while lane and len(front) < limit:
-        first = lane[0]
-        if isinstance(first, Batch):
-            front.append(first.split())
-            if not first.items:
-                lane.popleft()
-        elif lane.popleft().since is not None:
-            front.append(first)
-    lane.extendleft(reversed(front))
-    return front
-
-
-def _reason(
-    scheduler: Scheduler, work: Work, now: float
-) -> Literal["queued", "limit", "delay", "backoff"]:
-    if work.extra is not None and work.extra.due is not None:
-        return "backoff" if work.failed else "delay"
-    if scheduler.window is not None and scheduler.window.opens_at() > now:
-        return "limit"
-    return "limit" if _at_gate(scheduler, work, now) else "queued"
-
-
-def _at_gate(scheduler: Scheduler, work: Work, now: float) -> bool:
-    gate = scheduler.backlog.gates.barring(work, now)
-    return gate is not None and gate.opens_at() > now
+def _waiting_job(scheduler: Scheduler, job: Entry, limited: bool, now: float) -> WaitingJob:
+    reason: Literal["queued", "limit", "delay", "backoff"] = "limit" if limited else "queued"
+    if job.state is SCHEDULED:
+        reason = "backoff" if job.failed else "delay"
+    job.id = job.id or next(scheduler.ids)
+    return WaitingJob(
+        id=job.id,
+        task=job.spec.name,
+        label=job.label,
+        attempts=job.failed,
+        priority=job.spec.policy.priority,
+        age=now - job.queued_at,
+        reason=reason,
+        starts_in=max(job.detail().due - now, 0.0) if job.state is SCHEDULED else None,
+        error=job.details.failure.summary if job.details and job.details.failure else None,
+    )

@@ -1,43 +1,27 @@
-"""One task name's counters and timings, written under the scheduler's lock."""
+"""One task name's counters and timings, which the scheduler writes under its lock."""
 
-from bisect import bisect_left, bisect_right
+from dataclasses import dataclass
 
-from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.stats import TaskStats
+from glasspool.records.histogram import Histogram
+from glasspool.records.stats import Progress, TaskStats
 
 #: Timings pile up in a list and are sorted into buckets this many at a time, which costs a job
 #: half of what finding its own bucket would.
 FOLD_AT = 1024
 
 
-class _Buckets:
-    __slots__ = ("counts", "sum")
+@dataclass(slots=True)
+class Batch:
+    """An `imap` or `push_many`. Its progress is read off its task's counts, which costs no job."""
 
-    def __init__(self) -> None:
-        self.counts = [0] * (len(BOUNDS) + 1)
-        self.sum = 0.0
+    began: float
+    before: int  # The task had accepted this many jobs when it began.
+    total: int | None
+    skipped: int = 0  # These items needed no job, as a checkpoint had their results.
+    reading: bool = True
 
-    def add(self, samples: list[float]) -> None:
-        """Only the few that outlast the first bucket are worth sorting."""
-        first = BOUNDS[0]
-        slow = [sample for sample in samples if sample > first]
-        self.counts[0] += len(samples) - len(slow)
-        self.sum += sum(samples) - sum(slow)
-        if slow:
-            self.add_sorted(sorted(slow), 0.0)
-
-    def add_sorted(self, times: list[float], origin: float) -> None:
-        """Add how long after `origin` each of `times` is."""
-        self.sum += sum(times) - origin * len(times)
-        below, last = 0, bisect_left(BOUNDS, times[-1] - origin)
-        for bucket in range(bisect_left(BOUNDS, times[0] - origin), last):
-            upto = bisect_right(times, origin + BOUNDS[bucket])
-            self.counts[bucket] += upto - below
-            below = upto
-        self.counts[last] += len(times) - below
-
-    def freeze(self) -> Histogram:
-        return Histogram(tuple(self.counts), self.sum)
+    def abandon(self) -> None:
+        self.total, self.reading = 0, False
 
 
 class Tally:
@@ -46,32 +30,53 @@ class Tally:
         self.reset()
 
     def reset(self) -> None:
-        self.submitted = self.scheduled = self.succeeded = self.dead = self.cancelled = 0
-        self.discarded = self.retries = self.rejected = self.timeouts = 0
+        self.submitted = self.scheduled = self.retries = self.rejected = self.timeouts = 0
+        self.ended = [0] * 5  # The index is the `State` that the jobs ended in.
         self.waits: list[float] = []
         self.runs: list[float] = []
-        self._wait, self._run = _Buckets(), _Buckets()
+        self.batch: Batch | None = None
+        self._wait = self._run = Histogram()
         self._frozen: tuple[tuple[int, ...], TaskStats] | None = None
 
     def fold(self) -> None:
         waits, runs, self.waits, self.runs = self.waits, self.runs, [], []
-        waits.sort()  # cheap, as they come nearly in order
-        self.add(runs, waits, 0.0)
-
-    def add(self, runs: list[float], starts: list[float], queued_at: float) -> None:
-        self._run.add(runs)
-        if starts:
-            self._wait.add_sorted(starts, queued_at)
+        self._wait += Histogram.of(waits)
+        self._run += Histogram.of(runs)
         self._frozen = None
 
     def freeze(self, in_flight: int) -> TaskStats:
         if self.waits or self.runs:
             self.fold()
-        ended = (self.succeeded, self.dead, self.cancelled, self.discarded)
-        queued = self.submitted - self.scheduled - in_flight - sum(ended)
-        counts = (self.submitted, queued, self.scheduled, in_flight, *ended)
-        counts += (self.retries, self.rejected, self.timeouts)  # type: ignore[assignment]
-        if self._frozen is None or self._frozen[0] != counts:
-            stats = TaskStats(*counts, wait=self._wait.freeze(), run=self._run.freeze())
-            self._frozen = counts, stats
+        counts = (self.submitted, self.scheduled, in_flight, self.retries, self.rejected)
+        key = (*counts, self.timeouts, *self.ended)
+        if self._frozen is None or self._frozen[0] != key:
+            self._frozen = key, self._stats(in_flight)
         return self._frozen[1]
+
+    def _stats(self, in_flight: int) -> TaskStats:
+        succeeded, dead, cancelled, discarded, returned = self.ended
+        return TaskStats(
+            submitted=self.submitted,
+            queued=self.submitted - self.scheduled - in_flight - sum(self.ended),
+            scheduled=self.scheduled,
+            in_flight=in_flight,
+            succeeded=succeeded,
+            dead=dead,
+            cancelled=cancelled,
+            discarded=discarded,
+            returned=returned,
+            retries=self.retries,
+            rejected=self.rejected,
+            timeouts=self.timeouts,
+            wait=self._wait,
+            run=self._run,
+        )
+
+    def progress(self, now: float) -> Progress | None:
+        if (batch := self.batch) is None:
+            return None
+        done = max(sum(self.ended) - batch.before, 0) + batch.skipped
+        if not batch.reading and (done >= (batch.total or 0) or sum(self.ended) == self.submitted):
+            return None
+        done = done if batch.total is None else min(done, batch.total)
+        return Progress(self.name, done, batch.total, now - batch.began)

@@ -1,137 +1,152 @@
-"""What time does to jobs: delays, backoff and both timeouts. Used only under the lock."""
+"""What the timer does about time that has run out, and about threads that never come back."""
 
-import math
-from itertools import takewhile
-from typing import TYPE_CHECKING
+import traceback
+from functools import partial
+from math import inf
+from typing import NamedTuple
 
-from glasspool.engine.agenda import Agenda
-from glasspool.engine.work import Work
+from glasspool.engine.failures import Verdict, give_up, judge, unretried
+from glasspool.engine.job import Entry
+from glasspool.engine.scheduler import Scheduler, after_attempts
+from glasspool.engine.workers import Worker
+from glasspool.events import ERROR
 from glasspool.records.errors import JobTimeout
 from glasspool.records.failure import Failure
-
-if TYPE_CHECKING:
-    from glasspool.engine.scheduler import Scheduler
-    from glasspool.engine.worker import Worker
+from glasspool.records.text import clean_block
+from glasspool.threads.stacks import Place, job_part, read_stacks
 
 #: How long an attempt that has timed out gets to end, so that it can be retried.
 GRACE = 1.0
 
 
-def attempt_timed_out(work: Work) -> JobTimeout:
-    limit = work.route.policy.attempt_timeout
-    return JobTimeout(f"attempt {work.failed + 1} ran past attempt_timeout={limit}")
+def attempt_timed_out(job: Entry, attempt: int, more: str = "") -> JobTimeout:
+    limit = job.spec.policy.attempt_timeout
+    return JobTimeout(f"attempt {attempt} ran past attempt_timeout={limit}{more}")
 
 
-def _total_timed_out(work: Work) -> JobTimeout:
-    return JobTimeout(f"no result within total_timeout={work.route.policy.total_timeout}")
+class Overrun(NamedTuple):
+    """An attempt that is to be given up, once its stack has been read outside the lock."""
 
-
-def _failure(error: JobTimeout, earlier: Failure | None) -> Failure:
-    summary = f"JobTimeout: {error}"
-    if earlier is None:
-        return Failure(error, summary, summary + "\n")
-    error.__cause__ = earlier.error
-    return Failure(error, summary, f"{earlier.traceback}\nAfter that attempt:\n\n{summary}\n")
+    worker: Worker
+    job: Entry
+    attempt: int
+    error: Exception
+    may_retry: bool = False
 
 
 class Timeouts:
-    def __init__(self, scheduler: "Scheduler") -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self.scheduled = 0
-        self.due: Agenda[Work] = Agenda(
-            lambda work, when: work.extras().due == when, scheduler.ticker.alarm
-        )
-        # Jobs with the same `total_timeout` fall due in the order they came, so one entry in the
-        # agenda serves them all, and a job leaves at the cost of one `del`.
-        self._deadlines: dict[float, dict[Work, None]] = {}
-        self._looks: Agenda[tuple[float, dict[Work, None]]] = Agenda(
-            lambda look, _: bool(look[1]), scheduler.ticker.alarm
-        )
-        # No attempt expires before this. Looking at the workers only then costs a job one
-        # comparison, where an agenda entry would cost it a heap operation.
-        self._watch_at = math.inf
+        #: Since when overdue threads have left the pool no way to start a job.
+        self.stuck_since = inf
+        self._said_stuck = False
 
-    def enter(self, work: Work) -> None:
-        """Queue or schedule a newly accepted job that has options."""
-        policy = work.route.policy
-        if policy.total_timeout:
-            if (peers := self._deadlines.get(policy.total_timeout)) is None:
-                peers = self._deadlines[policy.total_timeout] = {}
-                self._looks.add(work.extras().deadline, (policy.total_timeout, peers))
-            peers[work] = None
-        if policy.delay:
-            assert work.since is not None
-            self.schedule(work, work.since + policy.delay)
-        else:
-            self._scheduler.backlog.put(work)
+    # Under the lock.
 
-    def drop_deadline(self, work: Work) -> None:
-        limit = work.route.policy.total_timeout or 0
-        peers = self._deadlines[limit]
-        del peers[work]
-        if not peers:
-            del self._deadlines[limit]
-
-    def schedule(self, work: Work, due: float) -> None:
-        work.extras().due = due
-        work.route.tally.scheduled += 1
-        self.scheduled += 1
-        self.due.add(due, work)
-
-    def unschedule(self, work: Work) -> None:
-        work.extras().due = None
-        work.route.tally.scheduled -= 1
-        self.scheduled -= 1
-
-    def watch(self, expires: float) -> None:
-        if expires < self._watch_at:
-            self._watch_at = expires
-            self._scheduler.ticker.alarm(expires)
-
-    def tick(self, now: float) -> None:
+    def tick(self, now: float) -> list[Overrun]:
         scheduler = self._scheduler
-        for limit, peers in list(self._looks.pop_due(now)):
-            for work in list(takewhile(lambda work: work.extras().deadline <= now, peers)):
-                if work.since is not None:
-                    self.expire_waiting(work, now)
-                else:
-                    self._watch_at = now
-            if later := next((work for work in peers if work.extras().deadline > now), None):
-                self._looks.add(later.extras().deadline, (limit, peers))
-        for work in self.due.pop_due(now):
-            self.unschedule(work)
-            work.since = now
-            scheduler.backlog.put(work)
-        if self._watch_at <= now:
-            self._watch_at = math.inf
-            for worker in scheduler.crew.workers:
-                self._check_attempt(worker, now)
-        scheduler.ticker.alarm(self._watch_at)
+        for job in scheduler.admission.out_of_time(now):
+            if job.details is not None and job.details.deadline <= now:
+                scheduler.let_in(job)  # It then dies like any other, and so leaves a letter.
+                scheduler.expire(job)
+            else:
+                scheduler.refuse(job)
+        for job in scheduler.timers.past_deadline(now):
+            if job.waiting:
+                scheduler.expire(job)
+        scheduler.queue_due(now)
+        scheduler.ready.tick(now)
+        self._check_stuck(now)
+        expired = scheduler.timers.expired(scheduler.workers.all, now)
+        return [overrun for worker in expired if (overrun := self._time_out(worker, now))]
 
-    def expire_waiting(self, work: Work, now: float) -> None:
-        settler = self._scheduler.settler
-        if settler.take_out(work, now):
-            work.route.tally.timeouts += 1
-            failure = _failure(_total_timed_out(work), work.extras().failure)
-            settler.later(settler.bury(work, failure, work.failed))
+    def _time_out(self, worker: Worker, now: float) -> Overrun | None:
+        job = worker.job
+        assert job is not None
+        policy, first = job.spec.policy, worker.graced != worker.started
+        job.spec.tally.timeouts += first
+        worker.expires = inf
+        deadline = job.details.deadline if job.details else inf
+        if deadline <= now:
+            error = JobTimeout(f"no result within total_timeout={policy.total_timeout}")
+            return Overrun(worker, job, worker.attempt, error)
+        may_retry = bool(job.retries_left or policy.breaker) and worker.asked in (None, "timeout")
+        if may_retry and first and not policy.idempotent:
+            worker.graced, worker.expires = worker.started, min(now + GRACE, deadline)
+            self._scheduler.timers.watch(worker.expires)
+            worker.interrupt("timeout")
+            return None
+        more = ""
+        if job.retries_left and not first:
+            more = (
+                "; it was not retried, as its thread still runs: pass current_job().remaining to "
+                "the call that hangs, or set idempotent=True if two attempts may overlap"
+            )
+        error = attempt_timed_out(job, worker.attempt, more)
+        return Overrun(worker, job, worker.attempt, error, may_retry and policy.idempotent)
 
-    def _check_attempt(self, worker: "Worker", now: float) -> None:
-        work, settler = worker.work, self._scheduler.settler
-        if work is None or (extra := work.extra) is None or extra.ended:
+    def _check_stuck(self, now: float) -> None:
+        """No producer calls the timer while all workers are busy, so it comes back unasked."""
+        scheduler = self._scheduler
+        workers, ready = scheduler.workers, scheduler.ready
+        if workers.overdue and not scheduler.admission.sealed:
+            scheduler.alarm.set(now + GRACE / 2)
+        if not self.is_stuck(now):
+            self.stuck_since, self._said_stuck = inf, False
             return
-        if min(extra.deadline, extra.expires) > now:
-            self.watch(extra.expires)
-            return
-        first = not extra.timed_out
-        extra.timed_out = True
-        work.route.tally.timeouts += first
-        may_retry = extra.asked is None and extra.failed < work.route.policy.retries
-        if first and may_retry and extra.deadline > now:
-            extra.expires = now + GRACE
-            self.watch(extra.expires)
-        else:
-            error = _total_timed_out(work) if extra.deadline <= now else attempt_timed_out(work)
-            extra.expires, worker.overdue_since = math.inf, now
-            failure = _failure(error, extra.failure)
-            settler.later(settler.bury(work, failure, work.failed + 1, running=True))
-        settler.interrupt(worker, "timeout")
+        self.stuck_since = min(self.stuck_since, now)
+        if now >= self.stuck_since + GRACE and not self._said_stuck:
+            self._said_stuck = True
+            bound = "max_concurrency" if workers.free and ready.held else "max_overdue"
+            detail = (
+                f"no job can start: {workers.overdue} timed out but still hold their threads, "
+                f"and {bound} allows no more"
+            )
+            scheduler.outbox.announce("pool.stuck", ERROR, jobs=scheduler.unfinished, detail=detail)
+
+    def is_stuck(self, now: float) -> bool:
+        scheduler = self._scheduler
+        workers, ready = scheduler.workers, scheduler.ready
+        if not (workers.overdue and scheduler.unfinished) or ready.pool.running or scheduler.paused:
+            return False
+        if not workers.free:
+            return len(workers.all) == workers.overdue
+        return not (scheduler.scheduled or ready.peek(now, True) or ready.waits_for_time(now))
+
+    # Outside the lock.
+
+    def give_up(self, overruns: list[Overrun]) -> None:
+        """Fail each attempt with the stack at which its thread stands."""
+        scheduler = self._scheduler
+        stacks = read_stacks([each.worker.ident for each in overruns])
+        for each in overruns:
+            stack = _format(job_part(stacks[each.worker.ident]))
+            if stack:
+                each.error.add_note(stack.rstrip())
+            failure = after_attempts(each.job, each.error, stack)
+            if each.may_retry:  # Its backoff and `retry_on` are user code, which no timer runs.
+                failure.error.__cause__ = None  # Each retry would add a link to the chain.
+                failure = failure._replace(traceback=f"{stack}{failure.summary}\n")
+                scheduler.lock.send(partial(scheduler.outbox.call, self._retry, each, failure))
+            else:
+                scheduler.lock.send(partial(self._give_up, each, unretried(each.job, failure)))
+
+    def _retry(self, overrun: Overrun, failure: Failure) -> None:
+        scheduler = self._scheduler
+        verdict = judge(overrun.job, failure, scheduler.events, scheduler.ready.auto)
+        scheduler.lock.send(partial(self._give_up, overrun, verdict))
+
+    def _give_up(self, overrun: Overrun, verdict: Verdict) -> None:
+        """Under the lock again. The attempt may have ended meanwhile."""
+        scheduler, worker = self._scheduler, overrun.worker
+        if worker.job is overrun.job and worker.attempt == overrun.attempt and not worker.overdue:
+            if retrying := give_up(scheduler, worker, verdict):
+                scheduler.outbox.call(retrying.announce, scheduler.events)
+            scheduler.alarm.poke()
+
+
+def _format(places: list[Place]) -> str:
+    if not places:
+        return ""
+    lines = traceback.format_list([(*place, None) for place in places])
+    return clean_block("".join(["Its thread was at (most recent call last):\n", *lines]))

@@ -1,185 +1,165 @@
-"""A worker thread: take a job, run it, report. It runs user code only outside the lock."""
+"""A worker's thread: take a job, run it, report. User code runs here, outside the lock."""
 
-import sys
 import threading
+from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
-from glasspool.engine import streak
-from glasspool.engine.endings import conclude
-from glasspool.engine.limits import Gate
+from glasspool.engine.completion import Completion
+from glasspool.engine.failures import Retrying, attempt_failed, judge, late_value_wins
+from glasspool.engine.job import Entry
+from glasspool.engine.outbox import Ending
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.settings import Settings
+from glasspool.engine.shutdown import Shutdown
 from glasspool.engine.timeouts import attempt_timed_out
-from glasspool.engine.work import Batch, Work
-from glasspool.events import INFO
-from glasspool.records.checks import check_seconds
-from glasspool.records.errors import JobCancelled, JobCrashed, RetryAfter
+from glasspool.engine.workers import Worker, current
+from glasspool.events import Events
+from glasspool.records.errors import JobCancelled, JobCrashed
 from glasspool.records.failure import Failure
+from glasspool.records.lazy import LAZY, left_undone
 from glasspool.records.text import describe
-from glasspool.threads.identity import WorkerThread, here
-from glasspool.threads.waker import Waker
-
-if TYPE_CHECKING:
-    from glasspool.engine.scheduler import Scheduler
 
 
-_OWN_FILES = (sys._getframe().f_code.co_filename, streak.settle.__code__.co_filename)
+class Fatal(Exception):
+    """Raised in an attempt, so that the job dies of this error's cause with no retry."""
 
 
-class Worker:
-    def __init__(self, scheduler: "Scheduler", name: str) -> None:
-        self.scheduler = scheduler
-        self.thread = WorkerThread(name, self._run)
-        self.ident = 0
-        self.sleepers: set[Waker] = set()  # of `current_job().sleep`
+class WorkerLoop:
+    def __init__(self, scheduler: Scheduler, completion: Completion, worker: Worker) -> None:
+        self._scheduler = scheduler
+        self._completion = completion
+        self._worker = worker
+        self._events = scheduler.events
 
-        # Written under the scheduler's lock.
-        self.status: Literal["starting", "busy", "idle", "retired"] = "starting"
-        self.work: Work | None = None
-        self.gate: Gate | None = None  # that `work` started through
-        self.streak: Batch | bool = False  # like jobs follow `work`: in its batch, or in the queue
-        self.marks: list[float] = []  # when each further job of the streak began
-        self.waits: list[float] = []  # and how long it had waited, unless it is of a batch
-        self.untold: Work | None = None  # a success that others have yet to hear of
-        self.started = 0.0  # when its latest attempt began
-        self.waited = 0.0  # how long that attempt had waited
-        self.ran = 0.0  # how long the attempt before took
-        self.overdue_since = 0.0  # when its latest job to time out was given up for dead
-
-    def _run(self) -> None:
-        scheduler = self.scheduler
-        settings = scheduler.settings
-        here.worker, here.scheduler = self, scheduler
-        self.ident = threading.get_ident()
+    def run(self, settings: Settings, shutdown: Shutdown) -> None:
+        worker = current.worker = self._worker
+        current.pool, worker.ident = self._scheduler, threading.get_ident()
         try:
             if settings.initializer is not None:
                 settings.initializer(*settings.initargs)
         except BaseException as error:
-            scheduler.events.fault("initializer", error)
-            scheduler.send(partial(scheduler.shutdown.initializer_failed, self, error))
+            self._events.fault("initializer", error, kind="initializer")
+            self._scheduler.lock.send(partial(shutdown.initializer_failed, worker, error))
         else:
             self._serve()
             try:
                 if settings.finalizer is not None:
                     settings.finalizer()
             except BaseException as error:
-                scheduler.events.fault("finalizer", error)
-        scheduler.shutdown.worker_left(self)
-        here.worker = None
+                self._events.fault("finalizer", error)
+        shutdown.worker_left(worker)
+        current.worker = None
 
     def _serve(self) -> None:
-        scheduler = self.scheduler
-        turn, events, inbox = scheduler.turn, scheduler.events, scheduler.door.inbox
-        work: Work | None = None
+        scheduler, worker, events = self._scheduler, self._worker, self._events
+        turn = scheduler.turn
+        job: Entry | None = None
         value: Any = None
         while True:
-            work = turn(self, work, value)
+            job = turn(worker, job, value)
+            if job is None and worker.overdue:
+                self._returned_late(value)
             value = None
-            if work is None:
-                if self.untold is not None:
-                    self._tell_success()
-                elif self.status != "busy":
-                    if inbox or scheduler.mail:  # its sender may have counted on this worker
-                        scheduler.nudge()
-                    if self.status == "retired":
-                        return
-                    scheduler.crew.bell.get()
+            if job is None:
+                if worker.telling is not None:
+                    self._tell_success(worker.telling)
+                elif worker.status != "busy" and not self._sleep():
+                    return
                 continue
             try:
-                if self.streak:
-                    value = self._call_in_streak(work)
-                elif work.extra is not None or events.verbose:
-                    value = self._call_with_extras(work)
-                elif work.kwargs is None:
-                    value = work.fn(*work.args)
+                if job.details is not None or events.verbose:
+                    value = job.carrier(attempt, job, worker, events)
+                elif job.kwargs is None:
+                    value = job.fn(*job.args)
                 else:
-                    value = work.fn(*work.args, **work.kwargs)
+                    value = job.fn(*job.args, **job.kwargs)
+                if value is not None and type(value) in LAZY:
+                    refuse_lazy(job, value)
                 continue
             except BaseException as error:
-                if scheduler.inherited:  # the job forked, and this is the child: see `PoolThread`
+                if scheduler.lock.inherited:  # The job forked, and this is the child.
                     raise
-                failure = self._examine(work, error)
-            self._failed(work, failure)
-            work = None
+                failure, final = examine(job, worker, error)
+            self._failed(job, failure, final)
+            job = value = None
             del failure
 
-    def _call_in_streak(self, work: Work) -> Any:
-        batch, self.streak = self.streak, False
-        if self.scheduler.events.verbose:
-            return self._call_with_extras(work)
-        if isinstance(batch, Batch):
-            return streak.through_batch(self, work, batch)
-        return streak.through_pushes(self, work)
+    def _sleep(self) -> bool:
+        """Wait for the bell. False if the worker has retired instead."""
+        scheduler = self._scheduler
+        if scheduler.admission.inbox or scheduler.lock.commands:
+            scheduler.nudge()  # Their sender may have counted on this worker.
+        if self._worker.status == "retired":
+            return False
+        scheduler.workers.bell.get()
+        return True
 
-    def _call_with_extras(self, work: Work) -> Any:
-        extra, events = work.extra, self.scheduler.events
+    def _tell_success(self, job: Entry) -> None:
+        worker, events = self._worker, self._events
+        if job.sink is not None:
+            job.sink._notify()
+            job.sink._run_callbacks()
         if events.verbose:
-            if extra is not None and extra.announced is not None and not extra.failed:
-                extra.announced.acquire(timeout=0.1)  # let `job.submitted` go first
-            events.trace("job.started", work, work.failed + 1, self.waited)
-        if extra is not None and extra.context is not None:
-            return extra.context.copy().run(work.fn, *work.args, **work.kwargs or {})
-        return work.fn(*work.args) if work.kwargs is None else work.fn(*work.args, **work.kwargs)
+            job.carrier(job.trace, events, "job.succeeded", worker.attempt, None, worker.ran)
+        worker.telling = None
 
-    def _tell_success(self) -> None:
-        work, self.untold, events = self.untold, None, self.scheduler.events
-        assert work is not None
-        if work.sink is not None:
-            work.sink._notify()
-            work.sink._run_callbacks()
-        if events.verbose:
-            events.trace("job.succeeded", work, work.failed + 1, None, self.ran)
+    def _returned_late(self, value: Any) -> None:
+        scheduler, worker = self._scheduler, self._worker
+        job, death = worker.job, worker.death
+        assert job is not None
+        if scheduler.lock.hold(partial(late_value_wins, scheduler, worker)):
+            if job.sink is not None:
+                job.sink._succeed(job, value)
+            self._tell_success(job)
+        elif death is not None:
+            self._completion.withdraw_letter(job, death)
+        worker.telling = worker.death = None
 
-    def _examine(self, work: Work, error: BaseException) -> Failure:
-        _strip_own_frames(error)
-        asked = work.extra and work.extra.asked
-        if isinstance(error, JobCancelled) and asked == "timeout":
-            outer: BaseException = attempt_timed_out(work)
-        elif isinstance(error, Exception) or self.scheduler.settings.transparent:
-            return Failure.of(error)
-        else:
-            outer = JobCrashed(f"the job raised {describe(error)}")
-        outer.__cause__ = error
-        return Failure.of(outer)
-
-    def _failed(self, work: Work, failure: Failure) -> None:
-        scheduler, attempt = self.scheduler, work.failed + 1
-        fields = work.describe()  # now, since another worker may have the job next
-        delay, hold = self._consult(work, failure.error, attempt)
-        settle = partial(scheduler.settler.attempt_failed, self, failure, delay, hold)
-        ending = scheduler.call(settle)
-        if ending is True:
-            fields.update(attempt=attempt, error=failure.summary)
-            scheduler.events.emit("job.retrying", INFO, **fields, delay=delay, duration=self.ran)
-        elif ending:
-            conclude(scheduler.events, (ending,), scheduler.shutdown.note_progress)
-
-    def _consult(
-        self, work: Work, error: BaseException, attempt: int
-    ) -> tuple[float | None, float]:
-        """The wait before a retry, or None for no retry, and how long to hold the task or key.
-
-        A policy that raises never costs the job its error.
-        """
-        policy, what = work.route.policy, "retry_on or backoff"
-        may_retry = attempt <= policy.retries and not isinstance(error, JobCrashed)
-        try:
-            if isinstance(error, RetryAfter):
-                what = "reading a RetryAfter"  # a subclass may have set anything, or nothing
-                check_seconds("seconds", seconds := error.seconds)
-                return seconds if may_retry else None, seconds if error.hold else 0
-            if may_retry and policy.wants_retry(error):
-                return policy.wait_before(attempt), 0
-        except BaseException as fault:
-            self.scheduler.events.fault(what, fault, **work.describe())
-        return None, 0
+    def _failed(self, job: Entry, failure: Failure, final: bool) -> None:
+        scheduler, worker = self._scheduler, self._worker
+        verdict = judge(job, failure, self._events, scheduler.ready.auto, final or worker.overdue)
+        outcome = scheduler.lock.hold(partial(attempt_failed, scheduler, worker, verdict), True)
+        worker.telling = job
+        if isinstance(outcome, Ending):
+            self._completion.conclude((outcome,))
+        elif isinstance(outcome, Retrying):
+            outcome.announce(self._events)
+        worker.telling = worker.death = None
 
 
-def _strip_own_frames(error: BaseException) -> None:
-    """They tell the user nothing, and the job's frames would keep their locals alive."""
-    traceback = error.__traceback__
-    assert traceback is not None
-    traceback = traceback.tb_next  # past `_serve`, which is still running
-    while traceback and traceback.tb_frame.f_code.co_filename in _OWN_FILES:
-        traceback.tb_frame.clear()
-        traceback = traceback.tb_next
-    BaseException.with_traceback(error, traceback)
+def attempt(job: Entry, worker: Worker, events: Events) -> Any:
+    """Call the function of a job that has options, or that somebody is listening for."""
+    if events.verbose:
+        announcing = job.details.announcing if job.details else None
+        if announcing is not None and worker.attempt == 1:
+            announcing.acquire(timeout=0.1)  # This lets `job.submitted` go first.
+        job.trace(events, "job.started", worker.attempt, worker.waited)
+    if not job.spec.policy.around:
+        return job.fn(*job.args, **job.kwargs or {})
+    with ExitStack() as stack:
+        for make in job.spec.policy.around:
+            stack.enter_context(make())
+        return job.fn(*job.args, **job.kwargs or {})
+    return None  # A context manager suppressed the error.
+
+
+def refuse_lazy(job: Entry, value: Any) -> None:
+    """A coroutine or generator is a body that has not run. It never will if nobody receives it."""
+    if job.sink is None or job.spec.outside:
+        raise Fatal from left_undone("the task", value)
+
+
+def examine(job: Entry, worker: Worker, error: BaseException) -> tuple[Failure, bool]:
+    """What the job is said to have raised, and whether that rules out a retry."""
+    if isinstance(error, Fatal) and error.__cause__ is not None:
+        return Failure.of(error.__cause__), True
+    failure = Failure.of(error)
+    if isinstance(error, JobCancelled) and worker.asked == "timeout":
+        outer: Exception = attempt_timed_out(job, worker.attempt)
+    elif isinstance(error, Exception):
+        return failure, isinstance(error, JobCrashed)
+    else:
+        outer = JobCrashed(f"the job raised {describe(error)}")
+    outer.__cause__ = error
+    return Failure.of(outer), isinstance(outer, JobCrashed)

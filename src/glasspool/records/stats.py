@@ -1,8 +1,8 @@
 """The frozen records that a pool gives out about itself."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from glasspool.records.histogram import Histogram
 from glasspool.records.options import RateLimit
@@ -16,6 +16,18 @@ OTHER = "other"
 MAX_TASK_NAMES = 100
 
 _EMPTY = Histogram()
+
+
+class TaskTable(dict[str, "TaskStats"]):
+    """A mapping that cannot be changed, but can be copied, pickled and given to `asdict`."""
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError("a snapshot cannot be changed")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TaskTable, (dict(self),)
 
 
 @dataclass(frozen=True, slots=True)
@@ -165,6 +177,8 @@ class DeadLetter:
     label: str | None = None
     time: float = 0.0  # seconds since the epoch
     replayable: bool = False
+    still_running: bool = False  # it timed out, and its thread has not returned
+    function: Callable[..., Any] | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, slots=True)

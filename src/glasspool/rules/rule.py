@@ -37,6 +37,10 @@ class Load(Protocol):
         """Attempts that timed out, and so have ended, but whose threads have not returned."""
 
     @property
+    def blocked(self) -> int:
+        """Attempts that are waiting for the result of another job of this pool."""
+
+    @property
     def waiting(self) -> int:
         """Queued jobs. Those in a delay or a backoff do not count."""
 

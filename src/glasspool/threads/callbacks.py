@@ -1,67 +1,76 @@
 """Short-lived threads for user code that no worker is there to run.
 
-Callbacks and handlers of jobs that time out or are dropped run here. Each errand gets a free
-thread, so a slow handler delays neither a timer nor another errand.
+The callbacks and handlers of jobs that time out or are dropped run here. Each call gets a free
+thread, so a slow handler delays neither a timer nor another call.
 """
 
 import threading
 from collections.abc import Callable
 from functools import partial
-from queue import Empty, Queue
+from queue import SimpleQueue
 
+from glasspool.threads.hooks import after_fork
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.timer import timer
+from glasspool.threads.waker import Waker
 
 MAX_THREADS = 64
+#: A thread with nothing to do waits this long for more, and then ends.
 LINGER = 0.2
 
 
-class Couriers:
+class CallbackThreads:
     def __init__(self) -> None:
         self.reset()
+        after_fork(self.reset)
 
     def reset(self) -> None:
-        self._errands: Queue[Callable[[], object]] = Queue()
         self._lock = threading.Lock()
         self._threads = 0
-        self._free = 0  # idle threads less queued errands
+        self._idle: list[Waker] = []
+        self._backlog: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
     def soon(self, fn: Callable[..., object], *args: object) -> None:
-        """As `send`, by way of the timer. Safe in a signal handler or a finalizer."""
+        """As `send`, by way of the timer. This is safe in a signal handler or a finalizer."""
         timer.soon(partial(self.send, partial(fn, *args)))
 
-    def send(self, errand: Callable[[], object]) -> None:
-        """Called by the timer and by heralds."""
+    def send(self, call: Callable[[], object]) -> None:
+        """Only the timer and future threads call this, as it takes a lock and starts threads."""
         with self._lock:
-            if self._free <= 0 and self._threads < MAX_THREADS:
+            if self._idle:
+                self._backlog.put(call)
+                self._idle.pop().put()
+                return
+            if self._threads < MAX_THREADS:
                 try:
-                    PoolThread("glasspool-courier", self._run).start()
+                    PoolThread("glasspool-callback", self._run).start()
+                    self._threads += 1
                 except RuntimeError:
                     pass
-                else:
-                    self._threads += 1
-                    self._free += 1
             if self._threads:
-                self._free -= 1
-                self._errands.put(errand)
+                self._backlog.put(call)
                 return
-        errand()  # no thread can be had: late timers are better than a lost outcome
+        call()  # No thread can be had, and a late timer is better than a lost outcome.
 
     def _run(self) -> None:
+        while (call := self._next()) is not None:
+            call()
+            del call
+
+    def _next(self) -> Callable[[], object] | None:
+        waker = Waker()
         while True:
-            try:
-                self._errands.get(timeout=LINGER)()
-            except Empty:
-                with self._lock:
-                    if self._free > 0:
-                        self._free -= 1
-                        self._threads -= 1
-                        return
-            else:
-                with self._lock:
-                    self._free += 1
+            with self._lock:
+                if waker in self._idle:
+                    self._idle.remove(waker)
+                    self._threads -= 1
+                    return None
+                if not self._backlog.empty():
+                    return self._backlog.get()
+                self._idle.append(waker)
+            waker.get(LINGER)
 
 
-couriers = Couriers()
-#: They only resolve futures, so callers wake even while every courier is stuck in a handler.
-heralds = Couriers()
+callback_threads = CallbackThreads()
+#: These only resolve futures, so callers wake even while every callback thread is in a handler.
+future_threads = CallbackThreads()

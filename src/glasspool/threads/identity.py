@@ -1,74 +1,71 @@
-"""Which thread is this, and may it wait? Also the scheduler's lock, which knows its holder."""
+"""The pool's own threads, and what the present thread may do."""
 
 import contextvars
 import os
 import sys
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
-if TYPE_CHECKING:
-    from glasspool.engine.scheduler import Scheduler
-    from glasspool.engine.worker import Worker
+from glasspool.threads.hooks import after_fork
 
 
 class _Here(threading.local):
-    worker: "Worker | None" = None
-    scheduler: "Scheduler | None" = None  # of the pool that this worker or courier serves
-    timer = False
+    #: The pool is counting on this thread to come back at once: it is the timer or an idle worker.
+    needed = False
 
 
 here = _Here()
 
-#: The thread that holds each locked scheduler. `setdefault` takes a lock and records the holder in
-#: one atomic step, and `del` releases it. Nobody sleeps *on* the lock: under the GIL a sleeper
-#: would be handed the lock without the GIL, and every job would then cost a thread switch.
+#: The thread that holds each scheduler's lock: see `engine.lock`.
 HOLDERS: dict[object, int] = {}
-try_lock = HOLDERS.setdefault  # returns the holder
-
-#: Holds, for good, each scheduler that a forked child has inherited.
-PARENT = -1
-
-
-def lock(scheduler: object) -> None:
-    me = threading.get_ident()
-    nap = 1e-6
-    while (holder := try_lock(scheduler, me)) != me:
-        if holder == PARENT:
-            raise SystemExit  # a job forked and the child returned from it: see `PoolThread`
-        time.sleep(nap)
-        nap = min(nap * 4, 1e-3)
+after_fork(HOLDERS.clear)
 
 
 def must_not_wait() -> bool:
     """True for a finalizer that fired under a lock, on the timer, or on a worker counted idle."""
-    if here.timer or (here.worker is not None and here.worker.status == "idle"):
-        return True
     # Here and throughout, `list(shared)` is the atomic snapshot. On Python 3.11 `dict.copy` and
     # `list.copy` can run a finalizer, and so another thread, half-way.
-    return threading.get_ident() in list(HOLDERS.values())
+    return here.needed or threading.get_ident() in list(HOLDERS.values())
 
 
 def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def refuse_late_patch() -> None:
+    """Greenlets that wait on the system's locks, as ours would, block each other for good."""
+    if not isinstance(here, threading.local):
+        raise RuntimeError(
+            "gevent or eventlet patched threading after glasspool was imported, so its pools would "
+            "hang: call monkey.patch_all() before the first import of glasspool"
+        )
+
+
 class PoolThread(threading.Thread):
     """A daemon, so that exit can leave a hung job behind. It starts in an empty context."""
+
+    _working = False
 
     def __init__(self, name: str, target: Callable[[], object]) -> None:
         super().__init__(name=name, target=contextvars.Context().run, args=(target,), daemon=True)
 
+    def start(self) -> None:
+        refuse_late_patch()
+        super().start()
+
     def run(self) -> None:
         """If user code forks here, this is the child's main thread, and its end is the child's."""
         try:
+            self._working = True
             super().run()
         except BaseException as error:
             if on_main_thread():
                 _end_child(error)
             raise
+        finally:
+            self._working = False
         if on_main_thread():
             _end_child(SystemExit())
 
@@ -96,5 +93,5 @@ class WorkerThread(PoolThread):
 
     @property
     def daemon(self) -> bool:  # type: ignore[override]
-        own = here.worker is not None and here.worker.thread is self
-        return not (own or self is threading.main_thread())  # which it is in a job's fork
+        own = self._working and self.ident == threading.get_ident()
+        return not (own or self is threading.main_thread())  # It is the main one in a job's fork.

@@ -1,12 +1,23 @@
 """Where other threads are now, without their locals."""
 
 import gc
+import os
 import sys
+import threading
 from collections.abc import Collection
+from itertools import dropwhile
 from types import FrameType
 
 #: A file, a line and a function.
 Place = tuple[str, int, str]
+
+
+_OUTSIDE_THE_JOB = (threading.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+
+
+def job_part(places: list[Place]) -> list[Place]:
+    """A worker's stack without the calls that lead to its job."""
+    return list(dropwhile(lambda place: place[0].startswith(_OUTSIDE_THE_JOB), places))
 
 
 def read_stacks(threads: Collection[int]) -> dict[int, list[Place]]:

@@ -1,21 +1,48 @@
 """The process's one timer thread. It keeps time for every pool and never runs a job or handler."""
 
-import math
 import threading
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
-from typing import TYPE_CHECKING
+from math import inf
 
+from glasspool.threads.clock import clock
+from glasspool.threads.hooks import after_fork
 from glasspool.threads.identity import PoolThread, here
 from glasspool.threads.waker import Waker
 
-if TYPE_CHECKING:
-    from glasspool.engine.engine import Engine
-    from glasspool.engine.ticker import Ticker
+#: How often it makes the calls in `Timer.regular`, and looks whether it is still needed.
+PERIOD = 0.5
 
-#: How often it looks at log levels, and at whether any pool still needs it.
-SWEEP = 0.5
+
+class Alarm:
+    """One pool's booking with the timer, which calls `tick` when poked and at the time set."""
+
+    def __init__(self, tick: Callable[[], object]) -> None:
+        self.tick = tick
+        #: The timer is on its way, so nobody else need poke it.
+        self.poked = False
+        #: Only a holder of the pool's lock changes these two.
+        self.at = inf
+        self.ticking = False
+
+    def poke(self) -> None:
+        """Ask for a tick now. Any thread, signal handler or finalizer may."""
+        if self.poked:
+            return
+        try:
+            self.poked = True
+            timer.visit(self)
+        except BaseException:  # This is a Ctrl-C, but another thread may count on the visit.
+            self.poked = False
+            timer.visit(self)
+            raise
+
+    def set(self, when: float) -> None:
+        """Ask for a tick no later than `when`. Each tick forgets this, so ask again from there."""
+        if when < self.at:
+            self.at = when
+            if not self.ticking:
+                self.poke()
 
 
 class Timer:
@@ -23,9 +50,10 @@ class Timer:
         self.reset()
 
     def reset(self) -> None:
-        self.live: set[Engine] = set()
+        #: The thread lives as long as this holds anything.
+        self.regular: set[Callable[[], object]] = set()
         self._calls = Waker()
-        self._due: dict[Ticker, float] = {}
+        self._due: dict[Alarm, float] = {}
         self._running = threading.Lock()
 
     def start(self) -> None:
@@ -34,52 +62,62 @@ class Timer:
             PoolThread("glasspool-timer", self._run).start()
 
     def soon(self, call: Callable[[], object]) -> None:
-        """Safe in a signal handler or a finalizer."""
+        """Have the timer make a quick call. This is safe in a signal handler or a finalizer."""
         self._calls.put(call)
-        if not self.live:
+        if not self.regular:
             self.start()
 
-    def visit(self, ticker: "Ticker") -> None:
-        self.soon(partial(self._tick, ticker))
+    def visit(self, alarm: Alarm) -> None:
+        self.soon(partial(self._tick, alarm))
 
-    def _tick(self, ticker: "Ticker") -> None:
-        self._due[ticker] = ticker.tick()
-        if self._due[ticker] == math.inf:
-            del self._due[ticker]
+    def forget(self, alarm: Alarm) -> None:
+        """Drop the booking of a pool that has ended, so that the pool can be freed."""
+        self._due.pop(alarm, None)
+
+    def _tick(self, alarm: Alarm) -> None:
+        alarm.poked = False
+        alarm.tick()
+        if alarm.at == inf:
+            self.forget(alarm)
+        else:
+            self._due[alarm] = alarm.at
 
     def _run(self) -> None:
-        here.timer = True
+        here.needed = True
         running = self._running
         while running.acquire(blocking=False):
             try:
                 self._serve()
             finally:
                 running.release()
-            if not self.live and not self._calls.messages:  # read after the release: see `start`
+            # Whoever found the lock taken started no thread, so look again after releasing it.
+            if not self.regular and not self._calls.messages:
                 return
 
     def _serve(self) -> None:
         while True:
-            sweep_at = monotonic() + SWEEP
-            while monotonic() < sweep_at:
-                self._step(sweep_at)
-            if not self.live:
+            end = clock() + PERIOD
+            while clock() < end:
+                self._step(end)
+            if not self.regular:
                 self._due.clear()
                 return
-            self._sweep()
+            self._make_regular_calls()
 
-    def _step(self, sweep_at: float) -> None:
-        soonest = min(self._due.values(), default=math.inf)
-        now = monotonic()
+    def _step(self, end: float) -> None:
+        """Tick each alarm that is due, and then make one call, so that no pool starves another."""
+        now = clock()
+        soonest = min([end, *self._due.values()])
         if soonest <= now:
-            for ticker in [each for each, when in self._due.items() if when <= now]:
-                self._tick(ticker)
-        if (call := self._calls.get(min(soonest, sweep_at) - now)) is not None:
+            for alarm in [each for each in list(self._due) if each.at <= now]:
+                self._tick(alarm)
+        if (call := self._calls.get(soonest - now)) is not None:
             call()
 
-    def _sweep(self) -> None:
-        for engine in self.live.copy():
-            engine.events.refresh()
+    def _make_regular_calls(self) -> None:
+        for call in list(self.regular):
+            call()
 
 
 timer = Timer()
+after_fork(timer.reset)

@@ -4,9 +4,9 @@ from _thread import allocate_lock
 from collections import deque
 from math import inf
 from threading import TIMEOUT_MAX
-from time import monotonic
 from typing import Any
 
+from glasspool.threads.clock import clock
 from glasspool.threads.identity import on_main_thread
 
 #: A signal that comes just before the main thread sleeps does not wake it, and a free-threaded lock
@@ -39,10 +39,10 @@ class Waker:
 
     def get(self, timeout: float | None = None) -> Any:
         """The next message, or None at the timeout."""
-        end = inf if timeout is None else monotonic() + timeout
+        end = inf if timeout is None else clock() + timeout
         longest = _SIGNAL_CHECK if on_main_thread() else TIMEOUT_MAX / 2
         while not self.messages:
-            left = end - monotonic()
+            left = end - clock()
             if left > longest:
                 self._bell.acquire(True, longest)
             elif not self._bell.acquire(True, max(left, 0)):

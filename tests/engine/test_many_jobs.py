@@ -1,10 +1,11 @@
-"""Many like jobs in a row take a faster lane, which must keep every promise of the slow one."""
+"""Many like jobs in a row keep every promise that one job does."""
 
 import weakref
 
 import pytest
 
 from glasspool import QueueFull, RetryAfter, current_job
+from glasspool.engine.job import CANCELLED
 from tests.engine.jobs import Payload, same
 from tests.support import PATIENCE, until
 
@@ -109,17 +110,18 @@ def test_a_bounded_queue_has_room_as_soon_as_a_job_ends(make_pool, latch):
 
 def test_a_finalizer_that_reads_the_stats_from_under_the_lock_changes_nothing(make_pool):
     pool = make_pool(1, paused=True)
-    task, scheduler = pool.task(same, max_concurrency=1), pool._engine.scheduler
+    task, scheduler = pool.task(same, max_concurrency=1), pool._engine.runtime.scheduler
     jobs = [task.submit(item) for item in range(3)]
     jobs[0].cancel()
 
     def intrude():
-        before = list(scheduler.backlog.fifo)
-        before[0].since, since = None, before[0].since
+        (gate,) = scheduler.ready.gates.values()
+        before = list(gate.front)
+        before[0].state, state = CANCELLED, before[0].state
         pool.stats()
-        before[0].since = since
-        return list(scheduler.backlog.fifo) == before
+        before[0].state = state
+        return list(gate.front) == before
 
-    assert scheduler.call(intrude)
+    assert scheduler.lock.call(intrude)
     pool.resume()
     assert [job.result(PATIENCE) for job in jobs[1:]] == [1, 2]

@@ -11,15 +11,51 @@ from concurrent.futures.thread import BrokenThreadPool, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, Literal
 
+from glasspool.engine import future
+from glasspool.engine.engine import Engine
+from glasspool.engine.job import Entry, TaskSpec
+from glasspool.engine.unread import Unread
 from glasspool.pool import Pool
-from glasspool.records.errors import PoolClosed
+from glasspool.records.errors import JobCrashed, PoolClosed
+from glasspool.threads.waker import Waker
 
 #: A subclass that overrides one of these runs its jobs in its own way.
 _MACHINERY = ("_adjust_thread_count", "_initializer_failed", "prepare_context")
 
 
+class Job(future.Job[Any]):
+    """Its caller gets a `BaseException` as it was raised, and may wait for ever if it likes."""
+
+    __slots__ = ()
+
+    def _fail(self, job: Entry, error: BaseException, unread: Unread | None) -> None:
+        if unread is not None:
+            unread.dismiss()
+        crash = error.__cause__ if type(error) is JobCrashed else None
+        super()._fail(job, error if crash is None else crash, None)
+
+    def _sleep(self, spec: TaskSpec, waker: Waker, timeout: float | None) -> None:
+        super()._sleep(spec, waker, math.inf if timeout is None else timeout)
+
+
+class _StandardEngine(Engine):
+    """A Ctrl-C drops none of its jobs. It only ends the wait that it breaks into."""
+
+    def interrupt(self) -> None:
+        pass
+
+    def wait_closed(self, until: float = 0) -> None:
+        self.runtime.shutdown.wait(until)
+
+    def interrupt_wait(self) -> bool:
+        self.runtime.shutdown.abandon()
+        return False
+
+
 class StandIn(Pool):
-    _transparent = True
+    """It behaves as `ThreadPoolExecutor` wherever the two differ, since nobody asked for it."""
+
+    _engine_class = _StandardEngine
 
     def __init__(self, executor: Any) -> None:
         if hasattr(executor, "_create_worker_context"):  # from Python 3.14
@@ -38,6 +74,7 @@ class StandIn(Pool):
             name=executor._glasspool_maker if unnamed else prefix.strip("_- ") or prefix,
             logger=_StandardLog(),
         )
+        self._engine.intake.follows_patch = False  # Its jobs have come through every patch.
 
     @classmethod
     def of(cls, executor: Any) -> "StandIn | Literal[False]":
@@ -58,8 +95,10 @@ class StandIn(Pool):
         if executor._max_workers != self._size:  # programs do set it
             self._size = executor._max_workers
             self.resize(max(math.ceil(self._size), 1))
+        engine, job = self._engine, Job()
         try:
-            return self.submit(fn, *args, **kwargs)
+            engine.intake.admit(engine.tasks.spec_for(fn, args), fn, args, kwargs, job)
+            return job
         except BrokenThreadPool as error:
             executor._broken = str(error)
             raise
@@ -128,12 +167,12 @@ class _StandardLog:
 
     def error(self, event: str, **fields: Any) -> None:
         """The pool reports a raising callback while it handles the exception."""
-        detail = fields.get("detail")
+        kind = fields.get("kind")
         if event == "pool.attach_failed":
-            print(f"glasspool run: {detail} ({fields['error']})", file=sys.stderr)
-        elif detail == "initializer raised":
+            print(f"glasspool run: {fields['detail']} ({fields['error']})", file=sys.stderr)
+        elif kind == "initializer":
             self._logger.critical("Exception in initializer:", exc_info=True)
-        elif detail == "a done callback raised":
+        elif kind == "done_callback":
             self._logger.exception("exception calling callback for job %s", fields["job_id"])
 
     debug = info = warning = error

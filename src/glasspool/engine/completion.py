@@ -1,0 +1,132 @@
+"""Telling the world how a job ended: its future, the log, its callbacks and its handler.
+
+All of this runs outside the lock, after the scheduler has counted the job.
+"""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from glasspool.engine.job import CANCELLED, Entry, Sink
+from glasspool.engine.letters import Death
+from glasspool.engine.outbox import Ending
+from glasspool.engine.unread import Unread
+from glasspool.events import DEBUG, ERROR, WARNING, Event, Events
+from glasspool.records.failure import Failure
+from glasspool.records.lazy import check_ran
+from glasspool.threads.clock import clock
+
+
+class Resolved(NamedTuple):
+    """An ending whose caller has been woken."""
+
+    ending: Ending
+    sink: Sink | None  # It is None if its callbacks are not ours to run.
+    event: Event | None
+
+
+class Completion:
+    def __init__(self, events: Events, owed_letters: set[Entry]) -> None:
+        self._events = events
+        self._owed_letters = owed_letters
+        self._warned_of_eviction = False
+        #: When a callback or handler last returned. A shutdown waits while this keeps moving.
+        self.progress_at = 0.0
+
+    def conclude(self, endings: Iterable[Ending]) -> None:
+        self.resolve(endings)()
+
+    def resolve(self, endings: Iterable[Ending]) -> Callable[[], None]:
+        """Wake every caller, which runs no user code. Returns the rest, which may be slow."""
+        return partial(self._tell, [self._resolve(ending) for ending in endings])
+
+    def _resolve(self, ending: Ending) -> Resolved:
+        job, error, death = ending.job, ending.error, ending.death
+        sink, event, unread = job.sink, None, None
+        if death is not None and error is not None:
+            event = self._events.record(
+                "job.dead",
+                ERROR if sink is None else DEBUG,
+                **job.describe(),
+                attempt=death.attempts,
+                error=death.summary,
+                traceback=death.traceback,
+            )
+            if sink is not None and not (ending.expected or job.spec.outside):
+                unread = Unread(self._events, event, error, job.from_log, job.carrier)
+        if sink is not None and error is not None:
+            sink._fail(job, error, unread)
+        elif sink is not None and not sink._withdraw(job):
+            return Resolved(ending, None, None)
+        if job.state is CANCELLED:
+            event = self._events.record("job.cancelled", DEBUG, **job.describe())
+        return Resolved(ending, sink, event)
+
+    def _tell(self, resolved: list[Resolved]) -> None:
+        for _, sink, _ in resolved:
+            if sink is not None:
+                sink._run_callbacks()
+                self.progress_at = clock()
+        for ending, _, event in resolved:
+            job = ending.job
+            if event is not None and self._events.wanted(event.level):
+                job.carrier(self._events.deliver, event, ending.error, job.from_log)
+            if ending.death is not None:
+                self._hand_over(job, ending.death, ending.error)
+            if ending.evicted is not None and not self._warned_of_eviction:
+                self._warn_of_eviction(ending.evicted, job)
+            job.empty()
+            if not job.overdue:  # That thread has yet to tell the future how it got on.
+                job.sink = None
+            self.progress_at = clock()
+
+    def conclude_unrun(self, dropped: list[Entry], make_error: Callable[[], Exception]) -> None:
+        """These jobs were dropped by a shutdown, and keep their arguments for its report."""
+        sinks = [(job, job.sink) for job in dropped if job.sink is not None]
+        pushes = [job for job in dropped if job in self._owed_letters] if self._owed_letters else []
+        for job, sink in sinks:
+            sink._fail(job, make_error(), None)
+        for job, sink in sinks:
+            sink._run_callbacks()
+            job.sink, self.progress_at = None, clock()
+        for job in pushes:
+            error = make_error()
+            failure = Failure(error, f"{type(error).__name__}: {error}", "")
+            self._hand_over(job, Death(job, failure, 0), error)
+            self.progress_at = clock()
+
+    def _hand_over(self, job: Entry, death: Death, error: BaseException | None) -> None:
+        if (handler := job.spec.policy.on_dead_letter) is None:
+            return
+        self._call_handler(job, handler, death, error)
+        self._owed_letters.discard(job)
+        if death.late is not None:
+            self.withdraw_letter(job, death)
+
+    def withdraw_letter(self, job: Entry, death: Death) -> None:
+        """Tell a handler that has a `withdraw` method that a job which timed out has succeeded.
+
+        The handler's thread calls this after the letter, and the job's thread after its success.
+        They race, so whichever comes second does it.
+        """
+        withdraw = getattr(job.spec.policy.on_dead_letter, "withdraw", None)
+        if withdraw is not None and next(death.steps):
+            self._call_handler(job, withdraw, death, None)
+
+    def _call_handler(
+        self, job: Entry, handler: Callable[..., object], death: Death, error: BaseException | None
+    ) -> None:
+        try:
+            check_ran("the handler", job.carrier(handler, death.letter(job, error)))
+        except BaseException as raised:
+            self._events.fault("on_dead_letter", raised, job.from_log, **job.describe())
+
+    def _warn_of_eviction(self, evicted: Death, cause: Entry) -> None:
+        only_copy = evicted.call is not None and evicted.spec.policy.on_dead_letter is None
+        if only_copy and evicted.id != cause.id:
+            self._warned_of_eviction = True
+            detail = (
+                "max_dead_letters is reached, so the oldest dead pushes can no longer be "
+                "replayed: keep them with on_dead_letter=DeadLetterFile(...) or a store"
+            )
+            self._events.emit("pool.letters_evicted", WARNING, detail=detail)

@@ -1,0 +1,192 @@
+"""What follows an attempt that raises, or that the pool gives up on.
+
+`judge` asks the job's policy, which is user code, so it runs outside the lock. The rest runs under
+the lock and acts on that verdict, through the scheduler's operations.
+"""
+
+from collections.abc import Callable
+from math import inf
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from glasspool.engine.job import CANCELLED, RETURNED, RUNNING, SUCCEEDED, Entry, Late
+from glasspool.engine.outbox import Ending
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.unread import Carrier
+from glasspool.engine.workers import Worker
+from glasspool.events import INFO, Events
+from glasspool.protocols import Attempts, HandedBack
+from glasspool.records.checks import check_seconds
+from glasspool.records.errors import JobCancelled, JobTimeout, PoolClosed, RetryAfter
+from glasspool.records.failure import Failure
+from glasspool.records.options import matches
+from glasspool.rules.rule import Fault
+from glasspool.threads.clock import clock
+
+T = TypeVar("T")
+
+#: A failure that a rule excuses waits no longer than this, since the rule now sets the pace.
+_EXCUSED_BACKOFF = 1.0
+
+
+class Verdict(NamedTuple):
+    failure: Failure
+    kept: Failure  # This copy pins no frames or sockets, so it may wait in memory.
+    fault: Fault
+    delay: float = 0  # This is the backoff, if the fault is retryable.
+
+
+class Retrying(NamedTuple):
+    """A copy of what `job.retrying` needs, since another worker may soon have the job."""
+
+    fields: dict[str, Any]
+    carrier: Carrier
+    from_log: bool
+
+    def announce(self, events: Events) -> None:
+        event = events.record("job.retrying", INFO, **self.fields)
+        if events.wanted(INFO):
+            self.carrier(events.deliver, event, None, self.from_log)
+
+
+def judge(job: Entry, failure: Failure, events: Events, auto: bool, final: bool = False) -> Verdict:
+    """A `final` failure is never retried. A policy that raises never costs the job its error."""
+    policy, limits, error, left = job.spec.policy, job.spec.limits, failure.error, job.retries_left
+    # Without a retry left, the predicates are asked only if some rule might excuse the failure.
+    excusable = policy.breaker or limits.custom or (policy.retries and limits.adapts(auto))
+    may_retry = not final and bool(left or excusable)
+    retryable, outage, delay, hold = False, False, 0.0, 0.0
+    asking = "retry_on or backoff"
+    try:
+        if isinstance(error, RetryAfter):
+            asking = "reading a RetryAfter"  # A subclass may have set anything, or nothing.
+            delay = check_seconds("seconds", error.seconds)
+            retryable, hold = may_retry, delay if error.hold else 0
+        elif may_retry and matches(policy.retry_on, error):
+            retry = min(job.failed - job.excused + 1, policy.retries or 1)
+            delay, retryable = policy.wait_before(retry), True
+        if policy.breaker is not None and not final:
+            asking = "a breaker's on"
+            outage = retryable if policy.breaker.on is None else matches(policy.breaker.on, error)
+    except BaseException as raised:
+        events.fault(asking, raised, job.from_log, **job.describe())
+    fault = Fault(_kind(error), failure.summary, retryable, outage, policy.retries, left, hold)
+    needs_copy = retryable or job.sink is None
+    return Verdict(failure, failure.kept() if needs_copy else failure, fault, delay)
+
+
+def unretried(job: Entry, failure: Failure) -> Verdict:
+    """The verdict on an attempt that the pool itself ends for good, which asks no user code."""
+    policy, timeout = job.spec.policy, isinstance(failure.error, JobTimeout)
+    outage = timeout and policy.breaker is not None
+    fault = Fault(_kind(failure.error), failure.summary, False, outage, policy.retries, 0)
+    return Verdict(failure, failure, fault)
+
+
+def _kind(error: BaseException) -> Literal["error", "refused", "timeout"]:
+    """Client libraries each have classes of their own, which only their names have in common."""
+    names = " ".join([kind.__name__ for kind in type(error).__mro__])
+    if "Timeout" in names:
+        return "timeout"
+    refusals = ("RetryAfter", "Connect", "RateLimit", "URLError")
+    return "refused" if any(each in names for each in refusals) else "error"
+
+
+def attempt_failed(
+    scheduler: Scheduler, worker: Worker, verdict: Verdict
+) -> Ending | Retrying | None:
+    """Retry the worker's job or end it. None if it had been given up before it raised."""
+    job, asked, error = worker.job, worker.asked, verdict.failure.error
+    assert job is not None
+    if worker.overdue:
+        _overdue_returned(scheduler, worker, "failed")
+        return None
+    excused = scheduler.end_attempt(worker, clock(), verdict.fault)
+    withdrawn = asked == "caller" or (job.sink is not None and job.sink._asked_to_cancel())
+    obeyed = isinstance(error, JobCancelled)
+    if scheduler.admission.sealed and job.spec.outside and (obeyed or type(error) is PoolClosed):
+        return hand_back(scheduler, job)
+    if obeyed and withdrawn:
+        scheduler.finish(job, CANCELLED)
+        return Ending(job, error)
+    halted = scheduler.admission.sealed and not job.spec.outside
+    wanted = verdict.fault.retryable and (excused or job.retries_left) and not (withdrawn or halted)
+    if not wanted or (job.sink is not None and not job.sink._unclaim()):
+        ending = scheduler.kill(job, verdict.failure, verdict.kept, worker.attempt)
+        return ending._replace(expected=obeyed and asked == "stop")
+    delay = verdict.delay
+    if excused and not isinstance(error, RetryAfter):
+        delay = min(delay * 2 ** min(job.excused, 10), _EXCUSED_BACKOFF)
+    scheduler.retry(job, verdict.kept, delay, excused)
+    if job.detail().deadline <= clock():
+        scheduler.expire(job)
+    elif delay >= job.detail().hand_back_after and scheduler.claim(job):
+        scheduler.outbox.conclude(hand_back(scheduler, job))
+    fields = {"attempt": worker.attempt, "error": verdict.kept.summary, "duration": worker.ran}
+    return Retrying({**job.describe(), **fields, "delay": delay}, job.carrier, job.from_log)
+
+
+def hand_back(scheduler: Scheduler, job: Entry) -> Ending:
+    """Return an unfinished job to its source, with what it has used up if the source keeps that."""
+    details = job.detail()
+    scheduler.finish(job, RETURNED)
+    if details.hand_back_after == inf or details.failure is None:
+        return Ending(job, PoolClosed(f"pool {scheduler.events.pool!r} stopped before its end"))
+    retry_in = max(details.due - clock(), 0) if details.due < inf else 0
+    attempts = Attempts(details.failed, details.excused)
+    return Ending(job, HandedBack(retry_in, attempts, details.failure.summary))
+
+
+def give_up(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> Retrying | None:
+    """Treat an attempt as failed while its thread runs on, which makes that thread overdue."""
+    outcome = _leave_running(scheduler, worker, lambda: attempt_failed(scheduler, worker, verdict))
+    if not isinstance(outcome, Ending):
+        return outcome
+    worker.death = outcome.death
+    _note_late(worker, "running")
+    scheduler.outbox.conclude(outcome)
+    return None
+
+
+def _overdue_returned(scheduler: Scheduler, worker: Worker, late: Late) -> None:
+    _note_late(worker, late)
+    _count_overdue(scheduler, worker, -1)
+    worker.overdue = False
+    worker.telling, worker.job, worker.gate, worker.asked = worker.job, None, None, None
+
+
+def late_value_wins(scheduler: Scheduler, worker: Worker) -> bool:
+    """An overdue thread has a value. If its job is being retried, that ends it as a success."""
+    job = worker.job
+    assert job is not None
+    _overdue_returned(scheduler, worker, "succeeded")
+    if job.state is RUNNING:
+        rival = next(each for each in scheduler.workers.all if each.job is job and not each.overdue)
+        _leave_running(scheduler, rival, lambda: scheduler.end_attempt(rival, clock(), None))
+    elif not (job.waiting and scheduler.claim(job)):
+        return False
+    scheduler.finish(job, SUCCEEDED)
+    return True
+
+
+def _leave_running(scheduler: Scheduler, worker: Worker, end_attempt: Callable[[], T]) -> T:
+    """End an attempt for the pool's purposes, although its thread is still in it."""
+    job, gate = worker.job, worker.gate
+    _count_overdue(scheduler, worker, +1)  # This comes first, or its gate would look unused.
+    result = end_attempt()
+    worker.job, worker.gate, worker.overdue = job, gate, True
+    worker.interrupt("timeout")
+    return result
+
+
+def _count_overdue(scheduler: Scheduler, worker: Worker, change: int) -> None:
+    assert worker.job is not None and worker.gate is not None  # noqa: PT018
+    worker.job.detail().overdue += change
+    scheduler.workers.count_overdue(change, clock())
+    scheduler.ready.count_overdue(worker.gate, change, clock())
+
+
+def _note_late(worker: Worker, late: Late) -> None:
+    if worker.death is not None and worker.job is not None:
+        worker.death.late = late
+        if worker.job.sink is not None:
+            worker.job.sink._note_late(late)

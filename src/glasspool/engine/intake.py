@@ -1,0 +1,196 @@
+"""The producer's side of admission: the one way in, for every verb. It takes no lock."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures.thread import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, Literal
+
+from glasspool.engine.admission import Offer
+from glasspool.engine.future import Job
+from glasspool.engine.instrumentation import STANDARD_SUBMIT, capture
+from glasspool.engine.job import OFFERED, Details, Entry, Sink, TaskSpec
+from glasspool.engine.keys import inert
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.workers import current
+from glasspool.events import INFO, called_from_log
+from glasspool.records import checks
+from glasspool.records.options import RateLimit
+from glasspool.records.text import describe, redact
+from glasspool.threads.clock import clock
+from glasspool.threads.identity import must_not_wait
+
+#: What a producer does about a full queue: wait, raise, or leave the verdict to the job's future.
+Mode = Literal["block", "refuse", "defer"]
+
+#: With every worker busy, the timer collects an inbox this long, so a snapshot never has to.
+_LONG_INBOX = 1024
+
+#: While this holds a function, the last one gets every pool's jobs: see `glasspool.testing`.
+detours: list[Callable[[Scheduler, Entry], None]] = []
+
+
+class Intake:
+    #: Whether jobs go through whatever has patched `ThreadPoolExecutor.submit`.
+    follows_patch = True
+
+    def __init__(self, scheduler: Scheduler, wake: Callable[[], None]) -> None:
+        self.scheduler = scheduler  # A fork replaces it.
+        self._events = scheduler.events
+        self._wake = wake
+        #: The pool is asleep or may have been forked in secret, or its own rate limits have costs.
+        self.careful = True
+
+    def admit(
+        self,
+        spec: TaskSpec,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any] | None,
+        sink: Sink | None = None,
+        mode: Mode = "block",
+        details: Details | None = None,
+    ) -> Entry:
+        job = (
+            Entry()
+        )  # It is filled in here, as a call to `__init__` would cost a tenth of the job.
+        job.spec = spec
+        job.fn = fn
+        job.args = args
+        job.kwargs = kwargs or None
+        job.sink = sink
+        job.state = OFFERED
+        job.id = 0
+        job.queued_at = clock()
+        job.scope = spec.limits
+        job.details = details
+        if spec.limits.key is not None:
+            job.scope = spec.limits, inert(spec.limits.key(*args, **kwargs or {}))
+        if (
+            self.careful
+            or spec.detailed
+            or spec.limits.weighted
+            or self._events.watchful
+            or ThreadPoolExecutor.submit is not STANDARD_SUBMIT
+        ):
+            self._prepare(job)
+        scheduler = self.scheduler
+        admission, workers = scheduler.admission, scheduler.workers
+        if sink is not None and isinstance(sink, Job):
+            sink._entry, sink._scheduler = job, scheduler
+            sink.id = job.id = job.id or next(scheduler.ids)
+        if detours:
+            detours[-1](scheduler, job)
+            return job
+        if admission.closed and (error := admission.refusal(_sender(scheduler, job))):
+            scheduler.lock.post(partial(scheduler.count_rejected, job))
+            raise self._rejected(job, error)
+        inbox = admission.inbox
+        try:
+            inbox.append(job)
+            if admission.guarded and (
+                len(inbox) + admission.pending + scheduler.unfinished > admission.limit
+                or admission.closed
+                or job in admission.undecided  # Room came only after it was collected.
+            ):
+                if not self._offer(job, mode):
+                    return job
+            elif workers.idle:
+                if not workers.rung:
+                    workers.ring()
+            elif workers.vacancy or spec.timed or len(inbox) > _LONG_INBOX:
+                scheduler.alarm.poke()
+        except BaseException:  # After a Ctrl-C the job is either in or out, and nobody is stuck.
+            scheduler.lock.post(partial(admission.retract, job))
+            raise
+        if job.details is not None:
+            self._announce(job)
+        return job
+
+    def _prepare(self, job: Entry) -> None:
+        """All the user code that a job's options call for runs here, on the producer's thread."""
+        if self.careful:
+            self._wake()
+        spec, events, pool_limits = job.spec, self._events, self.scheduler.ready.pool.limits
+        policy = spec.policy
+        if spec.detailed:
+            details = job.detail()
+            if policy.total_timeout:
+                details.deadline = min(details.deadline, job.queued_at + policy.total_timeout)
+        if policy.label is not None:
+            try:
+                job.detail().label = redact(str(policy.label(*job.args, **job.kwargs or {})))
+            except Exception as error:
+                events.fault("label", error, task=spec.name)
+        if spec.limits.weighted or pool_limits.weighted:
+            job.detail().costs = _costs(job, (*spec.limits.rates, *pool_limits.rates))
+        # A replay brings its job's own context, and a source's thread has none worth carrying.
+        if not (spec.outside or (job.details and job.details.carrier)) and (
+            carrier := capture(policy.copy_context, self.follows_patch)
+        ):
+            job.detail().carrier = carrier
+        if events.watchful and called_from_log():
+            job.detail().from_log = True
+        if events.verbose:
+            job.id = next(self.scheduler.ids)
+            job.detail().announcing = announcing = threading.Lock()
+            announcing.acquire()
+
+    def _announce(self, job: Entry) -> None:
+        if job.details is not None and job.details.announcing is not None:
+            try:
+                job.trace(self._events, "job.submitted")
+            finally:
+                job.details.announcing.release()
+
+    def _offer(self, job: Entry, mode: Mode) -> bool:
+        """Wait for the verdict. False if it will go to the job's future instead."""
+        scheduler, sender = self.scheduler, _sender(self.scheduler, job)
+        patience = 0 if mode == "refuse" else job.spec.policy.submit_timeout
+        if mode == "defer":
+            patience = None if job.spec.outside else patience
+            offer = Offer(job, partial(self._defer_verdict, job), patience, sender)
+            scheduler.lock.post(partial(scheduler.decide, offer))
+            return False
+        verdict: SimpleQueue[Exception | None] = SimpleQueue()
+        own = current.worker if current.worker and current.worker.pool is scheduler else None
+        offer = Offer(job, verdict.put, patience, sender, own, forced=must_not_wait())
+        scheduler.lock.send(partial(scheduler.decide, offer))
+        if offer.forced or (error := verdict.get()) is None:
+            return True
+        raise self._rejected(job, error)
+
+    def _defer_verdict(self, job: Entry, error: Exception | None) -> None:
+        """This runs under the lock, so it leaves the telling to a callback thread."""
+        if error is not None and job.sink is not None:
+            self.scheduler.outbox.call(self._fail_future, job, job.sink, error)
+        elif job.details is not None and job.details.announcing is not None:
+            self.scheduler.outbox.call(self._announce, job)
+
+    def _fail_future(self, job: Entry, sink: Sink, error: Exception) -> None:
+        sink._fail(job, self._rejected(job, error), None)
+        sink._run_callbacks()
+
+    def _rejected(self, job: Entry, error: Exception) -> Exception:
+        fields = {"task": job.spec.name, "label": job.label, "error": describe(error)}
+        event = self._events.record("job.rejected", INFO, **fields)
+        self._events.deliver(event, None, job.from_log)
+        return error
+
+
+def _sender(scheduler: Scheduler, job: Entry) -> object:
+    """A source's jobs count as the pool's own for as long as a drain waits for that source."""
+    own = job.spec.outside and any(source.busy for source in list(scheduler.sources))
+    return scheduler if own else current.pool
+
+
+def _costs(job: Entry, rates: tuple[RateLimit, ...]) -> dict[Callable[..., float], float]:
+    costs: dict[Callable[..., float], float] = {}
+    for limit in rates:
+        if limit.cost is not None:
+            if limit.cost not in costs:
+                costs[limit.cost] = limit.cost(*job.args, **job.kwargs or {})
+            what = f"a job's cost under the rate limit of {limit}"
+            costs[limit.cost] = checks.check_number(what, costs[limit.cost], 0, limit.n)
+    return costs

@@ -1,0 +1,206 @@
+"""A job's entry in the scheduler, and the states that it passes through."""
+
+from _thread import LockType
+from collections.abc import Callable, Hashable, Mapping
+from enum import IntEnum
+from math import inf
+from operator import call
+from typing import Any, Literal, Protocol
+
+from glasspool.engine.tally import Tally
+from glasspool.engine.unread import Carrier, Unread
+from glasspool.events import Events
+from glasspool.records.failure import Failure
+from glasspool.records.options import Policy
+from glasspool.records.stats import JobRecord
+from glasspool.rules.limits import Limits
+
+
+class State(IntEnum):
+    """Only `Scheduler.accept`, `start`, `retry` and `finish` move a job between these.
+
+    OFFERED -> QUEUED <-> RUNNING, with SCHEDULED before QUEUED for a delay or a backoff. From any
+    of the last three a job goes to one of the five ends, and stays there.
+    """
+
+    SUCCEEDED = 0
+    DEAD = 1
+    CANCELLED = 2  # Its caller withdrew it.
+    DISCARDED = 3  # A shutdown dropped it unstarted.
+    RETURNED = 4  # It went back, unfinished, to the source that it came from.
+    OFFERED = 5  # The pool has not accepted it yet, and may refuse it.
+    SCHEDULED = 6
+    QUEUED = 7
+    RUNNING = 8
+
+
+SUCCEEDED, DEAD, CANCELLED, DISCARDED, RETURNED, OFFERED, SCHEDULED, QUEUED, RUNNING = State
+
+#: How the thread of a job that died of a timeout is getting on.
+Late = Literal["running", "succeeded", "failed"]
+
+
+class TaskSpec:
+    """What the jobs of one task, or of one `options` view of it, have in common."""
+
+    def __init__(
+        self,
+        name: str,
+        tally: Tally,
+        policy: Policy,
+        limits: Limits,
+        function: Callable[..., Any] | None = None,
+        outside: bool = False,
+    ) -> None:
+        self.name = name
+        self.tally = tally
+        self.policy = policy
+        self.limits = limits
+        #: It is None for the spec that bare functions of one name share.
+        self.function = function
+        #: Its jobs come through a `Port`, from a source that keeps them until they are done.
+        self.outside = outside
+        #: Jobs of a lower rank start first.
+        self.rank = -policy.priority
+        self.timed = bool(policy.total_timeout or policy.delay)
+        self.longest_attempt = policy.attempt_timeout or policy.total_timeout or inf
+        #: Each of its jobs has `Details` from the start.
+        self.detailed = bool(self.timed or policy.copy_context or policy.label or policy.around)
+
+
+class Sink(Protocol):
+    """Where a job's outcome goes: a future, or the results of an `imap`."""
+
+    def _claim(self, starting: bool) -> bool:
+        """Take the job for the pool, to start or end it. False if its caller withdrew it first."""
+
+    def _unclaim(self) -> bool:
+        """Let the job wait again, for a retry. False if nobody wants its outcome any more."""
+
+    def _succeed(self, job: "Entry", value: Any) -> bool:
+        """Under the lock. False if `_notify` and `_run_callbacks` must follow, outside it."""
+
+    def _fail(self, job: "Entry", error: BaseException, unread: Unread | None) -> None: ...
+
+    def _withdraw(self, job: "Entry") -> bool:
+        """Tell the caller that the job is cancelled. False if it knew already."""
+
+    def _notify(self) -> None: ...
+    def _run_callbacks(self) -> None: ...
+    def _note_late(self, late: Late) -> None: ...
+    def _asked_to_cancel(self) -> bool: ...
+
+    def _resolved(self) -> bool:
+        """Whether its caller has the outcome already, having cancelled the job."""
+
+    def _ready(self) -> bool:
+        """Whether a caller that waits on this sink has something to wake up to."""
+
+
+class Details:
+    """What only some jobs need: the results of their options, and the history of their retries."""
+
+    # The producer sets these.
+    label: str | None = None
+    carrier: Carrier | None = None
+    costs: Mapping[Callable[..., float], float] = {}
+    deadline = inf  # This is when `total_timeout` runs out.
+    announcing: LockType | None = None  # It is held until `job.submitted` has gone out.
+    from_log = False  # A log handler submitted it, so to log its events would start a loop.
+    hand_back_after = inf  # A longer backoff is spent in the job's source.
+
+    # The scheduler sets these.
+    due = inf  # This is when a scheduled job joins the queue.
+    failed = 0  # This many attempts have ended in an error.
+    excused = 0  # This many of those spent no retry.
+    failure: Failure | None = None  # This is a light copy of the last of them.
+    overdue = 0  # This many threads are still in attempts that timed out.
+
+
+class Entry:
+    """One job. An entry that ends while it is queued stays in its lane, emptied, until swept."""
+
+    __slots__ = (
+        *("args", "details", "fn", "id", "kwargs"),
+        *("queued_at", "scope", "sink", "spec", "state"),
+    )
+
+    spec: TaskSpec
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] | None
+    sink: Sink | None
+    state: State
+    id: int  # It is 0 until something needs it, which saves a queued job the number's memory.
+    queued_at: float  # This is when its present wait began.
+    scope: Limits | tuple[Limits, Hashable]  # Jobs of one scope share their rules.
+    details: Details | None
+
+    def detail(self) -> Details:
+        if self.details is None:
+            self.details = Details()
+        return self.details
+
+    @property
+    def waiting(self) -> bool:
+        return self.state is QUEUED or self.state is SCHEDULED
+
+    @property
+    def ended(self) -> bool:
+        return self.state < OFFERED
+
+    @property
+    def label(self) -> str | None:
+        return self.details.label if self.details else None
+
+    @property
+    def carrier(self) -> Carrier:
+        """The job's function, events and handler are all called through this."""
+        return (self.details and self.details.carrier) or call
+
+    @property
+    def from_log(self) -> bool:
+        return self.details is not None and self.details.from_log
+
+    @property
+    def failed(self) -> int:
+        return self.details.failed if self.details else 0
+
+    @property
+    def overdue(self) -> bool:
+        return self.details is not None and self.details.overdue > 0
+
+    @property
+    def excused(self) -> int:
+        return self.details.excused if self.details else 0
+
+    @property
+    def retries_left(self) -> int:
+        return max(self.spec.policy.retries - self.failed + self.excused, 0)
+
+    @property
+    def costs(self) -> Mapping[Callable[..., float], float]:
+        return (self.details or Details).costs
+
+    def describe(self) -> dict[str, Any]:
+        """The fields that name this job in an event."""
+        return {"job_id": self.id or None, "task": self.spec.name, "label": self.label}
+
+    def record(self) -> JobRecord:
+        return JobRecord(self.id, self.spec.name, self.args, self.kwargs or {}, self.fn)
+
+    def trace(self, events: Events, name: str, *numbers: float | None) -> None:
+        """Emit an event of the success path. The `numbers` are its fields from `attempt` on."""
+        events.trace(name, self.from_log, self.id, self.spec.name, self.label, *numbers)
+
+    def empty(self) -> None:
+        """Let go of the caller's objects. That may run finalizers, so never under the lock."""
+        if self.overdue:  # That thread may not even have read the arguments yet.
+            return
+        if self.details is not None:
+            self.details.carrier = self.details.failure = None
+        self.fn, self.args, self.kwargs = _ended, (), None
+
+
+def _ended() -> None:
+    raise AssertionError("a job ran after it had ended")

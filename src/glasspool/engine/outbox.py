@@ -1,0 +1,83 @@
+"""What the scheduler has decided but may not do under its lock, since it runs user code."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from glasspool.engine.job import Entry
+from glasspool.engine.letters import Death
+from glasspool.events import Events
+
+T = TypeVar("T")
+
+
+class Ending(NamedTuple):
+    """A job that has ended, other than by success, and whose caller has yet to hear of it."""
+
+    job: Entry
+    error: BaseException | None = None  # It is None if the job was withdrawn while it waited.
+    death: Death | None = None  # It is None unless the job is dead.
+    expected: bool = False  # A shutdown's one warning covers it, so its future need not be read.
+    evicted: Death | None = None  # This letter made room, and is dropped outside the lock.
+
+
+class Outbox:
+    """It is filled under the lock. The timer empties it onto future and callback threads."""
+
+    def __init__(self, events: Events, poke: Callable[[], None]) -> None:
+        self._events = events
+        self._poke = poke
+        self._endings: list[Ending] = []
+        self._calls: list[Callable[[], object]] = []
+        #: Calls and lists of endings that have not been seen through. A drain waits for them.
+        self.unfinished = 0
+        #: These jobs have ended, and their `on_dead_letter` has not returned yet.
+        self.owed_letters: set[Entry] = set()
+
+    def owe_letter(self, job: Entry) -> None:
+        if job.spec.policy.on_dead_letter is not None:
+            self.owed_letters.add(job)
+
+    def conclude(self, ending: Ending) -> None:
+        if not self._endings:
+            self.unfinished += 1
+            self._poke()
+        self._endings.append(ending)
+
+    def call(self, fn: Callable[..., object], *args: Any) -> None:
+        self.unfinished += 1
+        self._calls.append(partial(fn, *args))
+        self._poke()
+
+    def announce(self, name: str, level: int, **fields: Any) -> None:
+        event = self._events.record(name, level, **fields)
+        if self._events.wanted(level):
+            self.call(self._events.deliver, event)
+
+    def take(self) -> tuple[list[Ending], list[Callable[[], object]]]:
+        taken, self._endings, self._calls = (self._endings, self._calls), [], []
+        return taken
+
+    def done(self) -> None:
+        self.unfinished -= 1
+
+
+class Loan:
+    """Endings that a caller concludes on its own thread. Its methods run under the lock."""
+
+    def __init__(self, outbox: Outbox) -> None:
+        self._outbox = outbox
+        self.endings: list[Ending] = []
+
+    def fill(self, cancel: Callable[[list[Ending]], T]) -> T:
+        value = cancel(self.endings)
+        self._outbox.unfinished += bool(self.endings)
+        return value
+
+    def close(self) -> None:
+        """Take back what a Ctrl-C kept the caller from. To close a loan twice does no harm."""
+        self._outbox.unfinished -= bool(self.endings)
+        for ending in self.endings:
+            if ending.job.sink is not None:
+                self._outbox.conclude(ending)
+        self.endings = []

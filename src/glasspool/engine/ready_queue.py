@@ -1,0 +1,213 @@
+"""Which queued job starts next. Used only under the scheduler's lock."""
+
+from collections.abc import Callable, Iterator
+from heapq import heapify, heappop, heappush, heapreplace
+from itertools import count
+from math import inf
+
+from glasspool.engine.deadlines import DeadlineHeap, in_order
+from glasspool.engine.gate import Gate, Ticket
+from glasspool.engine.job import QUEUED, Entry
+from glasspool.rules.hold import RetryAfterHold
+from glasspool.rules.limits import Limits
+from glasspool.rules.rule import Fault
+
+#: A task's unused gate is kept this long, so that a trickle of jobs does not remake it for each.
+_LINGER = 1.0
+
+
+class ReadyQueue:
+    """Jobs start by priority and then by age, as far as the rules allow.
+
+    Each task, or each key, has a gate at which its jobs wait. A gate with jobs has one ticket in a
+    heap, which stands for its first job. If a rule refuses that job, the gate is held: its ticket
+    leaves the heap until the rule may have changed its mind. So a held gate costs the other jobs
+    nothing, however long its line. The pool's own rules are asked last, about the job that won.
+    """
+
+    def __init__(
+        self, limits: Limits, alarm: Callable[[float], None], announce: Callable[..., None]
+    ) -> None:
+        self.announce = announce
+        self.ceiling = 1
+        self.auto = False
+        self.pool = Gate(self, limits, None, 0)
+        self.pool.rules = limits.new_rules(False)
+        self.gates: dict[object, Gate] = {}
+        self.held: dict[Gate, None] = {}
+        self.held_jobs = 0
+        self._alarm = alarm
+        self._tickets: list[Ticket] = []
+        self._order = count()
+        self._wakes: DeadlineHeap[Gate] = DeadlineHeap(
+            lambda gate, when: gate.wake_at == when, alarm
+        )
+
+    def put(self, job: Entry) -> None:
+        gate = self.gates.get(job.scope) or self._add_gate(job)
+        rank = job.spec.rank
+        if rank == gate.rank:
+            gate.front.append(job)
+        else:
+            gate.add(job)
+        gate.waiting += 1
+        self.pool.waiting += 1
+        if gate.held:
+            self.held_jobs += 1
+        if gate.ticket is None or rank < gate.ticket[0]:
+            self._issue_ticket(gate)
+
+    def peek(self, now: float, past_pool_rules: bool = False) -> Gate | None:
+        """The gate whose first job may start now. That job is left at the head of its `front`."""
+        tickets = self._tickets
+        while tickets:
+            rank, queued_at, _, gate = ticket = tickets[0]
+            if ticket is not gate.ticket or not gate.waiting:
+                if heappop(tickets) is gate.ticket:
+                    gate.ticket = None
+                continue
+            job = gate.front[0] if gate.front and gate.front[0].state is QUEUED else gate.first()
+            # A ticket is brought up to date only here, and only when it has rivals. Until then it
+            # stands for an earlier job of its gate, so it can be too early but never too late.
+            if len(tickets) > 1 and (job.queued_at != queued_at or gate.rank != rank):
+                gate.ticket = (gate.rank, job.queued_at, next(self._order), gate)
+                heapreplace(tickets, gate.ticket)
+            elif gate.rules and (opens_at := gate.opens_at(job, now)) > now:
+                heappop(tickets)
+                self._hold(gate, opens_at)
+            elif self.pool.rules and not past_pool_rules:
+                if (opens_at := self.pool.opens_at(job, now)) <= now:
+                    return gate
+                self._alarm(opens_at)
+                return None
+            else:
+                return gate
+        return None
+
+    def take(self, gate: Gate, now: float) -> None:
+        """Start the job that `peek` found."""
+        job, pool = gate.front.popleft(), self.pool
+        gate.waiting -= 1
+        pool.waiting -= 1
+        gate.running += 1
+        pool.running += 1
+        if gate.rules:
+            for rule in gate.rules:
+                rule.started(job, gate, now)
+        if pool.rules:
+            for rule in pool.rules:
+                rule.started(job, pool, now)
+
+    def end(self, gate: Gate, job: Entry, now: float, seconds: float, fault: Fault | None) -> bool:
+        """An attempt is over. Returns whether a rule excuses its failure."""
+        pool, excused = self.pool, False
+        gate.running -= 1
+        pool.running -= 1
+        if fault is not None and fault.hold and RetryAfterHold not in map(type, gate.rules):
+            gate.rules.insert(0, RetryAfterHold())
+        if gate.rules:
+            for rule in gate.rules:
+                excused = rule.ended(job, gate, now, seconds, fault) or excused
+        if pool.rules:
+            for rule in pool.rules:
+                excused = rule.ended(job, pool, now, seconds, fault) or excused
+        if gate.held or not gate.waiting:
+            self._review(gate, now)
+        return excused
+
+    def count_overdue(self, gate: Gate, change: int, now: float) -> None:
+        gate.overdue += change
+        self.pool.overdue += change
+        self._review(gate, now)
+
+    def count_blocked(self, gate: Gate, change: int, now: float) -> None:
+        gate.blocked += change
+        self.pool.blocked += change
+        self._review(gate, now)
+
+    def remove(self, job: Entry, now: float) -> None:
+        """A queued job has ended without starting."""
+        gate = self.gates[job.scope]
+        gate.note_ended()
+        self.pool.waiting -= 1
+        self.held_jobs -= gate.held
+        if gate.held or not gate.waiting:
+            self._review(gate, now)
+
+    def tick(self, now: float) -> None:
+        """Ask the rules of held gates again, and forget gates that are no different from new."""
+        for gate in self._wakes.pop_due(now):
+            gate.wake_at = inf
+            if gate.held:
+                self._review(gate, now)
+            else:
+                self._forget(gate, now)
+
+    def renew_rules(self, changed: Limits | None, now: float) -> None:
+        """Apply a live change to the limits of the pool or of a task. None means of every task."""
+        if changed is self.pool.limits:
+            self.pool.rules = changed.renew_rules(self.pool.rules, False)
+        for gate in list(self.gates.values()):
+            if changed in (None, gate.limits):
+                gate.rules = gate.limits.renew_rules(gate.rules, self.auto)
+                self._review(gate, now)
+
+    def waits_for_time(self, now: float) -> bool:
+        """Whether time alone will open some gate that is held."""
+        return any(gate.opens_at(gate.first(), now) < inf for gate in self.held)
+
+    def open_gates(self) -> Iterator[Gate]:
+        """The gates with jobs that no rule is known to hold, roughly in order."""
+        tickets = in_order(self._tickets)
+        return (each[3] for each in tickets if each is each[3].ticket and each[3].waiting)
+
+    def _add_gate(self, job: Entry) -> Gate:
+        key = job.scope[1] if isinstance(job.scope, tuple) else None
+        gate = self.gates[job.scope] = Gate(self, job.spec.limits, key, job.spec.rank)
+        gate.rules = gate.limits.new_rules(self.auto)
+        return gate
+
+    def _issue_ticket(self, gate: Gate) -> None:
+        if gate.held:
+            gate.held = False
+            del self.held[gate]
+            self.held_jobs -= gate.waiting
+        gate.ticket = None
+        if not gate.waiting:
+            return
+        tickets, first = self._tickets, gate.first()
+        if len(tickets) > 2 * len(self.gates) + 64:
+            tickets[:] = [ticket for ticket in tickets if ticket is ticket[3].ticket]
+            heapify(tickets)
+        gate.ticket = (gate.rank, first.queued_at, next(self._order), gate)
+        heappush(tickets, gate.ticket)
+
+    def _hold(self, gate: Gate, until: float) -> None:
+        gate.held = True
+        self.held[gate] = None
+        self.held_jobs += gate.waiting
+        self._wake(gate, until)
+
+    def _review(self, gate: Gate, now: float) -> None:
+        """After a change, a held gate may open, and an unused one may be forgotten."""
+        if gate.held:
+            self._issue_ticket(gate)
+        if gate.limits.key is not None:
+            self._forget(gate, now)
+        elif gate.wake_at == inf and not gate.waiting:
+            self._wake(gate, now + _LINGER)
+
+    def _forget(self, gate: Gate, now: float) -> None:
+        if gate.waiting or gate.running or gate.overdue:
+            return
+        when = max([rule.forgettable_at() for rule in gate.rules], default=now)
+        if when > now:
+            self._wake(gate, when)
+        else:
+            gate.ticket, gate.wake_at = None, inf
+            del self.gates[gate.limits if gate.limits.key is None else (gate.limits, gate.key)]
+
+    def _wake(self, gate: Gate, when: float) -> None:
+        if when < gate.wake_at:
+            gate.wake_at = when
+            self._wakes.add(when, gate)

@@ -1,0 +1,106 @@
+"""A pool's moving parts in one process, and the timer's tick that drives them."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import count
+from math import inf
+
+from glasspool.engine.completion import Completion
+from glasspool.engine.outbox import Ending
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.settings import Settings
+from glasspool.engine.shutdown import Shutdown
+from glasspool.engine.timeouts import Overrun, Timeouts
+from glasspool.engine.worker import WorkerLoop
+from glasspool.engine.workers import Worker, current
+from glasspool.events import WARNING, Events
+from glasspool.records.text import describe
+from glasspool.rules.limits import Limits
+from glasspool.threads.callbacks import callback_threads, future_threads
+from glasspool.threads.clock import clock
+from glasspool.threads.identity import WorkerThread, here
+from glasspool.threads.timer import Alarm
+
+#: After a thread fails to start: how soon to try again, and how long to try with no worker at all.
+_RETRY_AFTER, _GIVE_UP_AFTER = 0.25, 2.0
+
+_Calls = list[Callable[[], object]]
+
+
+class Runtime:
+    """A forked child gets a new one, and leaves the parent's jobs behind in the old."""
+
+    def __init__(
+        self, settings: Settings, limits: Limits, events: Events, on_end: Callable[[], object]
+    ) -> None:
+        self._settings = settings
+        self.scheduler = scheduler = Scheduler(settings, limits, events, Alarm(self._tick))
+        self.completion = Completion(events, scheduler.outbox.owed_letters)
+        self.timeouts = Timeouts(scheduler)
+        self.shutdown = Shutdown(scheduler, self.completion, on_end)
+        scheduler.on_review = self.shutdown.review
+        self._worker_numbers = count()
+
+    # On the timer thread.
+
+    def _tick(self) -> None:
+        scheduler = self.scheduler
+        overruns, recruit, endings, calls = scheduler.lock.hold(self._decide)
+        if overruns:
+            self.timeouts.give_up(overruns)
+        if endings:
+            future_threads.send(partial(self._resolve, endings))
+        for call in calls:
+            callback_threads.send(partial(self._run_callback, call))
+        if recruit is not None:  # It starts one a tick, so that starting many delays no timer.
+            try:
+                recruit.thread.start()
+            except Exception as error:
+                scheduler.lock.hold(partial(self._failed_to_start, recruit, error))
+            else:
+                scheduler.workers.failing_since = 0.0
+
+    def _decide(self) -> tuple[list[Overrun], Worker | None, list[Ending], _Calls]:
+        scheduler, alarm, now = self.scheduler, self.scheduler.alarm, clock()
+        alarm.at, alarm.ticking = inf, True
+        overruns = self.timeouts.tick(now) + self.shutdown.tick(now, self.timeouts.stuck_since)
+        recruit = self._recruit() if scheduler.needs_worker(now) else None
+        scheduler.review()  # An alarm that it set only afterwards would ask for another tick.
+        alarm.ticking = False
+        return overruns, recruit, *scheduler.outbox.take()
+
+    def _recruit(self) -> Worker:
+        worker = Worker(self.scheduler)
+        loop = WorkerLoop(self.scheduler, self.completion, worker)
+        name = f"{self._settings.thread_name_prefix}_{next(self._worker_numbers)}"
+        worker.thread = WorkerThread(name, partial(loop.run, self._settings, self.shutdown))
+        self.scheduler.workers.add(worker)
+        return worker
+
+    def _failed_to_start(self, worker: Worker, error: Exception) -> None:
+        workers, now = self.scheduler.workers, clock()
+        workers.retire(worker)
+        workers.leaving.remove(worker)
+        workers.retry_at = now + _RETRY_AFTER
+        if not workers.failing_since:
+            workers.failing_since = now
+            detail = f"a worker thread could not start: carrying on with {len(workers.all)}"
+            self.scheduler.outbox.announce(
+                "pool.thread_failed", WARNING, detail=detail, error=describe(error)
+            )
+        if not workers.all and now - workers.failing_since > _GIVE_UP_AFTER:
+            self.shutdown.fail("No worker thread could be started", error)
+
+    # On a future thread, and then a callback thread.
+
+    def _resolve(self, endings: list[Ending]) -> None:
+        here.needed = True  # The timer may need a lock that this thread holds.
+        callback_threads.send(partial(self._run_callback, self.completion.resolve(endings)))
+
+    def _run_callback(self, call: Callable[[], object]) -> None:
+        current.pool = self.scheduler
+        try:
+            call()
+        finally:
+            current.pool = None
+            self.scheduler.lock.send(self.scheduler.outbox.done)

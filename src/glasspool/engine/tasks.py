@@ -1,0 +1,66 @@
+"""A pool's tasks by name, and the specs of the bare functions that are submitted to it."""
+
+from collections.abc import Callable
+from types import FunctionType, MethodType
+from typing import Any
+from weakref import ref
+
+from glasspool.engine.job import TaskSpec
+from glasspool.engine.tally import Tally
+from glasspool.records.naming import innermost, name_of
+from glasspool.records.options import Policy
+from glasspool.records.stats import MAX_TASK_NAMES, OTHER
+from glasspool.records.text import clean
+from glasspool.rules.limits import Limits
+
+MAX_NAME = 200
+_MAX_BARE_SPECS = 1000
+
+
+class Tasks:
+    """Any thread may use it without a lock, since each change is one atomic step."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self.tallies: dict[str, Tally] = {}
+        self.listeners: list[Callable[[str], object]] = []
+        self._limits: set[ref[Limits]] = set()
+        self._bare: dict[object, TaskSpec] = {}
+
+    def declare(
+        self, name: str, policy: Policy, limits: Limits, fn: Callable[..., Any] | None = None
+    ) -> TaskSpec:
+        limits.task = name = clean(name, MAX_NAME)
+        limits.breaker = policy.breaker
+        tallies = self.tallies
+        counted = name if name in tallies or len(tallies) < MAX_TASK_NAMES else OTHER
+        tally = tallies.get(counted) or tallies.setdefault(counted, Tally(counted))
+        self._limits.add(ref(limits, self._limits.discard))
+        for listener in list(self.listeners):
+            listener(name)
+        return TaskSpec(name, tally, policy, limits, fn)
+
+    def spec_for(self, fn: Any, args: tuple[Any, ...]) -> TaskSpec:
+        """The spec of a bare function, under the pool's policy. It keeps no hold on `fn`."""
+        key: object
+        if type(fn) is FunctionType:
+            key = fn.__qualname__, fn.__name__
+        elif type(fn) is MethodType:
+            return self.spec_for(fn.__func__, ())
+        elif (inner := innermost(fn, args)) is not fn:
+            return self.spec_for(inner, ())
+        else:
+            key = name_of(fn)
+        if (spec := self._bare.get(key)) is not None:
+            return spec
+        if len(self._bare) > _MAX_BARE_SPECS:
+            self._bare.clear()
+        return self._bare.setdefault(key, self.declare(name_of(fn), self.policy, Limits()))
+
+    def limits_of(self, task: str) -> list[Limits]:
+        """The limits of each task of that name that is still in use."""
+        known = [limits for held in list(self._limits) if (limits := held()) is not None]
+        if found := [limits for limits in known if limits.task == task]:
+            return found
+        names = ", ".join(sorted({limits.task or "" for limits in known})[:20]) or "none yet"
+        raise ValueError(f"there is no task {clean(task, MAX_NAME)!r}; its tasks are: {names}")

@@ -1,0 +1,70 @@
+"""When delays, backoffs and timeouts run out. Used only under the scheduler's lock."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+from math import inf
+
+from glasspool.engine.deadlines import SLICE, DeadlineHeap
+from glasspool.engine.job import SCHEDULED, Entry
+from glasspool.engine.workers import Worker
+
+
+class Timers:
+    def __init__(self, alarm: Callable[[float], None]) -> None:
+        self._alarm = alarm
+        self.scheduled: DeadlineHeap[Entry] = DeadlineHeap(
+            lambda job, when: job.state is SCHEDULED and job.detail().due == when, alarm
+        )
+        # Jobs with the same `total_timeout` run out in the order they came, so one item in the
+        # heap serves them all, and a job leaves its group at the cost of one `pop`.
+        self._groups: dict[float | None, dict[Entry, None]] = {}
+        self._group_deadlines: DeadlineHeap[dict[Entry, None]] = DeadlineHeap(
+            lambda group, _: bool(group), alarm
+        )
+        # No attempt expires before this. Looking at the workers only then costs a job one
+        # comparison, where a heap would cost it a push and a pop.
+        self._first_expiry = inf
+
+    def add_deadline(self, job: Entry) -> None:
+        limit = job.spec.policy.total_timeout
+        if not (group := self._groups.get(limit)):
+            group = self._groups[limit] = {}
+            self._group_deadlines.add(job.detail().deadline, group)
+        group[job] = None
+
+    def drop_deadline(self, job: Entry) -> None:
+        limit = job.spec.policy.total_timeout
+        if (group := self._groups.get(limit)) is not None:
+            group.pop(job, None)
+            if not group:
+                del self._groups[limit]
+
+    def past_deadline(self, now: float) -> Iterator[Entry]:
+        """Jobs whose `total_timeout` has run out, each once."""
+        for group in list(self._group_deadlines.pop_due(now)):
+            for job in list(islice(group, SLICE)):
+                if job.detail().deadline > now:
+                    break
+                self.drop_deadline(job)
+                yield job
+            if group:
+                self._group_deadlines.add(next(iter(group)).detail().deadline, group)
+
+    def watch(self, expires: float) -> None:
+        """A running attempt expires then."""
+        if expires < self._first_expiry:
+            self._first_expiry = expires
+            self._alarm(expires)
+
+    def expired(self, workers: Iterable[Worker], now: float) -> list[Worker]:
+        """The workers whose attempts have expired. The caller gives each a new `expires`."""
+        found = []
+        if self._first_expiry <= now:
+            self._first_expiry = inf
+            for worker in workers:
+                if worker.expires <= now:
+                    found.append(worker)
+                else:
+                    self.watch(worker.expires)
+        self._alarm(self._first_expiry)
+        return found

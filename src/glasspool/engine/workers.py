@@ -1,0 +1,154 @@
+"""The workers: what each is doing, whom to wake, and when to start or retire one."""
+
+import threading
+from math import inf
+from queue import SimpleQueue
+from typing import Literal
+
+from glasspool.engine.gate import Gate
+from glasspool.engine.job import Entry
+from glasspool.engine.letters import Death
+from glasspool.threads.hooks import after_fork
+from glasspool.threads.identity import here
+from glasspool.threads.waker import Waker
+
+#: How many overdue threads are replaced by default. A pool of one worker replaces none, since
+#: people use it to run things one at a time.
+MAX_OVERDUE = 64
+
+#: Who has asked an attempt to end.
+Asker = Literal["caller", "timeout", "stop"]
+
+
+class Worker:
+    """One thread and its present attempt. The fields change under the scheduler's lock."""
+
+    thread: threading.Thread
+
+    def __init__(self, pool: object) -> None:
+        self.pool = pool  # It is only compared, to tell a pool's own threads from others.
+        self.ident = 0
+        self.status: Literal["starting", "busy", "idle", "retired"] = "starting"
+
+        self.job: Entry | None = None
+        self.gate: Gate | None = None
+        self.attempt = 0
+        self.started = 0.0
+        self.waited = 0.0  # The attempt had been queued for this long.
+        self.expires = inf  # The nearer of its timeouts, or its grace, runs out then.
+        self.graced = -inf  # The attempt that started then has had its grace.
+        self.asked: Asker | None = None
+        self.overdue = False  # The pool has given the attempt up, but the thread is still in it.
+        self.death: Death | None = None  # The job died when this attempt was given up.
+
+        self.ran = 0.0  # Its last attempt took this long.
+        self.telling: Entry | None = None  # It is running the callbacks or handlers of this job.
+        self.sleepers: set[Waker] = set()  # These belong to calls of `current_job().sleep`.
+
+    def interrupt(self, who: Asker) -> None:
+        """Ask the attempt to end."""
+        if self.asked is None or who == "caller":
+            self.asked = who
+        for waker in list(self.sleepers):
+            waker.put()
+
+
+class _Current(threading.local):
+    worker: Worker | None = None
+    #: The pool for which this worker or callback thread is running user code.
+    pool: object = None
+
+
+current = _Current()
+
+
+@after_fork
+def _leave_the_parents_pool() -> None:
+    current.worker = current.pool = None
+    here.needed = False
+
+
+class Workers:
+    """It changes only under the scheduler's lock, but any thread may `ring`."""
+
+    def __init__(self, size: int, max_overdue: int | None) -> None:
+        self.size = size
+        self._max_overdue = max_overdue
+        self.all: dict[Worker, None] = {}
+        self.leaving: set[Worker] = set()  # These have retired, and are in their finalizer.
+        self.idle = 0  # These sleep on the bell, or have woken and are not yet under the lock.
+        self.starting = 0
+        self.overdue = 0
+        self.last_overdue_at = -inf
+        #: It has fewer usable workers than `size`, or more.
+        self.vacancy, self.surplus = True, False
+        #: The pool is ending, so a worker with nothing to do retires.
+        self.dismissing = False
+        #: No thread has started since this time, and none is tried before `retry_at`.
+        self.failing_since = self.retry_at = 0.0
+        self.bell: SimpleQueue[None] = SimpleQueue()
+        #: A worker is on its way. It wakes the next if there is more, so a burst costs one wake-up.
+        self.rung = False
+
+    @property
+    def busy(self) -> int:
+        return len(self.all) - self.idle - self.starting
+
+    @property
+    def free(self) -> int:
+        """How many more jobs could be running, counting the threads that it may still start."""
+        unstarted = 0 if self.failing_since else max(self.size - self._usable(), 0)
+        return self.idle + self.starting + unstarted
+
+    def ring(self) -> None:
+        """Wake one worker. Any thread, signal handler or finalizer may."""
+        self.rung = True
+        self.bell.put(None)
+
+    def resize(self, size: int) -> None:
+        self.size = size
+        self.vacancy, self.surplus = self._usable() < size, self._usable() > size
+
+    def count_overdue(self, change: int, now: float) -> None:
+        self.overdue += change
+        if change > 0:
+            self.last_overdue_at = now
+        self.resize(self.size)
+
+    def _usable(self) -> int:
+        return len(self.all) - self.overdue + self.unreplaced
+
+    @property
+    def unreplaced(self) -> int:
+        """An overdue thread gives up its place to a fresh worker, up to `max_overdue` of them."""
+        most = self._max_overdue
+        if most is None:
+            most = 0 if self.size == 1 else MAX_OVERDUE
+        return max(self.overdue - most, 0)
+
+    def add(self, worker: Worker) -> None:
+        self.all[worker] = None
+        self.starting += 1
+        self.resize(self.size)
+
+    def report_in(self, worker: Worker) -> None:
+        """A new or woken worker is back. It calls this, and `rest`, on its own thread."""
+        if worker.status == "idle":
+            self.idle -= 1
+            self.rung = here.needed = False
+        else:
+            self.starting -= 1
+        worker.status = "busy"
+
+    def rest(self, worker: Worker) -> None:
+        worker.status = "idle"
+        self.idle += 1
+        here.needed = True
+
+    def retire(self, worker: Worker) -> None:
+        if worker.status == "starting":
+            self.starting -= 1
+        worker.status = "retired"
+        del self.all[worker]
+        self.leaving.add(worker)
+        self.resize(self.size)

@@ -1,0 +1,67 @@
+"""From the options of a pool or a task to its list of rules."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from glasspool.records.options import Breaker, Concurrency, RateLimit
+from glasspool.rules.concurrency import MaxConcurrency
+from glasspool.rules.rate import RateWindow
+from glasspool.rules.rule import Rule
+
+
+@dataclass(eq=False)
+class Limits:
+    """The limits of a pool, or of a task and all its `options` views."""
+
+    task: str | None = None
+    rates: tuple[RateLimit, ...] = ()
+    concurrency: Concurrency = None
+    breaker: Breaker | None = None
+    key: Callable[..., Hashable] | None = None
+    #: Each makes one more rule for the task, or for each of its keys.
+    custom: tuple[Callable[[], Rule], ...] = ()
+    #: Whether a producer must work out what each job costs.
+    weighted: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.weighted = any(limit.cost for limit in self.rates)
+
+    def change(self, changes: Mapping[str, object]) -> None:
+        for name, value in changes.items():
+            setattr(self, name, value)
+        self.__post_init__()
+
+    def adapts(self, auto: bool) -> bool:
+        """Whether the task finds its own concurrency, in a pool that is or is not `"auto"`."""
+        return self.concurrency == "auto" or (auto and self.concurrency is None)
+
+    def new_rules(self, auto: bool) -> list[Rule]:
+        """The rules for one key. Those that adapt are imported only by programs that use them."""
+        rules: list[Rule] = [RateWindow(limit) for limit in self.rates]
+        if self.adapts(auto):
+            from glasspool.rules.auto import AutoConcurrency
+
+            rules.append(AutoConcurrency())
+        elif isinstance(self.concurrency, int):
+            rules.append(MaxConcurrency(self.concurrency))
+        if self.breaker is not None:
+            from glasspool.rules.breaker import CircuitBreaker
+
+            rules.append(CircuitBreaker(self.breaker))
+        return rules + [make() for make in self.custom]
+
+    def renew_rules(self, old: Iterable[Rule], auto: bool) -> list[Rule]:
+        """The rules after a live change. Each keeps what its forerunner had counted or learned."""
+        spare = [rule for rule in old if not isinstance(rule, MaxConcurrency)]
+        rules = []
+        for rule in self.new_rules(auto):
+            if kept := next((each for each in spare if _kind(each) == _kind(rule)), None):
+                spare.remove(kept)
+                if isinstance(kept, RateWindow) and isinstance(rule, RateWindow):
+                    kept.limit = rule.limit
+            rules.append(kept or rule)
+        return rules + [rule for rule in spare if rule.name == "retry_after"]
+
+
+def _kind(rule: Rule) -> object:
+    return type(rule), isinstance(rule, RateWindow) and rule.limit.cost
