@@ -70,6 +70,17 @@ class Edit:
                 else:
                     self.blanks = True
 
+    def search(self, word: bytes, offset: int) -> tuple[list[bytes], int]:
+        """The lines from `offset` on that hold `word`, and the offset to go on from."""
+        with disk.locked(self._fd):
+            end = os.fstat(self._fd).st_size
+        found, rest = [], b""
+        while offset < end and (block := os.pread(self._fd, min(_BUFFER, end - offset), offset)):
+            offset += len(block)
+            *lines, rest = (rest + block).split(b"\n")
+            found += [line for line in lines if word in line]
+        return found + [rest] * (word in rest), offset
+
     def erase(self, line: Line) -> None:
         fd, offset, size = self._fd, line.offset, len(line.text)
         self.changed = True

@@ -1,10 +1,11 @@
 """One line of a dead-letter file."""
 
 import json
+import os
 from datetime import UTC, datetime
 from typing import Any
 
-from glasspool.codec import CallCodec
+from glasspool.codec import CallCodec, fingerprint, function_id
 from glasspool.codec.values import dumps
 from glasspool.records.stats import DeadLetter
 
@@ -12,30 +13,58 @@ VERSION = 1
 
 Record = dict[str, Any]
 
+_PROGRAM = os.urandom(8).hex()  # A pid alone recurs, in every container for one.
+
 
 class Unusable(Exception):
     """Why a line cannot be replayed."""
 
 
-def write(letter: DeadLetter) -> bytes:
-    args, kwargs, problem = CallCodec(None).flatten(letter.args or (), letter.kwargs or {})
+def write(letter: DeadLetter) -> tuple[bytes, str | None]:
+    """The letter's line, and the reason if it cannot be replayed."""
+    codec = CallCodec(letter.function)
+    args, kwargs, problem = codec.flatten(letter.args or (), letter.kwargs or {})
     if letter.args is None:
         problem = "the pool had not kept its arguments"
     record = {"version": VERSION, "task": letter.task, "args": args, "kwargs": kwargs}
     mark = {"replayable": True} if problem is None else {"replayable": False, "reason": problem}
-    return renew({**record, **mark, "label": letter.label}, letter)
+    if letter.function is not None:
+        record["function"] = function_id(letter.function)
+    return renew({**record, **mark}, letter), problem
 
 
 def renew(record: Record, letter: DeadLetter) -> bytes:
     """The record, with the letter's account of the failure."""
     failure = {
+        "label": letter.label,
         "id": letter.id,
         "time": datetime.fromtimestamp(letter.time, UTC).isoformat(timespec="milliseconds"),
         "attempts": letter.attempts,
         "error": letter.summary,
         "traceback": letter.traceback,
     }
+    record = {name: value for name, value in record.items() if name != "running"}
+    if letter.still_running:
+        failure["running"] = _token(letter)
     return dumps({**record, **failure}).encode()
+
+
+def withdrawal(letter: DeadLetter) -> bytes:
+    """The line which says that a job, saved as dead while it still ran, has succeeded."""
+    return dumps({"version": VERSION, "task": letter.task, "withdraws": _token(letter)}).encode()
+
+
+def _token(letter: DeadLetter) -> str:
+    return f"{_process()}{fingerprint([letter.task, letter.id, letter.time]).hex()[:12]}"
+
+
+def _process() -> str:
+    return f"{os.getpid()}-{_PROGRAM}-"
+
+
+def ran_here(record: Record) -> bool:
+    """Whether the job was still running in this process when it was saved."""
+    return str(record.get("running")).startswith(_process())
 
 
 def read(line: bytes) -> Record:
@@ -56,10 +85,13 @@ def read(line: bytes) -> Record:
         raise Unusable(f"it has version {record['version']!r}, and this glasspool reads {VERSION}")
     if type(record.get("task")) is not str:
         raise Unusable('its "task" is not a string')
+    for name in ("function", "running", "withdraws"):
+        if type(record.get(name, "")) is not str:
+            raise Unusable(f'its "{name}" is not a string')
     return record
 
 
-def arguments(record: Record) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def arguments(record: Record, codec: CallCodec) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if record.get("replayable", True) is not True:
         reason = record.get("reason", '"replayable" is not true')
         raise Unusable(f"it is marked as not replayable: {reason}")
@@ -67,6 +99,6 @@ def arguments(record: Record) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if type(args) is not list or type(kwargs) is not dict:
         raise Unusable('it needs a list in "args" and an object in "kwargs"')
     try:
-        return CallCodec(None).rebuild(args, kwargs)
+        return codec.rebuild(args, kwargs)
     except ValueError as error:
         raise Unusable(f"its arguments cannot be rebuilt: {error}") from None

@@ -4,24 +4,26 @@ It runs on a thread of its own, where no Ctrl-C can fall between starting a job 
 A job's record is erased by the thread that ends the job, so a crash repeats only what was running.
 """
 
-import contextvars
-import os
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from glasspool.engine.future import Job
-from glasspool.events import ERROR, INFO, WARNING, Events
+from glasspool.codec import CallCodec, function_id
+from glasspool.events import ERROR, INFO, WARNING
 from glasspool.letterfile import record
 from glasspool.letterfile.edit import Edit, Line
+from glasspool.letterfile.late import LateSuccesses, Withdrawals
 from glasspool.letterfile.report import ReplayReport, SkippedLine
-from glasspool.letterfile.writer import ReplayedLetter, StrPath, absolute
+from glasspool.letterfile.writer import DeadLetterFile, ReplayedLetter
+from glasspool.protocols import Port, Ticket
 from glasspool.records.errors import JobCancelled, JobTimeout, PoolClosed, PoolDeadlock, PoolError
-from glasspool.records.text import clean, describe, format_traceback
+from glasspool.records.stats import DeadLetter
+from glasspool.records.text import clean, describe, format_traceback, mask
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
@@ -42,15 +44,17 @@ def _launch(serve: Callable[[], object], answer: Waker) -> None:
 
 
 class Replay:
-    def __init__(self, task: Any, path: StrPath) -> None:
-        self._task = task.options(on_dead_letter=None, submit_timeout=None)
-        self._handler = task._route.policy.on_dead_letter
-        self._events: Events = task._engine.events
-        self._path = os.path.realpath(absolute(path))
-        self._jobs: dict[Job[Any], Line] = {}
+    def __init__(self, make_port: Callable[..., Port], path: str, named: bool) -> None:
+        self._handler = make_port().policy.on_dead_letter
+        self._late = LateSuccesses(self._withdraw)
+        self._port = make_port(on_dead_letter=self._late)
+        self._host = self._port.host
+        self._codec = CallCodec(self._port.function)
+        self._function = None if named else function_id(self._port.function)
+        self._path = path
+        self._jobs: dict[Ticket, Line] = {}
         self._bytes = 0
-        self._overdue: list[int] = []  # jobs that were given up for dead, and still run
-        self._ended: SimpleQueue[tuple[Job[Any], Outcome, bytes | None]] = SimpleQueue()
+        self._ended: SimpleQueue[tuple[Ticket, Outcome, bytes | None]] = SimpleQueue()
         self._counts: Counter[str] = Counter()
         self._others: Counter[str] = Counter()
         self._problems: list[SkippedLine] = []
@@ -61,12 +65,11 @@ class Replay:
     # The caller's thread.
 
     def run(self) -> ReplayReport:
-        if not self._task._engine.may_wait():
+        if not self._host.may_wait():
             raise PoolDeadlock("replay_file() waits for its jobs: call it from outside the pool")
         answer = Waker()
-        serve = partial(contextvars.copy_context().run, self._serve, answer)
         try:
-            timer.soon(partial(_launch, serve, answer))
+            timer.soon(partial(_launch, partial(self._serve, answer), answer))
             result = answer.get()
         except BaseException:  # such as Ctrl-C
             self._interrupt()
@@ -99,7 +102,7 @@ class Replay:
             answer.put(error)
 
     def _wait_for_file(self) -> None:
-        if self._interrupted or self._task.pool.closed:
+        if self._interrupted or self._host.closed:
             raise PoolClosed(f"the pool closed while another replay had {self._path}")
         if not self._waited:
             self._waited = True
@@ -107,16 +110,18 @@ class Replay:
         time.sleep(0.05)
 
     def _feed(self, edit: Edit) -> None:
-        lines = edit.lines()
-        self._overdue = [job.id for job in self._task.pool.running() if job.overdue]
-        for line in lines:
+        withdrawals = Withdrawals(edit)
+        for line in edit.lines():
             while self._full() or not self._ended.empty():
                 self._collect(edit)
             if self._interrupted or self._cut_short is not None:
                 edit.keep(line.text)
                 return
             try:
-                if not self._start(edit, line):
+                saved = record.read(line.text)
+                if self._is_withdrawn(saved, withdrawals):
+                    self._erase(edit, line)
+                elif not self._start(edit, line, saved):
                     edit.keep(line.text)
             except record.Unusable as why:
                 edit.keep(line.text)
@@ -126,21 +131,37 @@ class Replay:
 
     def _full(self) -> bool:
         over = len(self._jobs) >= WINDOW or self._bytes >= WINDOW_BYTES
-        return over and len(self._jobs) >= 2 * self._task.pool._max_workers
+        return over and len(self._jobs) >= 2 * self._host.max_workers
 
-    def _start(self, edit: Edit, line: Line) -> bool:
+    def _is_withdrawn(self, saved: record.Record, withdrawals: Withdrawals) -> bool:
+        """Whether the line is a job that succeeded late, or the note that says so."""
+        if "running" in saved:
+            # A thread is overdue until it has written its note, so the pool is asked first.
+            overdue = record.ran_here(saved) and any(
+                job.overdue and job.id == saved.get("id") for job in self._host.running()
+            )
+            if saved["running"] in withdrawals:
+                self._counts["withdrawn"] += 1
+                return True
+            if overdue and saved["task"] == self._port.name:
+                raise record.Unusable(f"job {saved['id']} timed out, but is still running")
+        return "withdraws" in saved
+
+    def _start(self, edit: Edit, line: Line, saved: record.Record) -> bool:
         """Whether the line became a job."""
-        saved = record.read(line.text)
-        if saved["task"] != self._task.name:
+        if saved["task"] != self._port.name:
             self._others[clean(saved["task"])] += 1
             return False
-        if saved.get("id") in self._overdue:
-            raise record.Unusable(f"job {saved['id']} timed out, but is still running")
-        args, kwargs = record.arguments(saved)
+        if self._function not in (None, saved.get("function", self._function)):
+            raise record.Unusable(
+                f"it is a job of {saved['function']}, and this task runs {self._function}. "
+                f"If that is the same work, give the task name={self._port.name!r}"
+            )
+        args, kwargs = record.arguments(saved, self._codec)
         try:
-            job = self._task.submit(*args, **kwargs)
+            job = self._port.submit(args, kwargs)
         except Exception as error:
-            if not self._task.pool.closed:
+            if not self._host.closed:
                 raise record.Unusable(f"the task's key raised {describe(error)}") from None
             self._cut_short = error
             return False
@@ -184,11 +205,11 @@ class Replay:
 
     def _emit(self, name: str, level: int, detail: str, **fields: Any) -> None:
         detail = f"{clean(self._path)}: {detail}"
-        self._events.emit(name, level, task=self._task.name, detail=detail, **fields)
+        self._host.events.emit(name, level, task=self._port.name, detail=detail, **fields)
 
     # Whichever thread ends a job.
 
-    def _settle(self, edit: Edit, line: Line, job: Job[Any]) -> None:
+    def _settle(self, edit: Edit, line: Line, job: Ticket) -> None:
         outcome: Outcome = "cancelled"
         text: bytes | None = line.text
         try:
@@ -206,21 +227,42 @@ class Replay:
         finally:
             self._ended.put((job, outcome, text))
 
-    def _save_again(self, line: Line, job: Job[Any], error: BaseException) -> bytes | None:
+    def _save_again(self, line: Line, job: Ticket, error: BaseException) -> bytes | None:
         """The record's new text, or None if the task's handler moved it to another file."""
         saved = record.read(line.text)  # afresh, since the job may have changed its arguments
+        args, kwargs = record.arguments(saved, self._codec)
         letter = ReplayedLetter(
-            *(job.id, self._task.name, *record.arguments(saved), error, job.attempts),
-            *(format_traceback(error), describe(error), saved.get("label"), time.time()),
+            id=job.id,
+            task=self._port.name,
+            args=args,
+            kwargs=kwargs,
+            error=error,
+            attempts=job.attempts,
+            traceback=format_traceback(error),
+            summary=describe(error),
+            label=mask(label) if type(label := saved.get("label")) is str else None,
+            time=time.time(),
+            function=self._port.function,
+            still_running=job.late is not None,
             origin=self._path,
         )
         try:
             if self._handler is not None:
                 self._handler(letter)
         except BaseException as fault:
-            self._events.fault("on_dead_letter", fault, job_id=job.id, task=letter.task)
+            self._host.events.fault("on_dead_letter", fault, job_id=job.id, task=letter.task)
+        if letter.still_running:
+            self._late.saved(replace(letter, args=None, kwargs=None, error=None))
         moved = letter.saved_to and self._path not in letter.saved_to
         return None if moved else record.renew(saved, letter)
+
+    def _withdraw(self, letter: DeadLetter) -> None:
+        """A replayed job timed out and has now succeeded, perhaps long after the replay ended."""
+        assert isinstance(letter, ReplayedLetter)
+        for path in set(letter.saved_to) or {self._path}:
+            DeadLetterFile(path).withdraw(letter)
+        if not isinstance(self._handler, DeadLetterFile) and hasattr(self._handler, "withdraw"):
+            self._handler.withdraw(letter)
 
     def _erase(self, edit: Edit, line: Line) -> None:
         try:

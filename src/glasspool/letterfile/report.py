@@ -24,9 +24,10 @@ class ReplayReport:
     succeeded: int = 0  # these have left the file
     failed: int = 0  # saved again, with their new error
     cancelled: int = 0  # kept as they were
-    skipped: int = 0  # damaged lines, and records whose arguments cannot be rebuilt
+    skipped: int = 0  # damaged lines, and records that this task cannot or must not run
     problems: tuple[SkippedLine, ...] = field(default=(), repr=False)  # the first 1,000 of those
     others: Mapping[str, int] = field(default_factory=dict)  # other tasks' records, by name
+    withdrawn: int = 0  # timed out and then succeeded, so they left the file without running
 
     @property
     def complete(self) -> bool:

@@ -1,12 +1,18 @@
 """`DeadLetterFile`: the handler that appends dead letters to a file."""
 
+import logging
 import os
 from dataclasses import dataclass, field
 
+from glasspool.events import Events
+from glasspool.observe.logs import EventLog
 from glasspool.records import checks
 from glasspool.records.stats import DeadLetter
+from glasspool.records.text import clean
 
 StrPath = str | os.PathLike[str]
+
+_MAX_WARNED = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +34,7 @@ class DeadLetterFile:
         checks.check_flag("fsync", fsync)
         self.path = absolute(path)
         self._fsync = fsync
+        self._warned: set[tuple[str, str]] = set()
 
         from glasspool.letterfile import disk, record  # noqa: F401 - so that no handler imports
 
@@ -41,27 +48,50 @@ class DeadLetterFile:
 
     def __call__(self, letter: DeadLetter) -> None:
         if not isinstance(letter, ReplayedLetter):
-            self._append(letter, self._fsync)
+            self._save(letter, self._fsync)
             return
         real = os.path.realpath(self.path)
         if real != letter.origin:  # in that one, the replay itself renews the record
-            self._append(letter, True)  # on the disk, before the replay erases the other copy
+            self._save(letter, True)  # on the disk, before the replay erases the other copy
         letter.saved_to.append(real)
 
-    def _append(self, letter: DeadLetter, fsync: bool) -> None:
-        from glasspool.letterfile import disk, record
+    def withdraw(self, letter: DeadLetter) -> None:
+        """Note that the letter's job has succeeded after all, so that no replay runs it.
+
+        This appends a line and leaves the record alone, since a replay may be copying that now.
+        """
+        from glasspool.letterfile import record
+
+        self._append(record.withdrawal(letter), self._fsync, "this job's late success")
+
+    def _save(self, letter: DeadLetter, fsync: bool) -> None:
+        from glasspool.letterfile import record
+
+        line, problem = record.write(letter)
+        self._append(line, fsync, "this dead letter")
+        if problem is not None and (letter.task, problem) not in self._warned:
+            if len(self._warned) >= _MAX_WARNED:
+                self._warned.clear()
+            self._warned.add((letter.task, problem))
+            detail = clean(f"saved in {self.path}, but it cannot be replayed: {problem}")
+            Events("", EventLog()).emit(
+                "letter.unreplayable", logging.WARNING, task=letter.task, detail=detail
+            )
+
+    def _append(self, line: bytes, fsync: bool, what: str) -> None:
+        from glasspool.letterfile import disk
 
         try:
-            disk.append(self.path, record.write(letter), fsync)
+            disk.append(self.path, line, fsync)
         except OSError as error:
-            message = f"{error.strerror}, so this dead letter was not saved"
+            message = f"{error.strerror}, so {what} was not saved"
             raise OSError(error.errno, message, self.path) from None
 
 
 def absolute(path: StrPath) -> str:
     """The path as it is meant now, whatever the working directory becomes."""
     if os.name != "posix":
-        raise NotImplementedError("a dead-letter file needs flock, which this system lacks")
+        raise NotImplementedError("a dead-letter file needs a Unix, for its file locks")
     if not isinstance(path, str | os.PathLike):
         raise checks.refuse(TypeError, "path", "a string or a Path", path)
     checks.check_name("path", os.fspath(path))
