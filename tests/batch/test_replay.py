@@ -118,15 +118,15 @@ def test_the_handler_hears_once_with_arguments_the_job_has_not_changed(make_pool
     assert saved(path) == [{"id": 1}]
 
 
-def test_jobs_run_under_the_tasks_policy_and_limits(make_pool, path):
+def test_jobs_run_under_the_tasks_limits_and_outside_the_callers_context(make_pool, path):
     fill(path, range(12))
     user, seen = contextvars.ContextVar("user"), []
     user.set("ann")
     pool = make_pool(4, max_queue=0, submit_timeout=0, copy_context=True)
     options = {"max_concurrency": 1, "rate_limit": RateLimit(4, 0.02), "name": "load"}
-    task = pool.task(lambda n: seen.append((n, user.get(), len(pool.running()))), **options)
+    task = pool.task(lambda n: seen.append((n, user.get(None), len(pool.running()))), **options)
     assert task.replay_file(path).complete
-    assert seen == [(n, "ann", 1) for n in range(12)]
+    assert seen == [(n, None, 1) for n in range(12)]
 
 
 def test_a_timeout_is_a_failure(make_pool, path):

@@ -28,6 +28,7 @@ def test_a_dead_job_is_one_private_line(make_pool, path):
         "task": "fail",
         "args": [7],
         "kwargs": {"table": "t"},
+        "function": "tests.batch.test_saving:fail",
         "id": 1,
         "replayable": True,
         "label": "#7",

@@ -17,6 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glasspool import DeadLetterFile
+from glasspool.codec import CallCodec
 from glasspool.letterfile import record
 from tests.batch.helpers import letter, records
 
@@ -86,10 +87,10 @@ MARKED = {
 
 
 def round_trip(*args, **kwargs):
-    line = record.write(letter(*args, **kwargs))
+    line, _ = record.write(letter(*args, **kwargs))
     json.loads(line, parse_constant=pytest.fail)  # strict JSON
     assert line.decode("ascii").isprintable()
-    return record.arguments(record.read(line))
+    return record.arguments(record.read(line), CallCodec(None))
 
 
 @pytest.mark.parametrize("value", EXACT, ids=ascii)
@@ -134,9 +135,9 @@ def test_any_other_value_is_kept_marked_and_reported(case, make_pool, path):
 
 
 def test_removing_the_mark_does_not_replay_a_stand_in():
-    marked = record.read(record.write(letter(Colour.RED)))
+    marked = record.read(record.write(letter(Colour.RED))[0])
     with pytest.raises(record.Unusable, match=r"only the text of <Colour\.RED: 1>"):
-        record.arguments({**marked, "replayable": True})
+        record.arguments({**marked, "replayable": True}, CallCodec(None))
 
 
 @pytest.mark.parametrize(
@@ -155,7 +156,7 @@ def test_removing_the_mark_does_not_replay_a_stand_in():
 )
 def test_a_bad_tag_is_named_and_imports_nothing(value, reason):
     with pytest.raises(record.Unusable) as caught:
-        record.arguments({"args": [value], "kwargs": {}})
+        record.arguments({"args": [value], "kwargs": {}}, CallCodec(None))
     assert reason in str(caught.value)
     assert "this" not in sys.modules
 

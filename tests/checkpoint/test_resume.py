@@ -1,0 +1,129 @@
+"""`imap` with a checkpoint, run again after a kill, a failure or an early end."""
+
+import random
+import subprocess
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from glasspool import Pool
+from tests.support import PATIENCE, python, run_python
+
+WORKERS, ITEMS = 8, 3000
+
+#: Prints each call as it starts. It kills itself in call number argv[3] of this run.
+BATCH = f"""
+import itertools, os, random, signal, sys, time
+from dataclasses import dataclass
+from glasspool import Pool
+
+@dataclass
+class Row:
+    id: int
+
+path, seed, fatal = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+calls = itertools.count(1)
+
+def negate(row: Row) -> Row:
+    os.write(1, b"%d\\n" % row.id)
+    if next(calls) == fatal:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(0.05 if row.id % 100 == 0 else 0)  # Results pile up behind a slow call.
+    return Row(-row.id)
+
+rows = [Row(n) for n in range({ITEMS})]
+random.Random(seed).shuffle(rows)
+with Pool({WORKERS}, attach=False) as pool:
+    results = list(pool.task(negate).imap(rows, checkpoint=path))
+assert results == [Row(-row.id) for row in rows]
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.db"
+
+
+@pytest.fixture
+def pool():
+    with Pool(4, attach=False, registry=None) as pool:
+        yield pool
+
+
+def test_ten_kills_repeat_only_the_calls_in_flight(path):
+    moments, runs = random.Random(0), []
+    for seed in range(12):
+        fatal = moments.randrange(20, 250) if seed < 10 else 0
+        result = run_python(BATCH, path, seed, fatal)
+        assert result.returncode == (-9 if fatal else 0), result.stderr
+        runs.append(result.stdout.split())
+    assert len(Counter(call for run in runs for call in run)) == ITEMS
+    assert runs[-1] == []
+    for n, run in enumerate(runs):
+        repeated = set(run) & {call for later in runs[n + 1 :] for call in later}
+        assert len(repeated) <= WORKERS
+
+
+def test_processes_may_share_a_new_file(path):
+    batches = [
+        subprocess.Popen(python(BATCH, path, seed, 0), stdout=subprocess.DEVNULL)
+        for seed in range(3)
+    ]
+    assert [batch.wait(PATIENCE * 2) for batch in batches] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("ordered", [True, False])
+def test_failures_run_again_and_results_do_not(ordered, pool, path):
+    calls = []
+
+    def invert(n):
+        calls.append(n)
+        return 1 / n
+
+    options = {"ordered": ordered, "with_inputs": True, "return_exceptions": True}
+    for _ in range(2):
+        outcomes = dict(pool.task(invert).imap([2, 0, 1], checkpoint=path, **options))
+        assert (type(outcomes.pop(0)), outcomes) == (ZeroDivisionError, {2: 0.5, 1: 1.0})
+    assert sorted(calls) == [0, 0, 1, 2]
+
+
+def test_a_call_that_outlasts_the_loop_is_saved(pool, path):
+    started, left, calls = threading.Event(), threading.Event(), []
+
+    def call(n):
+        calls.append(n)
+        if n:
+            started.set()
+        assert (left if n else started).wait(PATIENCE)
+        return n
+
+    results = pool.task(call).imap([0, 1], checkpoint=path)
+    next(results)
+    results.close()
+    left.set()
+    pool.wait_idle()
+    assert list(pool.task(call).imap([1, 0], checkpoint=path)) == [1, 0]
+    assert len(calls) == 2
+
+
+def test_a_result_that_cannot_be_saved_is_not_paid_for_twice(pool, path):
+    calls = []
+    task = pool.task(lambda n: calls.append(n) or object(), retries=3, backoff=0)
+    with pytest.raises(TypeError, match="the result is of type object"):
+        list(task.imap([1], checkpoint=path))
+    assert calls == [1]
+
+
+def test_the_example_rides_out_an_outage_and_resumes(tmp_path):
+    def run(reviews):
+        example = Path(__file__).parents[2] / "examples" / "llm_batch.py"
+        command = [sys.executable, example, str(reviews)]
+        result = subprocess.run(command, capture_output=True, text=True, timeout=50, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        return result.stdout.splitlines()
+
+    assert run(150) == ["100 positive, 50 negative, 0 failed", "150 answers paid for in this run"]
+    assert run(180) == ["120 positive, 60 negative, 0 failed", "30 answers paid for in this run"]
