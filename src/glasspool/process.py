@@ -13,10 +13,16 @@ from weakref import WeakSet
 
 from glasspool.engine.engine import Engine, live
 from glasspool.engine.unread import report_all_unread
+from glasspool.events import WARNING
 from glasspool.records.errors import PoolClosed
+from glasspool.records.stats import Counts
 from glasspool.threads import hooks
 from glasspool.threads.callbacks import callback_threads
+from glasspool.threads.clock import clock
 from glasspool.threads.identity import on_main_thread
+
+#: An exit that waits for longer than this says so.
+_MOMENT = 2.0
 
 #: Every pool that still exists, so that a fork can reach those that are asleep too.
 engines: "WeakSet[Engine]" = WeakSet()
@@ -92,7 +98,8 @@ def _close_all() -> None:
         closed |= pools
         for engine in pools:
             engine.close(wait=False, exiting=True, linger=True)
-        while len({_wait_idle(pools), _wait_idle(pools)}) > 1:
+        patience = _Patience()
+        while len({_wait_idle(pools, patience), _wait_idle(pools, patience)}) > 1:
             pass
         for engine in pools:
             engine.close(wait=False, exiting=True)
@@ -105,12 +112,37 @@ def _close_all() -> None:
     hooks.run_exit_hooks()
 
 
-def _wait_idle(pools: set[Engine]) -> int:
+class _Patience:
+    """A process that seems to hang at exit says, once for each pool, what it is waiting for."""
+
+    def __init__(self) -> None:
+        self._quiet_until = clock() + _MOMENT
+        self._told: set[Engine] = set()
+
+    def check(self, engine: Engine) -> None:
+        if engine in self._told or clock() < self._quiet_until:
+            return
+        self._told.add(engine)
+        stats = engine.stats()
+        counts = {"running": stats.in_flight, "queued": stats.queued}
+        counts["in a delay or backoff"] = stats.scheduled
+        jobs = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
+        tasks = [name for name, task in stats.tasks.items() if _unfinished(task)]
+        what = f"jobs of {', '.join(tasks[:5])} ({jobs})" if jobs else "a callback or handler"
+        detail = f"the exit is waiting for {what}: Ctrl-C stops it, and shutdown_timeout bounds it"
+        engine.events.emit("pool.exit_waiting", WARNING, jobs=_unfinished(stats), detail=detail)
+
+
+def _unfinished(counts: Counts) -> int:
+    return counts.queued + counts.scheduled + counts.in_flight
+
+
+def _wait_idle(pools: set[Engine], patience: _Patience) -> int:
     """Wait for each to be idle, and count the jobs they have ever had."""
     for engine in pools:
         shutdown, admission = engine.runtime.shutdown, engine.runtime.scheduler.admission
         while not (admission.sealed or shutdown.abandoned or engine.wait_idle(0.05)):
-            pass
+            patience.check(engine)
     return sum(engine.stats().submitted for engine in pools)
 
 

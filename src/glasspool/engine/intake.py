@@ -80,7 +80,8 @@ class Intake:
         if sink is not None and isinstance(sink, Job):
             sink._entry, sink._scheduler = job, scheduler
             sink.id = job.id = job.id or next(scheduler.ids)
-        if detours:
+        if detours and not spec.outside:
+            self._announce(job)
             detours[-1](scheduler, job)
             return job
         if admission.closed and (error := admission.refusal(_sender(scheduler, job))):

@@ -1,0 +1,84 @@
+"""For the tests of a program that uses pools. See docs/testing.md."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from glasspool.engine.completion import Completion
+from glasspool.engine.failures import judge
+from glasspool.engine.intake import detours
+from glasspool.engine.job import DEAD, SUCCEEDED, Entry
+from glasspool.engine.letters import Death
+from glasspool.engine.outbox import Ending
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.worker import attempt, examine, refuse_lazy
+from glasspool.engine.workers import Worker, current
+from glasspool.events import Events
+from glasspool.records.lazy import LAZY
+from glasspool.records.stats import JobRecord
+from glasspool.threads.clock import clock
+
+__all__ = ["inline"]
+
+
+@contextmanager
+def inline(*, run: bool = True) -> Iterator[list[JobRecord]]:
+    """Run every pool's jobs at once on the thread that submits them, and list them.
+
+    Retries follow the job's policy, with no waits. On leaving, it raises the error of the first
+    pushed job that died. With `run=False` jobs are only listed, and their results are None.
+    """
+    records: list[JobRecord] = []
+    unheard: list[BaseException] = []
+
+    def detour(scheduler: Scheduler, job: Entry) -> None:
+        job.id = job.id or next(scheduler.ids)
+        records.append(job.record())
+        pushed = job.sink is None
+        if not run:
+            _succeed(job, None)
+        elif (error := _run(job, scheduler.events)) is not None and pushed:
+            unheard.append(error)
+
+    detours.append(detour)
+    try:
+        yield records
+    finally:
+        detours.remove(detour)
+    if unheard:
+        raise unheard[0]
+
+
+def _run(job: Entry, events: Events) -> BaseException | None:
+    """Make the job's attempts as a worker would. Returns the error that it died of."""
+    worker, outer = Worker(None), current.worker
+    while True:
+        if job.sink is not None:
+            job.sink._claim(True)
+        worker.job, worker.attempt, worker.started = job, job.failed + 1, clock()
+        try:
+            current.worker = worker
+            value = job.carrier(attempt, job, worker, events)
+            if type(value) in LAZY:
+                refuse_lazy(job, value)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            failure, final = examine(job, worker, error)
+        else:
+            _succeed(job, value)
+            return None
+        finally:
+            current.worker = outer
+        if not (judge(job, failure, events, False, final).fault.retryable and job.retries_left):
+            job.state = DEAD
+            ending = Ending(job, failure.error, Death(job, failure, worker.attempt))
+            Completion(events, set()).conclude([ending])
+            return failure.error
+        job.detail().failed += 1
+
+
+def _succeed(job: Entry, value: Any) -> None:
+    job.state = SUCCEEDED
+    if job.sink is not None and not job.sink._succeed(job, value):
+        job.sink._notify()
