@@ -1,4 +1,4 @@
-"""`glasspool consume`: run a function for each entry of a Redis stream."""
+"""`glasspool consume`: run a pool's stored jobs, or a function for each entry of a stream."""
 
 import importlib
 import inspect
@@ -6,13 +6,16 @@ import logging
 import os
 import signal
 import sys
+import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
 from glasspool import Pool, PoolClosed, PoolError, Task, serve_metrics
+from glasspool.protocols import Host, Port
 from glasspool.records.text import describe
 
 #: After the second signal, running jobs have this long to notice that they are cancelled.
@@ -20,17 +23,16 @@ STOP_TIMEOUT = 3.0
 
 
 @click.command()
-@click.argument("function", metavar="MODULE:FUNCTION")
+@click.argument("target", metavar="MODULE:POOL|MODULE:FUNCTION")
 @click.option(
     "--url",
-    required=True,
     envvar=["GLASSPOOL_REDIS_URL", "REDIS_URL"],
     metavar="URL",
     help="Such as redis://localhost:6379. Other users can read a command line, so put a URL "
     "with a password in GLASSPOOL_REDIS_URL or REDIS_URL.",
 )
-@click.option("--stream", required=True, metavar="KEY", help="Made if it is missing.")
-@click.option("--group", required=True, metavar="NAME", help="A new one starts at the beginning.")
+@click.option("--stream", metavar="KEY", help="Made if it is missing.")
+@click.option("--group", metavar="NAME", help="A new one starts at the beginning.")
 @click.option("--workers", type=click.IntRange(1), metavar="N", help="Jobs at once.")
 @click.option("--retries", type=click.IntRange(0), metavar="N", help="Before an entry is dead.")
 @click.option(
@@ -63,45 +65,74 @@ STOP_TIMEOUT = 3.0
     help="0.0.0.0 opens that port to the network.",
 )
 def consume(
-    function: str,
-    workers: int | None,
-    retries: int | None,
-    metrics_port: int | None,
-    metrics_host: str,
-    **options: Any,
+    target: str, workers: int | None, metrics_port: int | None, metrics_host: str, **stream: Any
 ) -> None:
-    """Call FUNCTION with each entry of a Redis stream, at least once.
+    """Run the stored jobs of POOL, or call FUNCTION with each entry of a Redis stream.
 
-    MODULE is imported from the current folder. FUNCTION takes a glasspool.streams.Message. If it
-    is a task already, it keeps its pool and its options. SIGTERM or Ctrl-C finishes the entries
-    in hand, and a second one gives them back to the group.
+    MODULE is imported from the current folder. FUNCTION takes a glasspool.streams.Message, and
+    needs --url, --stream and --group. If it is a task already, it keeps its pool and its options.
+    SIGTERM or Ctrl-C finishes the jobs in hand, and a second one gives them back.
     """
+    found = _load(target)
     try:
-        from glasspool.streams import Consumer
-    except ModuleNotFoundError as error:
-        raise click.ClickException(str(error)) from None
-    found = _load(function)
+        work = _stored_work(found) if isinstance(found, Pool) else _stream_work(found, **stream)
+        if workers is not None:
+            work.host.resize(workers)
+    except (TypeError, ValueError) as error:
+        raise click.UsageError(str(error)) from None
+    signals = _Signals(work.host)
     with ExitStack() as stack:
-        try:
-            task = _task_of(found, workers, retries, options["stream"])
-            consumer = Consumer(task, **options)
-        except (TypeError, ValueError) as error:
-            raise click.UsageError(str(error)) from None
-        signals = _Signals(task.pool)
         try:
             if metrics_port is not None:
                 server = stack.enter_context(serve_metrics(metrics_port, metrics_host))
                 click.echo(f"Serving {server.url}", err=True)
-            with suppress(PoolClosed):  # a signal came first
-                consumer.start()
+            with suppress(PoolClosed):  # A signal came first.
+                work.start()
                 _show_events()
-                click.echo(f"Consuming as {consumer.name}. Watch it with: glasspool top", err=True)
-                consumer.run()
+                click.echo(f"Consuming {work.what}. Watch it with: glasspool top", err=True)
         except (PoolError, OSError, ValueError) as error:
             raise click.ClickException(str(error.args[-1])) from None
-        task.pool._engine.wait_closed()
+        while not work.host.closed:
+            time.sleep(0.1)
+        work.host.wait_closed()
     if len(signals.received) > 1:
         sys.exit(128 + signals.received[-1])
+
+
+class _Work(NamedTuple):
+    host: Host
+    start: Callable[[], object]
+    what: str
+
+
+def _stored_work(pool: Pool) -> _Work:
+    context = click.get_current_context()
+    for name in ("url", "stream", "group", "retries", "claim_after", "max_deliveries", "name"):
+        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
+            raise ValueError(f"--{name.replace('_', '-')} is for a stream, and this is a pool")
+    if not (stores := pool.stats().stores):
+        raise ValueError(f"pool {pool.name!r} has no store: give it store=PATH or store=URL")
+    if not stores[0].consuming:
+        raise ValueError(
+            f"pool {pool.name!r} has produce_only=True, so it runs no stored job: "
+            "set that from the environment, and only in the producers"
+        )
+    return _Work(pool.host, pool.start, f"the jobs of {pool.name} from {stores[0].address}")
+
+
+def _stream_work(found: Any, retries: int | None, **options: Any) -> _Work:
+    try:
+        from glasspool.streams import Consumer
+    except ModuleNotFoundError as error:
+        raise click.ClickException(str(error)) from None
+    for name in ("url", "stream", "group"):
+        if options[name] is None:
+            raise ValueError(f"Missing option '--{name}', which a function or a task needs.")
+    task = found if isinstance(found, Task) else Pool(name=options["stream"] or None).task(found)
+    port = task.port()
+    _check_signature(port)
+    consumer = Consumer(task if retries is None else task.options(retries=retries), **options)
+    return _Work(port.host, consumer.start, f"as {consumer.name}")
 
 
 def _load(target: str) -> Any:
@@ -109,7 +140,9 @@ def _load(target: str) -> Any:
     module, _, path = target.strip().partition(":")
     module = module.removeprefix(f".{os.sep}").removesuffix(".py").replace(os.sep, ".")
     if not path or not all(module.split(".")):
-        raise click.UsageError(f"expected MODULE:FUNCTION, such as jobs:send, got {target!r}")
+        raise click.UsageError(
+            f"expected MODULE:FUNCTION or MODULE:POOL, such as app:pool, got {target!r}"
+        )
     sys.path.insert(0, os.getcwd())
     try:
         imported = importlib.import_module(module)
@@ -123,22 +156,12 @@ def _load(target: str) -> Any:
         raise click.UsageError(describe(error).partition(": ")[2]) from None
 
 
-def _task_of(found: Any, workers: int | None, retries: int | None, stream: str) -> Task[Any, Any]:
-    if not isinstance(found, Task):
-        found = Pool(workers, name=stream or None).task(found)
-    elif workers is not None:
-        found.pool.resize(workers)
-    _check_signature(found)
-    task: Task[Any, Any] = found if retries is None else found.options(retries=retries)
-    return task
-
-
-def _check_signature(task: Task[Any, Any]) -> None:
+def _check_signature(port: Port) -> None:
     """Otherwise a slip in the command would send the whole stream to the dead letters."""
     try:
-        inspect.signature(task._fn, follow_wrapped=False).bind("a message")
+        inspect.signature(port.function, follow_wrapped=False).bind("a message")
     except TypeError as error:
-        raise TypeError(f"{task.name} must take one argument, the message: {error}") from None
+        raise TypeError(f"{port.name} must take one argument, the message: {error}") from None
     except ValueError:
         pass  # a built-in with no signature
 
@@ -154,8 +177,8 @@ def _show_events() -> None:
 class _Signals:
     """The first drains the pool, and the second stops it."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self.received: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
@@ -163,10 +186,12 @@ class _Signals:
     def _handle(self, number: int, _: object) -> None:
         self.received.append(number)
         if len(self.received) == 1:
-            self._pool.drain(wait=False)
-            words = b"Finishing the entries in hand. Signal again to give them back.\n"
+            for source in list(self._host.sources):
+                source.notify("exit")
+            self._host.drain(wait=False)
+            words = b"Finishing the jobs in hand. Signal again to give them back.\n"
         else:
-            self._pool.stop(STOP_TIMEOUT if len(self.received) == 2 else 0, wait=False)
-            words = b"Stopping. Unfinished entries go back to the group.\n"
+            self._host.stop(STOP_TIMEOUT if len(self.received) == 2 else 0, wait=False)
+            words = b"Stopping. Unfinished jobs go back where they came from.\n"
         with suppress(OSError):
             os.write(2, words)  # the signal may have caught `sys.stderr` in mid-write

@@ -89,7 +89,7 @@ def _want(
     for key, line in lines.items():
         ended += line.ended
         running += line.running
-        opens_in = task.port.opens_in(line.waiting[0].key) if line.waiting else 0
+        opens_in = max(task.port.opens_in(line.waiting[0].key), 0) if line.waiting else 0
         if opens_in:
             held.append(Held(line.waiting, opens_in))
         if not (keyed and opens_in):

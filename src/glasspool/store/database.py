@@ -68,6 +68,15 @@ class Database:
             connection.execute(begin)
             return work(connection, *args)
 
+    def version(self) -> object:
+        """It changes when another connection commits, and when this one is closed or opened."""
+        with self._lock:
+            try:
+                connection = self._connection
+                return connection and (connection, *connection.execute("PRAGMA data_version"))
+            except sqlite3.Error as error:
+                raise self._explained(error) from error
+
     def error(self, why: str, code: int = 0) -> StoreError:
         advice = _ADVICE.get(code & 0xFF, "")
         return StoreError(f"The store {self.path} cannot be used: {why}. {advice}".rstrip())
@@ -168,6 +177,10 @@ class Database:
             connection, self._connection = self._connection, None
             if connection is not None:
                 connection.close()
+
+    def __del__(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
 
     def _drop_if_inherited(self) -> None:
         """After a fork that ran no hooks, as uWSGI's, the parent's connection is still open.

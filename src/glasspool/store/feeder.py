@@ -64,12 +64,13 @@ class Feeder:
         # Other threads set these. Each push and each wait replaces `_asked`.
         self._asked = object()
         self._draining = False
-        self.ending = False
+        self._ending = False
         self._ended = False
 
         #: What `_asked` was before the last turn that found nothing to wait for.
         self._answered: object = None
         self._flushed = threading.Event()
+        self._left = False
         self._upkeep_at = self._shy_until = -math.inf
         self._due_at = math.inf
         self._joined: dict[str, StoredTask] = {}
@@ -79,7 +80,7 @@ class Feeder:
     def start(self) -> None:
         """Start unless it has, and have it look at the store again before the pool is idle."""
         self._asked = object()
-        if self._unstarted and not self.ending:
+        if self._unstarted and not self._ending:
             with suppress(IndexError):  # Another thread was first.
                 self._unstarted.pop()
                 self._start_thread()
@@ -103,11 +104,11 @@ class Feeder:
 
     @property
     def busy(self) -> bool:
-        active = self._consuming and self._thread is not None and not self.ending
+        active = self._consuming and self._thread is not None and not self._ending
         return active and self._answered is not self._asked
 
     def notify(self, request: Request) -> None:
-        self.ending |= request in ("exit", "stop")
+        self._ending |= request in ("exit", "stop")
         self._draining |= request == "drain"
         self.start()
 
@@ -132,7 +133,7 @@ class Feeder:
 
     def _end(self) -> None:
         """The pool has stopped. Its waiters return once the store has the last outcomes."""
-        self.ending = self._ended = True
+        self._ending = self._ended = True
         self.wake()
         if threading.current_thread() is not self._thread:
             self._flushed.wait(PATIENCE)
@@ -154,18 +155,19 @@ class Feeder:
                 self._report.ended(len(self._hand.done))
                 self._flushed.set()
             sleep(PACE)
-            self._waker.get(rest)
+            if rest > 0:
+                self._hand.watch()
+                self._waker.get(rest)
         self._leave()
 
     def _listen(self) -> None:
-        while not (self.ending or self._ended):
+        while not self._left:
             try:
                 if self.backend.listen(UPKEEP):
                     self.wake()
             except StoreError:  # The feeder meets the same error, and reports it.
                 sleep(UPKEEP)
-        if self._flushed.is_set() and not self._hand.jobs:
-            self.backend.close()
+        self.backend.close()
 
     def _attempt_turn(self) -> float:
         """Returns how long to wait for a wake-up."""
@@ -174,8 +176,8 @@ class Feeder:
                 return 0
         except Exception as error:
             self._upkeep_at = -math.inf
-            if self._report.failed(error) > PATIENCE and self._draining and not self.ending:
-                self.ending = True
+            if self._report.failed(error) > PATIENCE and self._draining and not self._ending:
+                self._ending = True
                 self._host.review()
             sleep(0 if self._ended else UPKEEP / 5)
             return UPKEEP
@@ -185,12 +187,12 @@ class Feeder:
     def _turn(self) -> bool:
         """Returns whether to turn again at once."""
         hand, asked, now = self._hand, self._asked, monotonic()
-        taking = self._consuming and not self.ending and self._host.state in ("running", "draining")
+        taking = self._consuming and not self._ending and self._host.state in ("running", "draining")
         if not taking:
             hand.release_lone()
         if not taking or hand.lone is not None:
             hand.recall_all()
-        self._appetite.note_ended(hand.collect(), now)
+        self._appetite.note_ended(ran := hand.collect(), now)
         self._settle()
         upkeep = now >= self._upkeep_at or len(self._tasks) != len(self._joined)
         if upkeep:
@@ -203,7 +205,7 @@ class Feeder:
                 self._answer(asked)
         if upkeep:
             self._tidy(now)
-        return took or bool(hand.changes)
+        return bool(took or ran or hand.changes)
 
     def _settle(self) -> None:
         hand = self._hand
@@ -221,7 +223,7 @@ class Feeder:
             for job in self.backend.owned():
                 if job.id not in known:
                     self._hand.give_back(job)
-        while not self.ending and (jobs := self.backend.rescue()):
+        while not self._ending and (jobs := self.backend.rescue()):
             self._hand.blame(jobs)
             self._settle()
             self._report.rescued(len(jobs))
@@ -265,7 +267,7 @@ class Feeder:
 
     def _answer(self, asked: object) -> None:
         if self._draining and self._hand.jobs:  # Only they would keep the pool from ending.
-            self.ending = True
+            self._ending = True
             self.wake()
         self._answered = asked
         self._host.review()
@@ -293,6 +295,7 @@ class Feeder:
         except StoreError as error:
             self._report.failed(error)
         finally:
+            self._left = True
             self.backend.close()
             if not self._flushed.is_set():
                 self._report.ended(len(self._hand.done))

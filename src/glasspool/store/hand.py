@@ -1,10 +1,9 @@
 """The stored jobs that this process has taken, from their submission to their outcome.
 
-Only the feeder's thread calls these methods. Workers only append to `_finished`.
+Only the feeder's thread calls these methods.
 """
 
 import time
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
@@ -17,7 +16,7 @@ from glasspool.records.errors import JobCancelled, JobCrashed, PoolClosed
 from glasspool.records.failure import Failure
 from glasspool.records.text import clean
 from glasspool.store.letters import read_letter, write_letter
-from glasspool.store.notes import ALONE, SUSPECT, SUSPECTS, Notes, label_of
+from glasspool.store.notes import ALONE, BLANK, SUSPECT, SUSPECTS, Notes, label_of
 from glasspool.store.protocol import Change, StoredJob
 from glasspool.store.tasks import StoredTask
 
@@ -29,6 +28,7 @@ class Taken:
     ticket: Ticket
     key: Hashable  # as the task's `key` gave it
     since: float
+    watched: bool = False
     back_in: float | None = None  # Once it is recalled, this is how long it is to be scheduled.
 
 
@@ -36,8 +36,7 @@ class Hand:
     def __init__(self, host: Host, tasks: Mapping[str, StoredTask], wake: Callable[[], object]):
         self._host = host
         self._tasks = tasks
-        self._wake = wake
-        self._finished: deque[Ticket] = deque()
+        self._wake = lambda _: wake()
         self._timed_out: dict[Ticket, int] = {}  # dead, but their threads may yet succeed
         self.jobs: dict[Ticket, Taken] = {}
 
@@ -87,7 +86,7 @@ class Hand:
     def _submit(self, job: StoredJob, now: float) -> None:
         task = self._tasks[job.task]
         try:
-            notes = Notes.read(job.notes)
+            notes = Notes.read(job.notes) if job.notes else BLANK
             args, kwargs = task.codec.decode(job.payload)
             key = task.port.key and task.port.key(*args, **kwargs)
             ticket = task.submit(job.priority, notes, args, kwargs)
@@ -97,7 +96,6 @@ class Hand:
             self._bury_unrun(job, error)
         else:
             self.jobs[ticket] = Taken(job, notes, ticket, key, now)
-            ticket.add_done_callback(self._note_finished)
 
     def blame(self, jobs: list[StoredJob]) -> None:
         """Give back the jobs of a process that died. Any of them may have killed it."""
@@ -131,15 +129,17 @@ class Hand:
 
     # Jobs end.
 
-    def _note_finished(self, ticket: Ticket) -> None:
-        self._finished.append(ticket)
-        self._wake()
+    def watch(self) -> None:
+        """Have each job's end wake the feeder. Quick jobs end before it sleeps, and are spared."""
+        for taken in self.jobs.values():
+            if not taken.watched:
+                taken.watched = True
+                taken.ticket.add_done_callback(self._wake)
 
     def collect(self) -> list[StoredJob]:
         """Note each outcome, and return the jobs that have had an attempt."""
         ran = []
-        for _ in range(len(self._finished)):
-            ticket = self._finished.popleft()
+        for ticket in [ticket for ticket in self.jobs if ticket.done()]:
             taken = self.jobs.pop(ticket)
             if ticket.cancelled():
                 self._ended_badly(taken, JobCancelled("the job was cancelled"))

@@ -3,8 +3,10 @@
 import json
 import os
 import time
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
+from itertools import accumulate
 from sqlite3 import Connection
 from typing import Any
 
@@ -78,15 +80,17 @@ class SqliteBackend:
     def take(self, wants: Sequence[Want], max_bytes: int) -> list[StoredJob]:
         def take(db: Connection) -> list[StoredJob]:
             tables.empty_inbox(db)
-            found, ids, size = [], [], 0
+            found = []
             for want in wants:
                 tables.promote(db, self._pool, want.task)
                 found += tables.best(db, self._pool, want)
-            for _, job, length in sorted(found):
-                ids.append(job)
-                if (size := size + length) >= max_bytes:
-                    break
-            return self._own(db, ids)
+            found.sort()
+            fit = bisect_left(list(accumulate([size for _, _, size in found])), max_bytes) + 1
+            jobs = self._own(db, [job for _, job, _ in found[:fit]])
+            lines = Counter([job[1:3] for job in jobs]).items()
+            left = [(self._pool, task, "ready", key, count) for (task, key), count in lines]
+            tables.account(db, left, [])
+            return jobs
 
         return self._run(take)
 
@@ -97,7 +101,8 @@ class SqliteBackend:
         db.execute(
             "INSERT OR IGNORE INTO owners VALUES (?, ?, '[]')", (self._owners.me, self._pool)
         )
-        tables.assign(db, ids, "state = 'taken', owner = ?", self._owners.me)
+        sql = f"UPDATE jobs SET state = 'taken', owner = ? WHERE {AMONG}"
+        db.execute(sql, (self._owners.me, json.dumps(ids)))
         return tables.load(db, ids)
 
     def settle(self, done: Sequence[int], changes: Sequence[Change]) -> None:
@@ -159,7 +164,7 @@ class SqliteBackend:
         end = time.monotonic() + timeout
         while True:
             time.sleep(POLL)
-            heard, self._heard = self._heard, self._run(_version, begin=None)
+            heard, self._heard = self._heard, self._database.version()
             if heard != self._heard:
                 return True
             if time.monotonic() >= end:
@@ -174,7 +179,7 @@ class SqliteBackend:
             if db.execute("PRAGMA freelist_count").fetchone()[0] > 2 * SPARE_PAGES:
                 db.executescript(f"PRAGMA incremental_vacuum({SPARE_PAGES})")
             self._database.check_in_place()
-            return _version(db), db.total_changes
+            return self._database.version(), db.total_changes
 
         # Others' writes count too, since a process may be killed before it has flushed its own.
         if (written := self._run(tidy, begin=None)) != self._synced:
@@ -253,11 +258,6 @@ def _state_after(change: Change) -> str:
     if change.letter is not None:
         return "dead"
     return "scheduled" if change.delay > 0 else "ready"
-
-
-def _version(db: Connection) -> object:
-    """It changes when another connection commits. Each connection counts in its own way."""
-    return db, db.execute("PRAGMA data_version").fetchone()
 
 
 #: Rows of a task, a state, a number of jobs, and when the first of them was or will be due.

@@ -21,7 +21,7 @@ CREATE TABLE IF NOT EXISTS inbox (
 -- `at` is when a job was or will be due, or when it died.
 CREATE TABLE IF NOT EXISTS jobs (
     id INTEGER PRIMARY KEY AUTOINCREMENT, state TEXT, owner INTEGER, at REAL, pool TEXT, task TEXT,
-    key TEXT, priority REAL, size INTEGER, notes TEXT, letter TEXT, payload TEXT
+    key TEXT, priority NUMERIC, size INTEGER, notes TEXT, letter TEXT, payload TEXT
 );
 CREATE INDEX IF NOT EXISTS ready ON jobs (pool, task, key, priority DESC) WHERE state = 'ready';
 CREATE INDEX IF NOT EXISTS scheduled ON jobs (pool, task, at) WHERE state = 'scheduled';
@@ -29,7 +29,7 @@ CREATE INDEX IF NOT EXISTS taken ON jobs (owner) WHERE state = 'taken';
 CREATE INDEX IF NOT EXISTS dead ON jobs (pool, at) WHERE state = 'dead';
 -- The first job of each line, so that a take can skip a held key without reading its jobs.
 CREATE TABLE IF NOT EXISTS heads (
-    pool TEXT, task TEXT, key TEXT, priority REAL, id INTEGER, PRIMARY KEY (pool, task, key)
+    pool TEXT, task TEXT, key TEXT, priority NUMERIC, id INTEGER, PRIMARY KEY (pool, task, key)
 ) WITHOUT ROWID;
 CREATE INDEX IF NOT EXISTS best_heads ON heads (pool, task, priority DESC, id);
 CREATE TABLE IF NOT EXISTS counts (
@@ -53,7 +53,7 @@ _ROWS = 100
 
 
 def rows(db: Connection, columns: str, query: str, *values: Any) -> list[Any]:
-    """The `columns` of each row of `query`, in no promised order."""
+    """The `columns` of each row of `query`. Its ORDER BY only serves its LIMIT."""
     sql = f"SELECT json_group_array(json_array({columns})) FROM ({query})"
     found: list[Any] = json.loads(db.execute(sql, values).fetchone()[0])
     return found
@@ -78,7 +78,7 @@ def empty_inbox(db: Connection) -> None:
     )
     if filed.rowcount:
         db.execute("DELETE FROM inbox")
-        _account(db, [], _places(db, "id > ?", (filed.lastrowid or 0) - filed.rowcount))
+        account(db, [], _places(db, "id > ?", (filed.lastrowid or 0) - filed.rowcount))
 
 
 def move(db: Connection, ids: Collection[int], sql: str, values: Iterable[Sequence[Any]]) -> None:
@@ -87,7 +87,7 @@ def move(db: Connection, ids: Collection[int], sql: str, values: Iterable[Sequen
         among = json.dumps(list(ids))
         before = _places(db, AMONG, among)
         db.executemany(sql, values)
-        _account(db, before, _places(db, AMONG, among))
+        account(db, before, _places(db, AMONG, among))
 
 
 def assign(db: Connection, ids: Collection[int], columns: str, *values: Any) -> None:
@@ -102,7 +102,8 @@ def _places(db: Connection, where: str, value: Any) -> list[Any]:
     return rows(db, "pool, task, state, key, n", query, value)
 
 
-def _account(db: Connection, left: list[Any], entered: list[Any]) -> None:
+def account(db: Connection, left: list[Any], entered: list[Any]) -> None:
+    """Jobs have left and entered these places, each a pool, task, state, key and number of jobs."""
     counts: dict[tuple[str, str, str], int] = {}
     lines: dict[tuple[str, str], set[str]] = {}
     for sign, places in (-1, left), (1, entered):
@@ -143,7 +144,7 @@ def promote(db: Connection, pool: str, task: str) -> None:
 
 
 def best(db: Connection, pool: str, want: Want) -> list[Any]:
-    """The jobs that a take should get, best first, each as [-priority, id, size]."""
+    """The jobs that a take should get, each as [-priority, id, size]."""
     heads = """SELECT priority, id, key FROM heads WHERE pool = ? AND task = ?
         ORDER BY priority DESC, id LIMIT ?"""
     line = """SELECT priority, id, size FROM jobs
@@ -158,12 +159,11 @@ def best(db: Connection, pool: str, want: Want) -> list[Any]:
             found += rows(db, "-priority, id, size", line, pool, want.task, key, room)
             if len(found) >= want.limit:
                 found = sorted(found)[: want.limit]
-    return sorted(found)
+    return found
 
 
 def load(db: Connection, ids: Sequence[int]) -> list[StoredJob]:
     """These jobs, in this order."""
-    query = f"SELECT * FROM jobs WHERE {AMONG}"
+    query = "SELECT jobs.* FROM json_each(?) AS wanted CROSS JOIN jobs ON jobs.id = wanted.value"
     found = rows(db, "id, task, key, priority, payload, notes", query, json.dumps(ids))
-    by_id = {row[0]: row for row in found}
-    return [StoredJob._make(by_id[each]) for each in ids]
+    return list(map(StoredJob._make, found))

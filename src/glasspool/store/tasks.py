@@ -61,9 +61,9 @@ class StoredTask:
 
     def submit(self, priority: float, notes: Notes, args: Any, kwargs: Any) -> Ticket:
         """Every retry is handed back, so that a backoff costs no memory and survives a kill."""
-        view = self.view(priority, notes)
-        if notes is BLANK:
+        if notes is BLANK and (view := self._views.get(priority)):
             return view.submit(args, kwargs, hand_back_after=0)
+        view = self.view(priority, notes)
         attempts = Attempts(notes.failed, notes.excused)
         left = None if notes.expires is None else notes.expires - time.time()
         return view.submit(args, kwargs, attempts=attempts, hand_back_after=0, time_left=left)

@@ -1,0 +1,340 @@
+"""A pool on each store, as its user sees it."""
+
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from datetime import date
+
+import pytest
+
+from glasspool import (
+    Backoff,
+    Pool,
+    PoolClosed,
+    QueueFull,
+    RateLimit,
+    RetryAfter,
+    current_job,
+)
+from glasspool.store import Store, StoreError, feeder, letters
+from tests.support import PATIENCE, until
+
+
+@dataclass(frozen=True)
+class Message:
+    to: str
+    day: date
+
+
+def stored(pool):
+    (store,) = pool.stats().stores
+    return store
+
+
+def events_of(pool, name):
+    found = []
+    pool.subscribe(lambda event: event.name == name and found.append(event))
+    return found
+
+
+def fails(*_):
+    raise ConnectionError("down")
+
+
+def test_nothing_starts_until_it_is_used(pools, path, tmp_path):
+    pools(path).task(print)
+    assert list(tmp_path.iterdir()) == []
+    assert not any("store" in thread.name for thread in threading.enumerate())
+
+
+def test_one_pool_runs_what_another_pushed(pools, address):
+    got = []
+
+    def send(message: Message, *, urgent: bool = False):
+        got.append((message, urgent))
+
+    message = Message("ann", date(2020, 2, 29))
+    with pools(address, produce_only=True) as producer:
+        producer.task(send).push(message, urgent=True)
+    assert (got, stored(producer).ready) == ([], 1)
+    with pools(address) as consumer:
+        consumer.task(send)
+    assert got == [(message, True)]
+    assert (stored(consumer).ready, stored(consumer).taken) == (0, 0)
+
+
+def test_a_started_pool_hears_of_later_jobs(pools, address):
+    ran, consumer = threading.Event(), pools(address)
+    consumer.task(ran.set, name="job")
+    consumer.start()
+    assert consumer.wait_idle(PATIENCE)
+    pools(address, produce_only=True).task(print, name="job").push()
+    assert ran.wait(PATIENCE)
+
+
+def test_a_job_that_is_waited_on_stays_in_memory(pools, address):
+    assert pools(address).task(type).call(threading.Lock()) is type(threading.Lock())
+
+
+def test_leaving_with_finishes_what_its_jobs_push(pools, address):
+    seen = []
+    with pools(address, max_queue=1) as pool:
+
+        @pool.task
+        def visit(n):
+            seen.append(n)
+            if n < 16:
+                visit.push_many([2 * n, 2 * n + 1])
+
+        visit.push(1)
+    assert sorted(seen) == list(range(1, 32))
+    with pytest.raises(PoolClosed):
+        visit.push(1)
+
+
+def test_what_cannot_be_stored_is_refused_and_what_came_before_is_kept(pools, address):
+    got = []
+    with pools(address) as pool:
+        task = pool.task(lambda item: got.append(item), name="keep")
+        with pytest.raises(TypeError, match="'item'"):
+            task.push_many([1, 2, 3, 4, 5, object(), 6])
+        with pytest.raises(ValueError, match="limit is 1,048,576"):
+            task.push("x" * (1 << 20))
+        with pytest.raises(TypeError, match="retry_on is code"):
+            task.options(retry_on=KeyError).push(7)
+        with pytest.raises(ValueError, match="named 'keep' already"):
+            pool.task(print, name="keep")
+    assert sorted(got) == [1, 2, 3, 4, 5]
+
+
+def test_max_queue_bounds_the_stored_backlog(pools, address):
+    task = pools(address, max_queue=5, produce_only=True).task(print, name="job")
+    with pytest.raises(QueueFull) as caught:
+        task.options(submit_timeout=0.01).push_many(range(9))
+    assert caught.value.accepted == 5
+    with pytest.raises(QueueFull):
+        task.try_push(0)
+    consumer = pools(address)
+    consumer.task(abs, name="job")
+    consumer.start()
+    assert task.push_many(range(20)) == 20
+
+
+def test_priority_holds_within_a_task_and_across_tasks(pools, address):
+    order = []
+    with pools(address, 1, paused=True) as pool:
+        low, high = pool.task(order.append), pool.task(order.append, name="high", priority=5)
+        low.push_many("abc")
+        low.options(priority=1).push("mid")
+        high.push("high")
+        pool.resume()
+    assert order == ["high", "mid", "a", "b", "c"]
+
+
+def test_attempts_and_a_views_options_survive_the_process(pools, address):
+    attempts = []
+
+    def job():
+        attempts.append(current_job().attempt)
+        if len(attempts) == 2:
+            first.stop(wait=False)
+        raise ConnectionError("down")
+
+    first = pools(address)
+    view = first.task(job).options(retries=3, backoff=Backoff(0.001), label=lambda: "mine")
+    view.push()
+    until(lambda: first.closed)
+    first.stop()
+    with pools(address) as second:
+        second.task(job)
+    assert attempts == [1, 2, 3, 4]
+    (letter,) = second.dead_letters()
+    assert (letter.attempts, letter.label, letter.summary) == (4, "mine", "ConnectionError: down")
+
+
+def test_far_off_jobs_wait_in_the_store_and_a_drain_leaves_them(pools, address):
+    with pools(address) as pool:
+        left = events_of(pool, "store.left")
+        pool.task(fails, retries=1, backoff=3600).push_many(range(50))
+        pool.task(print, delay=3600).push()
+        assert pool.wait_idle(PATIENCE)
+        assert (pool.stats().scheduled, stored(pool).scheduled) == (0, 51)
+    assert [event.jobs for event in left] == [51]
+
+
+def test_total_timeout_counts_from_the_push(pools, address):
+    with pools(address) as pool:
+        pool.task(fails, retries=5, backoff=3600, total_timeout=0.1).push()
+    (letter,) = pool.dead_letters()
+    assert "total_timeout=0.1" in letter.summary
+
+
+def test_stop_waits_for_running_jobs_and_leaves_the_rest(pools, address):
+    started, pool = threading.Semaphore(0), pools(address)
+    pool.task(lambda _: (started.release(), current_job().sleep(600)), name="job").push_many(
+        "abcde"
+    )
+    assert started.acquire(timeout=PATIENCE)
+    pool.stop()
+    assert (stored(pool).ready, stored(pool).taken, stored(pool).dead) == (5, 0, 0)
+
+
+def test_a_job_that_outlasts_a_stop_is_not_given_to_another(pools, address, connect):
+    started, go, pool = threading.Event(), threading.Event(), pools(address)
+    pool.task(lambda: (started.set(), go.wait()), name="job").push()
+    assert started.wait(PATIENCE)
+    assert pool.stop(0.01).still_running
+    other = connect()
+    assert (other.rescue(), other.count()["job"].taken) == ([], 1)
+    go.set()
+    until(lambda: other.count() == {})
+
+
+def test_a_paused_pool_gives_its_waiting_jobs_to_others(pools, address):
+    go, ran, first = threading.Event(), [], pools(address, 1)
+    first.task(lambda _: go.wait(), name="job").push_many(range(5))
+    until(lambda: first.stats().in_flight and first.stats().queued)
+    first.pause()
+    second = pools(address)
+    second.task(ran.append, name="job")
+    second.start()
+    until(lambda: len(ran) == 4)
+    go.set()
+
+
+def test_a_held_key_waits_in_the_store_and_holds_up_no_other(pools, address):
+    ran = []
+    with pools(address) as pool:
+        task = pool.task(ran.append, key=lambda item: item, rate_limit=RateLimit(1, 3600))
+        task.push_many(["hot"] * 3000 + list("abcdef"))
+        until(lambda: len(ran) == 7)
+        assert pool.stats().queued < 10
+    assert (sorted(ran), stored(pool).ready) == ([*"abcdef", "hot"], 2999)
+
+
+def test_very_many_held_keys_cost_no_memory(pools, address, monkeypatch):
+    monkeypatch.setattr(feeder, "MAX_HELD", 10)
+    ran, pool = [], pools(address, 8)
+    task = pool.task(ran.append, key=lambda item: item, rate_limit=RateLimit(1, 3600))
+    task.push_many(n // 2 for n in range(400))
+    until(lambda: (len(ran), pool.stats().queued, stored(pool).scheduled) == (200, 10, 190))
+
+
+def test_max_concurrency_is_kept_and_used(pools, address):
+    together, peak = threading.Barrier(3), []
+    with pools(address, 8) as pool:
+
+        @pool.task(max_concurrency=3, key=lambda _: "one")
+        def job(_):
+            peak.append(pool.stats().in_flight)
+            together.wait(PATIENCE)
+
+        job.push_many(range(30))
+    assert (len(peak), max(peak), stored(pool).dead) == (30, 3, 0)
+
+
+def test_a_breaker_waits_out_an_outage_and_no_job_dies(pools, address):
+    up, ran = threading.Event(), []
+    with pools(address, "auto") as pool:
+        task = pool.task(
+            lambda n: ran.append(n) if up.is_set() else fails(), retries=2, breaker=True, name="job"
+        )
+        task.push_many(range(300))
+        until(lambda: any(hold.reason == "breaker" for hold in pool.stats().holds))
+        up.set()
+    assert (sorted(ran), stored(pool).dead) == (list(range(300)), 0)
+
+
+def test_retry_after_is_obeyed(pools, address):
+    def job():
+        raise RetryAfter(3600)
+
+    with pools(address) as pool:
+        pool.task(job, retries=1).push()
+    assert stored(pool).scheduled == 1
+
+
+def test_dead_letters_are_shared_and_replayed_once(pools, address):
+    handled, ran = [], []
+    with pools(address) as first:
+        first.task(fails, name="job", on_dead_letter=handled.append).push_many("ab")
+    assert sorted(letter.args for letter in handled) == [("a",), ("b",)]
+    with pools(address) as second:
+        second.task(ran.append, name="job")
+        a, b = sorted(second.dead_letters(), key=lambda letter: letter.args)
+        assert "ConnectionError: down" in a.traceback
+        assert (second.replay([a.id]), second.replay([a.id]), second.purge()) == (1, 0, 1)
+    assert (ran, b.replayable, second.dead_letters()) == (["a"], True, [])
+
+
+def test_a_timed_out_job_that_then_succeeds_leaves_no_letter(pools, address):
+    go, pool = threading.Event(), pools(address)
+    pool.task(go.wait, attempt_timeout=0.01).push()
+    until(pool.dead_letters)
+    go.set()
+    until(lambda: not pool.dead_letters())
+
+
+def test_only_old_letters_beyond_the_newest_are_dropped(pools, address, connect, monkeypatch):
+    with pools(address) as pool:
+        pool.task(fails).push_many(range(5))
+    monkeypatch.setattr(letters, "KEEP_LETTERS", 2)
+    assert letters.drop_old(connect(), 5) == 0
+    monkeypatch.setattr(letters, "KEEP_SECONDS", -1)
+    assert letters.drop_old(connect(), 5) == 3
+
+
+def test_arguments_that_no_longer_fit_become_a_letter_that_can_be_replayed(pools, address):
+    got = []
+
+    def typed(message: Message):
+        got.append(message.to)
+
+    pools(address, produce_only=True).task(typed).push(Message("ann", date.min))
+    with pools(address) as changed:
+        changed.task(print, name="typed")
+    (letter,) = changed.dead_letters()
+    assert "Message" in letter.summary
+    with pools(address) as mended:
+        mended.task(typed)
+        mended.replay()
+    assert got == ["ann"]
+
+
+def test_an_undeclared_task_is_reported_or_declared_late(pools, address):
+    producer, ran = pools(address, produce_only=True), []
+    producer.task(print, name="late").push(1)
+    producer.task(print, name="unknown").push(2)
+    with pools(address) as pool:
+        reported = events_of(pool, "store.undeclared")
+        pool.store.on_undeclared(lambda name: name == "late" and pool.task(ran.append, name=name))
+    assert (ran, [event.task for event in reported]) == ([1], ["unknown"])
+    assert stored(pool).undeclared == 1
+
+
+def test_a_take_whose_answer_is_lost_loses_no_job(pools, address):
+    class Unlucky(Store):
+        def open(self, pool):
+            backend, lost = super().open(pool), []
+            take = backend.take
+
+            def lose_the_first_answer(*args):
+                if (jobs := take(*args)) and not lost:
+                    lost.append(jobs)
+                    raise StoreError("the connection broke")
+                return jobs
+
+            backend.take = lose_the_first_answer
+            return backend
+
+    ran = []
+    with pools(Unlucky(address)) as pool:
+        failures = events_of(pool, "store.failed")
+        pool.task(ran.append).push_many(range(20))
+    assert Counter(ran) == Counter(range(20))
+    assert (len(failures), stored(pool).connected) == (1, True)
+
+
+def test_a_store_needs_a_name(path):
+    with pytest.raises((TypeError, ValueError), match="name"):
+        Pool(store=path)
