@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import pytest
 
-from glasspool.checkpoint import Checkpoint, CheckpointError, database
+from glasspool.checkpoint import Checkpoint, database
 from glasspool.events import Events
 from glasspool.observe.logs import EventLog
+from glasspool.records.errors import CheckpointError
 from tests.support import run_python
 
 

@@ -1,6 +1,5 @@
 """The results of an `imap` in an SQLite file, so that a batch resumes where it stopped."""
 
-from glasspool.checkpoint.database import CheckpointError
 from glasspool.checkpoint.results import Checkpoint
 
-__all__ = ["Checkpoint", "CheckpointError"]
+__all__ = ["Checkpoint"]

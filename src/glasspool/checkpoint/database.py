@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from glasspool.records.errors import PoolError
+from glasspool.records.errors import CheckpointError
 
 VERSION = 1
 APPLICATION_ID = int.from_bytes(b"GPck")
@@ -34,10 +34,6 @@ _MEANINGS = {
     sqlite3.SQLITE_READONLY: "is read-only",
     sqlite3.SQLITE_BUSY: "is locked by another program",
 }
-
-
-class CheckpointError(PoolError):
-    """A checkpoint cannot be read or written. The results that it had are untouched."""
 
 
 class Database:

@@ -5,10 +5,11 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from glasspool.checkpoint.database import CheckpointError, Database
+from glasspool.checkpoint.database import Database
 from glasspool.codec import CallCodec, fingerprint, function_id
 from glasspool.events import WARNING, Events
 from glasspool.records import checks
+from glasspool.records.errors import CheckpointError
 from glasspool.records.naming import innermost
 from glasspool.records.text import clean, describe
 
