@@ -3,14 +3,14 @@
 import logging
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import pytest
 
-from glasspool import DeadLetterFile, ReplayReport
+from glasspool import DeadLetterFile, JobTimeout, ReplayReport
 from glasspool.codec import function_id
-from tests.batch.helpers import Hold, fill, records, saved
+from tests.batch.helpers import Hold, fill, letter, records, saved
 from tests.support import PATIENCE, run_python, until
 
 
@@ -155,6 +155,13 @@ def test_a_job_that_timed_out_is_owed_only_if_it_then_failed(succeeds, make_pool
     finish(pool, hold)
     report = make_pool(1).task(ran.append, name="load").replay_file(path)
     assert (report.withdrawn, ran, path.read_bytes()) == (succeeds, [1] * (not succeeds), b"")
+
+
+def test_a_job_may_succeed_before_its_letter_is_written(make_pool, path):
+    file, late = DeadLetterFile(path), replace(letter(1), error=JobTimeout(), still_running=False)
+    file(late)
+    file.withdraw(late)
+    assert make_pool(1).task(abs, name="load").replay_file(path) == ReplayReport(withdrawn=1)
 
 
 @pytest.mark.parametrize("handler", ["none", "the file", "another file"])

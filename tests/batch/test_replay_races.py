@@ -9,7 +9,7 @@ import pytest
 
 from glasspool import DeadLetterFile, PoolClosed, ReplayReport, current_job
 from glasspool.letterfile import replay
-from tests.batch.helpers import Hold, events, fill, line_of, saved
+from tests.batch.helpers import Hold, events, fill, line_of, records, saved
 from tests.support import PATIENCE, python, run_python, until
 
 #: Replays argv[1] on argv[2] workers and prints each job. Multiples of 3 fail.
@@ -176,7 +176,8 @@ def test_stop_keeps_jobs_in_backoff_and_jobs_that_it_cancels(make_pool, path):
     call = make_pool(1).submit(pool.task(load, name="load").replay_file, path)
     until(lambda: (stats := pool.stats()).scheduled == stats.in_flight == 1)
     pool.stop()
-    assert call.result(PATIENCE) == ReplayReport(failed=1, cancelled=1)
+    assert call.result(PATIENCE) == ReplayReport(cancelled=2)
+    assert [each["error"] for each in records(path)] == ["ValueError: old"] * 2
     assert saved(path) == [0, 1]
 
 

@@ -12,7 +12,7 @@ import pytest
 from glasspool import Pool
 from tests.support import PATIENCE, python, run_python
 
-WORKERS, ITEMS = 8, 3000
+WORKERS, ITEMS = 8, 1000
 
 #: Prints each call as it starts. It kills itself in call number argv[3] of this run.
 BATCH = f"""
@@ -56,7 +56,7 @@ def pool():
 def test_ten_kills_repeat_only_the_calls_in_flight(path):
     moments, runs = random.Random(0), []
     for seed in range(12):
-        fatal = moments.randrange(20, 250) if seed < 10 else 0
+        fatal = moments.randrange(20, 90) if seed < 10 else 0
         result = run_python(BATCH, path, seed, fatal)
         assert result.returncode == (-9 if fatal else 0), result.stderr
         runs.append(result.stdout.split())

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from math import inf, nan
 from typing import Annotated, Any, Generic, Literal, NamedTuple, NewType, TypedDict, TypeVar
 from uuid import UUID, uuid4
 
@@ -117,6 +118,13 @@ def test_an_annotated_value_comes_back_as_it_was(case):
     assert repr(taking(annotation).decode(text)) == repr(((value,), {"again": value}))
 
 
+@pytest.mark.parametrize("value", [0, -(2**70), 2**3000, -0.0, 1e-7, inf, nan, True, '"$\n', "é"])
+def test_the_short_cut_for_scalars_writes_the_same_text(value):
+    codec = CallCodec(None)
+    assert codec.encode([value, value])[:-3] == codec.encode([value, value], {"k": 1})[:-8]
+    assert repr(codec.decode(codec.encode([value]))) == repr(((value,), {}))
+
+
 def test_a_model_comes_back_without_being_validated_twice():
     [back], _ = taking(Hook).decode(taking(Hook).encode([hook()]))
     assert (back, back.cents, back._tries) == (hook(), 200, 3)
@@ -198,8 +206,8 @@ def test_a_refusal_names_the_argument_and_the_remedy(case):
         ('{"$object":["Colour","BLUE"]}', "KeyError: 'BLUE'"),
         ('{"$object":["Hook",{}]}', "no value for ['url']"),
         ('{"$object":"Point"}', "must hold a list"),
-        ("[" * 900 + "]" * 900, "too deep"),
-        ("]", "Extra data"),
+        ("[" * 900 + '{"$int":"1"}' + "]" * 900, "too deep"),
+        ("]", "extra data"),
     ],
     ids=lambda text: text[:30],
 )

@@ -8,9 +8,11 @@ from contextlib import suppress
 from typing import Any
 
 from glasspool.codec.classes import Classes
-from glasspool.codec.values import Encoder, decode, dumps
+from glasspool.codec.values import Encoder, decode, dumps, scalars
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+_parse = json.JSONDecoder().raw_decode
 
 REMEDY = (
     "Use plain data such as an id or a dict, or a dataclass, named tuple, enum or pydantic model "
@@ -26,15 +28,19 @@ class CallCodec:
         self._classes = Classes(function)
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> str:
+        if not kwargs and (text := scalars(args)) is not None:
+            return f"[[{text}],{{}}]"
         *data, problem = self.flatten(args, kwargs or {})
         if problem is not None:
             raise TypeError(f"This job cannot be stored: {problem}. {REMEDY}")
         return dumps(data)
 
-    def decode(self, text: str | bytes) -> Call:
-        match _loads(text):
-            case [list(args), dict(kwargs)]:
-                return self.rebuild(args, kwargs)
+    def decode(self, text: str) -> Call:
+        data = _loads(text)
+        if type(data) is list and len(data) == 2:
+            args, kwargs = data
+            if type(args) is list and type(kwargs) is dict:
+                return self.rebuild(args, kwargs) if '"$' in text else (tuple(args), kwargs)
         raise ValueError("it is not a list of arguments and an object of keywords")
 
     def flatten(
@@ -61,7 +67,7 @@ class CallCodec:
             raise TypeError(f"This result cannot be saved: {encoder.problem}. {REMEDY}")
         return dumps(data)
 
-    def decode_result(self, text: str | bytes) -> Any:
+    def decode_result(self, text: str) -> Any:
         return self._decode(_loads(text))
 
     def _decode(self, data: Any) -> Any:
@@ -80,11 +86,14 @@ class CallCodec:
         return ""
 
 
-def _loads(text: str | bytes) -> Any:
+def _loads(text: str) -> Any:
     try:
-        return json.loads(text)
+        data, end = _parse(text)
     except RecursionError:
         raise ValueError("it is nested too deep") from None
+    if end != len(text):
+        raise ValueError(f"it has extra data after character {end}")
+    return data
 
 
 def fingerprint(value: Any, where: str = "the value") -> bytes:

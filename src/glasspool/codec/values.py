@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Iterable
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from glasspool.codec import objects
@@ -112,6 +114,20 @@ class Encoder:
             return {UNSAVED: redact(repr(value), MAX_REPR)}
         except Exception:
             return {UNSAVED: f"<{type_name(value)}>"}
+
+
+def scalars(values: Iterable[Any]) -> str | None:
+    """What `Encoder` and `dumps` would put between a list's brackets, if that is quick to tell."""
+    parts = []
+    for value in values:
+        kind = type(value)
+        if kind is str and value.isascii():
+            parts.append(encode_basestring_ascii(value))
+        elif (kind is int or kind is float) and -1e300 < value < 1e300:
+            parts.append(repr(value))
+        else:
+            return None
+    return ",".join(parts)
 
 
 def decode(value: Any, classes: Classes) -> Any:

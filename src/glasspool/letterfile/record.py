@@ -7,6 +7,7 @@ from typing import Any
 
 from glasspool.codec import CallCodec, fingerprint, function_id
 from glasspool.codec.values import dumps
+from glasspool.records.errors import JobTimeout
 from glasspool.records.stats import DeadLetter
 
 VERSION = 1
@@ -43,9 +44,10 @@ def renew(record: Record, letter: DeadLetter) -> bytes:
         "error": letter.summary,
         "traceback": letter.traceback,
     }
-    record = {name: value for name, value in record.items() if name != "running"}
-    if letter.still_running:
-        failure["running"] = _token(letter)
+    record = {name: value for name, value in record.items() if name != "timed_out"}
+    # A thread that has just succeeded is no longer running, but its withdrawal is yet to come.
+    if letter.still_running or isinstance(letter.error, JobTimeout):
+        failure["timed_out"] = _token(letter)
     return dumps({**record, **failure}).encode()
 
 
@@ -63,8 +65,8 @@ def _process() -> str:
 
 
 def ran_here(record: Record) -> bool:
-    """Whether the job was still running in this process when it was saved."""
-    return str(record.get("running")).startswith(_process())
+    """Whether the job timed out in this process."""
+    return str(record.get("timed_out")).startswith(_process())
 
 
 def read(line: bytes) -> Record:
@@ -85,7 +87,7 @@ def read(line: bytes) -> Record:
         raise Unusable(f"it has version {record['version']!r}, and this glasspool reads {VERSION}")
     if type(record.get("task")) is not str:
         raise Unusable('its "task" is not a string')
-    for name in ("function", "running", "withdraws"):
+    for name in ("function", "timed_out", "withdraws"):
         if type(record.get(name, "")) is not str:
             raise Unusable(f'its "{name}" is not a string')
     return record

@@ -135,12 +135,12 @@ class Replay:
 
     def _is_withdrawn(self, saved: record.Record, withdrawals: Withdrawals) -> bool:
         """Whether the line is a job that succeeded late, or the note that says so."""
-        if "running" in saved:
+        if "timed_out" in saved:
             # A thread is overdue until it has written its note, so the pool is asked first.
             overdue = record.ran_here(saved) and any(
                 job.overdue and job.id == saved.get("id") for job in self._host.running()
             )
-            if saved["running"] in withdrawals:
+            if saved["timed_out"] in withdrawals:
                 self._counts["withdrawn"] += 1
                 return True
             if overdue and saved["task"] == self._port.name:
@@ -219,13 +219,17 @@ class Replay:
                 outcome, text = "succeeded", None
             elif not (job.attempts or isinstance(error, JobTimeout)):
                 self._cut_short = error  # a shutdown dropped it
-            elif not isinstance(error, JobCancelled):
+            elif not self._was_stopped(error):
                 outcome = "failed"
                 text = self._save_again(line, job, error)
             if text is None:
                 self._erase(edit, line)
         finally:
             self._ended.put((job, outcome, text))
+
+    def _was_stopped(self, error: BaseException) -> bool:
+        """A job that a shutdown breaks off has not failed, and its record keeps the real error."""
+        return isinstance(error, JobCancelled) or (type(error) is PoolClosed and self._host.closed)
 
     def _save_again(self, line: Line, job: Ticket, error: BaseException) -> bytes | None:
         """The record's new text, or None if the task's handler moved it to another file."""
@@ -261,8 +265,9 @@ class Replay:
         assert isinstance(letter, ReplayedLetter)
         for path in set(letter.saved_to) or {self._path}:
             DeadLetterFile(path).withdraw(letter)
-        if not isinstance(self._handler, DeadLetterFile) and hasattr(self._handler, "withdraw"):
-            self._handler.withdraw(letter)
+        withdraw = getattr(self._handler, "withdraw", None)
+        if withdraw is not None and not letter.saved_to:
+            withdraw(letter)
 
     def _erase(self, edit: Edit, line: Line) -> None:
         try:
