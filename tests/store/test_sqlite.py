@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from glasspool.store import Store, StoreError, database
+from glasspool import database
+from glasspool.store import Store, StoreError
 from glasspool.store.protocol import NewJob, Want
 from glasspool.store.sqlite import SqliteBackend
 from tests.support import python, run_python
@@ -48,6 +49,7 @@ def test_new_files_are_private(backend, tmp_path):
     [
         (lambda path: sql(path, "CREATE TABLE jobs (x)"), "another program's database"),
         (lambda path: Path(path).write_text("notes\n" * 100), "not a database"),
+        (lambda path: Path(path).write_text("x"), "not a database"),
     ],
 )
 def test_a_foreign_file_is_refused_and_left_alone(backend, path, spoil, words):

@@ -13,6 +13,7 @@ from glasspool.store.feeder import Feeder
 from glasspool.store.protocol import NewJob
 from glasspool.store.report import Report
 from glasspool.store.tasks import StoredTask
+from glasspool.threads.clock import clock
 
 Call = tuple[tuple[Any, ...], Mapping[str, Any] | None]
 
@@ -102,8 +103,8 @@ class Attachment:
             if not rows:
                 return
             if stored or waiting_since is None:
-                waiting_since = time.monotonic()
-            if patience is not None and time.monotonic() - waiting_since >= patience:
+                waiting_since = clock()
+            if patience is not None and clock() - waiting_since >= patience:
                 raise QueueFull(
                     f"pool {self._host.name!r} has no room: {feeder.backend.address} holds "
                     f"max_queue={limit} jobs that wait"
@@ -121,16 +122,16 @@ class Attachment:
 def _batches(task: StoredTask, policy: Policy, calls: Iterable[Call]) -> Iterator[list[NewJob]]:
     """An input that has been slow is stored job by job, as its next item may be long in coming."""
     rows: list[NewJob] = []
-    size, most, began = 0, 1, time.monotonic()
+    size, most, began = 0, 1, clock()
     try:
         for args, kwargs in calls:
             rows.append(row := task.row(policy, args, kwargs))
             size += len(row.payload)
-            slow = time.monotonic() - began > BATCH_SECONDS
+            slow = clock() - began > BATCH_SECONDS
             if slow or len(rows) >= most or size >= BATCH_BYTES:
                 batch, rows = rows, []
                 yield batch
-                size, most, began = 0, 1 if slow else min(most * 2, BATCH), time.monotonic()
+                size, most, began = 0, 1 if slow else min(most * 2, BATCH), clock()
     except (Exception, KeyboardInterrupt, SystemExit):
         yield rows
         raise

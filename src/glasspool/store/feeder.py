@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
-from time import monotonic, sleep
+from time import sleep
 
 from glasspool.protocols import Host, Request
 from glasspool.records.stats import DeadLetter
@@ -16,6 +16,7 @@ from glasspool.store.hand import Hand
 from glasspool.store.protocol import Backend, StoreError
 from glasspool.store.report import Report
 from glasspool.store.tasks import StoredTask
+from glasspool.threads.clock import clock
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.waker import Waker
 
@@ -181,13 +182,15 @@ class Feeder:
                 self._host.review()
             sleep(0 if self._ended else UPKEEP / 5)
             return UPKEEP
-        now = monotonic()
+        now = clock()
         return UPKEEP / 5 if now < self._shy_until else min(self._upkeep_at, self._due_at) - now
 
     def _turn(self) -> bool:
         """Returns whether to turn again at once."""
-        hand, asked, now = self._hand, self._asked, monotonic()
-        taking = self._consuming and not self._ending and self._host.state in ("running", "draining")
+        hand, asked, now = self._hand, self._asked, clock()
+        taking = (
+            self._consuming and not self._ending and self._host.state in ("running", "draining")
+        )
         if not taking:
             hand.release_lone()
         if not taking or hand.lone is not None:
@@ -251,7 +254,7 @@ class Feeder:
     def _count(self, wanted: list[str]) -> None:
         counts = self._report.note_counts(self.backend.count())
         waits = [counts[task].due_in for task in wanted if task in counts]
-        self._due_at = monotonic() + min([s for s in waits if s is not None], default=math.inf)
+        self._due_at = clock() + min([s for s in waits if s is not None], default=math.inf)
 
     def _nothing_soon(self, held: list[Held]) -> bool:
         """Whether every job of this pool's tasks is done, another process's, or far off."""

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Container, Mapping
 from dataclasses import replace
-from time import monotonic
 
 from glasspool.events import ERROR, INFO, WARNING, Events
 from glasspool.records.stores import StoreStats
 from glasspool.records.text import clean, describe, format_traceback
 from glasspool.store.letters import KEEP_SECONDS, totals
 from glasspool.store.protocol import StoreError, TaskCount
+from glasspool.threads.clock import clock
 
 
 class Report:
@@ -27,7 +27,7 @@ class Report:
         self._strangers: set[str] = set()
         self._reported: set[str] = set()
         self._failing_since: float | None = None
-        self._moved_at = monotonic()
+        self._moved_at = clock()
         self.counts: Mapping[str, TaskCount] = {}
 
     @property
@@ -37,14 +37,14 @@ class Report:
     def stats(self) -> StoreStats:
         stats = self._stats
         ready = any(count.ready for task, count in self.counts.items() if task in self._tasks)
-        stalled_for = monotonic() - self._moved_at
+        stalled_for = clock() - self._moved_at
         if ready and stalled_for > 1 and stats.consuming and stats.connected:
             return replace(stats, stalled_for=stalled_for)
         return stats
 
     def note_turn(self, stalled: bool) -> None:
         if not (stalled and self._stats.ready):
-            self._moved_at = monotonic()
+            self._moved_at = clock()
 
     def note_counts(self, counts: Mapping[str, TaskCount]) -> Mapping[str, TaskCount]:
         before, self.counts = self._stats, counts
@@ -77,15 +77,15 @@ class Report:
         """Returns for how long it has been failing."""
         self._stats = replace(self._stats, connected=False, error=describe(error))
         if self._failing_since is None:
-            self._failing_since = monotonic()
+            self._failing_since = clock()
             trace = None if isinstance(error, StoreError) else format_traceback(error)
             self._events.emit("store.failed", ERROR, error=describe(error), traceback=trace)
-        return monotonic() - self._failing_since
+        return clock() - self._failing_since
 
     def worked(self) -> None:
         if self._failing_since is not None:
-            detail = f"it works again after {monotonic() - self._failing_since:.1f} s"
-            self._failing_since, self._moved_at = None, monotonic()
+            detail = f"it works again after {clock() - self._failing_since:.1f} s"
+            self._failing_since, self._moved_at = None, clock()
             self._stats = replace(self._stats, connected=True, error=None)
             self._events.emit("store.recovered", INFO, detail=detail)
 

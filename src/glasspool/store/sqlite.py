@@ -10,11 +10,12 @@ from itertools import accumulate
 from sqlite3 import Connection
 from typing import Any
 
+from glasspool.database import Database
 from glasspool.store import tables
-from glasspool.store.database import Database
 from glasspool.store.owners import Owners
 from glasspool.store.protocol import Change, NewJob, StoredJob, TaskCount, Want
 from glasspool.store.tables import AMONG
+from glasspool.threads.clock import clock
 
 #: A producer empties the inbox once it has this many jobs, if no consumer has.
 INBOX = 500
@@ -34,7 +35,7 @@ class SqliteBackend:
     def __init__(self, path: str, pool: str, flush: bool = False) -> None:
         self.address = os.path.realpath(path)
         self._pool = pool
-        self._database = Database(self.address, tables.SCHEMA, flush)
+        self._database = Database(self.address, tables.FORMAT, flush)
         self._run = self._database.run
         self._owners = Owners(self.address)
         self._inbox = INBOX  # Its length when last seen. A process's first push looks.
@@ -161,13 +162,13 @@ class SqliteBackend:
             self._owners.release()
 
     def listen(self, timeout: float) -> bool:
-        end = time.monotonic() + timeout
+        end = clock() + timeout
         while True:
             time.sleep(POLL)
             heard, self._heard = self._heard, self._database.version()
             if heard != self._heard:
                 return True
-            if time.monotonic() >= end:
+            if clock() >= end:
                 return False
 
     def tidy(self) -> None:

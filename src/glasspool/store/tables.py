@@ -11,9 +11,10 @@ from itertools import chain
 from sqlite3 import Connection
 from typing import Any
 
-from glasspool.store.protocol import NewJob, StoredJob, Want
+from glasspool.database import Format
+from glasspool.store.protocol import NewJob, StoredJob, StoreError, Want
 
-SCHEMA = """
+_SCHEMA = """
 -- A push appends here, which writes one page. Jobs then move on to `jobs` many at a time.
 CREATE TABLE IF NOT EXISTS inbox (
     pool TEXT, at REAL, task TEXT, key TEXT, priority REAL, delay REAL, payload TEXT, notes TEXT
@@ -41,6 +42,8 @@ CREATE TABLE IF NOT EXISTS kept (
 );
 CREATE INDEX IF NOT EXISTS expiring ON kept (expires);
 """
+
+FORMAT = Format("store", int.from_bytes(b"GPst"), 1, _SCHEMA, StoreError)
 
 #: Selects the jobs whose ids are in a JSON array.
 AMONG = "id IN (SELECT value FROM json_each(?))"

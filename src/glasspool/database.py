@@ -1,4 +1,4 @@
-"""One connection to a store's SQLite file, shared by threads and never carried over a fork."""
+"""One connection to an SQLite file of ours, shared by threads and never carried over a fork."""
 
 import os
 import sqlite3
@@ -7,14 +7,12 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from glasspool.store.protocol import StoreError
+from glasspool.threads import hooks
+from glasspool.threads.clock import clock
 
 T = TypeVar("T")
-
-APPLICATION_ID = 0x676C7374  # "glst"
-VERSION = 1
 
 #: The longest that a call waits for another thread's or process's write.
 PATIENCE = 10.0
@@ -22,7 +20,7 @@ PATIENCE = 10.0
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "Another process has held it too long, and may be frozen.",
     sqlite3.SQLITE_CORRUPT: "Stop its users, and save what is left with sqlite3's .recover.",
-    sqlite3.SQLITE_NOTADB: "Give the store a file of its own.",
+    sqlite3.SQLITE_NOTADB: "Give it a file of its own.",
     sqlite3.SQLITE_IOERR: "The disk may be full or failing.",
 }
 
@@ -32,10 +30,20 @@ _databases: "weakref.WeakSet[Database]" = weakref.WeakSet()
 _opening = threading.RLock()
 
 
+class Format(NamedTuple):
+    noun: str  # what errors call the file
+    application_id: int
+    version: int
+    schema: str  # Two processes may run it at once, so it says IF NOT EXISTS.
+    error: type[Exception]
+
+
 class Database:
-    def __init__(self, path: str, schema: str, flush: bool) -> None:
+    """It opens the file when it is first used, and again after `close`."""
+
+    def __init__(self, path: str, format: Format, flush: bool = False) -> None:
         self.path = path
-        self._schema = schema
+        self._format = format
         self._flush = flush
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
@@ -44,7 +52,7 @@ class Database:
 
     def run(self, work: Callable[..., T], *args: Any, begin: str | None = "BEGIN IMMEDIATE") -> T:
         """Call `work(connection, *args)` in a transaction, or in none for a single statement."""
-        if self._connection is None:
+        if self._connection is None or self._pid != os.getpid():
             self._open()
         if not self._lock.acquire(timeout=PATIENCE):
             raise self.error(f"it has been locked for {PATIENCE:g} s", sqlite3.SQLITE_BUSY)
@@ -77,18 +85,19 @@ class Database:
             except sqlite3.Error as error:
                 raise self._explained(error) from error
 
-    def error(self, why: str, code: int = 0) -> StoreError:
+    def error(self, why: str, code: int = 0) -> Exception:
         advice = _ADVICE.get(code & 0xFF, "")
-        return StoreError(f"The store {self.path} cannot be used: {why}. {advice}".rstrip())
+        return self._format.error(
+            f"The {self._format.noun} {self.path} cannot be used: {why}. {advice}".rstrip()
+        )
 
-    def _explained(self, error: Exception) -> StoreError:
+    def _explained(self, error: Exception) -> Exception:
         return self.error(str(error), getattr(error, "sqlite_errorcode", 0))
 
     def check_in_place(self) -> None:
-        """SQLite goes on writing to a deleted file, where no later process would find a job."""
+        """SQLite goes on writing to a deleted file, where no later process would find the data."""
         if not self._in_place():
-            why = "it, or its -wal file, was deleted or replaced. Restart the program"
-            raise self.error(f"{why} once it has run the jobs that it still sees")
+            raise self.error("it, or its -wal file, was deleted or replaced while in use")
 
     def _in_place(self) -> bool:
         try:
@@ -108,25 +117,27 @@ class Database:
             raise self._explained(error) from error
 
     def _open(self) -> None:
-        deadline = time.monotonic() + PATIENCE
+        deadline = clock() + PATIENCE
         while True:
             try:
                 with _opening:
                     for other in list(_databases):
                         other._drop_if_inherited()
                     if self._connection is None:
-                        self._connection = self._connect()
+                        self._connection, self._pid = self._connect(), os.getpid()
                         _databases.add(self)
                 return
             except (sqlite3.Error, OSError) as error:
                 busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-                if not busy or time.monotonic() > deadline:
+                if not busy or clock() > deadline:
                     raise self._explained(error) from error
             time.sleep(0.01)  # SQLite does not itself wait to change a journal's mode.
 
     def _connect(self) -> sqlite3.Connection:
         with suppress(FileExistsError):  # The -wal and -shm files copy this mode.
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        if os.path.getsize(self.path) == 1:  # SQLite would take it for empty, and overwrite it.
+            raise self.error("file is not a database", sqlite3.SQLITE_NOTADB)
         connection = sqlite3.connect(self.path, 0, isolation_level=None, check_same_thread=False)
         try:
             if self._is_empty(connection):
@@ -153,22 +164,22 @@ class Database:
             "SELECT *, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
         ).fetchone()
-        if application != APPLICATION_ID and (application or tables):
+        if application != self._format.application_id and (application or tables):
             raise self.error("it is another program's database", sqlite3.SQLITE_NOTADB)
-        if tables and version > VERSION:
-            why = f"its format is version {version}, and this glasspool reads up to {VERSION}"
+        if tables and version > self._format.version:
+            why = f"its format is version {version}, and this glasspool reads up to {self._format.version}"
             raise self.error(f"{why}. Upgrade glasspool")
         return not tables
 
     def _create(self, connection: sqlite3.Connection) -> None:
-        """A push writes one page, so small pages make it cheaper."""
+        """Most commits write one page, so small pages make them cheaper."""
         connection.executescript(
             f"""PRAGMA page_size = 1024;
             PRAGMA auto_vacuum = INCREMENTAL;
             BEGIN IMMEDIATE;
-            {self._schema}
-            PRAGMA application_id = {APPLICATION_ID};
-            PRAGMA user_version = {VERSION};
+            {self._format.schema}
+            PRAGMA application_id = {self._format.application_id};
+            PRAGMA user_version = {self._format.version};
             COMMIT;"""
         )
 
@@ -195,26 +206,26 @@ class Database:
         self.close()
 
 
-class _Fork:
-    """Closes every connection before a fork. Each side then opens its own when it needs one."""
-
-    def __init__(self) -> None:
-        self._held: list[Database] = []
-
-    def before(self) -> None:
-        _opening.acquire()
-        for database in list(_databases):
-            if database._pid == os.getpid():
-                database._lock.acquire()
-                self._held.append(database)
-                if database._in_place():  # The jobs of a deleted file last only while it is open.
-                    database.close()
-
-    def after(self) -> None:
-        while self._held:
-            self._held.pop()._lock.release()
-        _opening.release()
+#: The locks that the forking thread holds.
+_held: "list[threading.RLock]" = []
 
 
-_fork = _Fork()
-os.register_at_fork(before=_fork.before, after_in_parent=_fork.after, after_in_child=_fork.after)
+def _before_fork() -> None:
+    """Close every connection. Each side then opens its own when it needs one."""
+    _opening.acquire()
+    _held.append(_opening)
+    for database in list(_databases):
+        if database._pid == os.getpid():
+            database._lock.acquire()
+            _held.append(database._lock)
+            if database._in_place():  # A deleted file lasts only while it is open.
+                database.close()
+
+
+@hooks.after_fork
+def _after_fork() -> None:
+    for _ in range(len(_held)):  # With `_opening` free, another fork may already add its own.
+        _held.pop().release()
+
+
+hooks.before_fork(_before_fork, _after_fork)
