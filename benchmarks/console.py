@@ -1,4 +1,4 @@
-"""What watching a pool costs: the dashboard's start, its load on a busy pool, and a snapshot."""
+"""What watching a pool costs: the dashboard, the profiler, the recorder and many processes."""
 
 import os
 import pty
@@ -15,8 +15,11 @@ from statistics import median
 
 from benchmarks.harness import Row, arguments, report
 from glasspool.control.discovery import survey
+from glasspool.control.named import NamedPools
+from glasspool.control.recording import QUIET_AFTER
 
 WINDOW = 3.0  # seconds of one throughput reading
+PROCESSES = 64
 
 EMPTY_APP = """
 from textual.app import App
@@ -29,21 +32,22 @@ Empty().run()
 
 #: Holds some jobs in a paused pool.
 QUIET = """
-import sys
+import sys, time
 from glasspool import Pool
 pool = Pool(8, name=sys.argv[1], paused=True, shutdown_mode="immediate")
 task = pool.task(abs)
 for item in range(int(sys.argv[2])):
     task.push(item)
 print(flush=True)
-sys.stdin.read()
+for _ in sys.stdin:
+    print(time.monotonic(), time.process_time(), flush=True)
 """
 
 #: Runs no-op jobs flat out. Each line it reads asks for the time and how many are done.
 BUSY = """
 import sys, threading, time
 from glasspool import Pool
-pool = Pool(int(sys.argv[2]), name=sys.argv[1])
+pool = Pool(int(sys.argv[2]), name=sys.argv[1], attach=sys.argv[1] != "unattached")
 task = pool.task(lambda item: item)
 def feed():
     while True:
@@ -54,6 +58,20 @@ threading.Thread(target=feed, daemon=True).start()
 print(flush=True)
 for _ in sys.stdin:
     print(time.monotonic(), pool.stats().succeeded, flush=True)
+"""
+
+#: Forks into many processes with a pool each, which end when their parent does.
+MANY = """
+import os, sys
+from glasspool import Pool
+for _ in range(int(sys.argv[2]) - 1):
+    if not os.fork():
+        break
+else:
+    print(flush=True)
+with Pool(8, name=sys.argv[1]) as pool:
+    pool.task(abs).push_many(range(100))
+    sys.stdin.read()
 """
 
 
@@ -129,7 +147,67 @@ def throughput(ask, dashboard, watching):
     return (after - before) / (ended - began)
 
 
+def pace(ask, seconds, meanwhile=lambda: None):
+    """How fast the figure that the program reports grows."""
+    began, before = ask()
+    while time.monotonic() < began + seconds:
+        meanwhile()
+        time.sleep(1)
+    ended, after = ask()
+    return (after - before) / (ended - began)
+
+
+def unwatched(name, workers, profiled=False):
+    with program(BUSY, name, workers) as ask:
+        time.sleep(1)
+        return pace(ask, 4, survey(name).pools[0].pool.profile if profiled else lambda: None)
+
+
+def idle():
+    """Microseconds of CPU in each second, of which 1,000 are 0.1% of a core."""
+    with program(QUIET, "idle", 0) as ask:
+        time.sleep(QUIET_AFTER + 3)
+        yield Row(
+            "idle, recording", lambda: pace(ask, 2) * 1e6, "0.1% of a core", lambda: 1000, 1, "µs"
+        )
+
+
+def added_up(pools, silent):
+    time.sleep(0.1)
+    began = time.perf_counter()
+    shot = pools.snapshot(time.time() - 2)
+    elapsed = time.perf_counter() - began
+    assert (len(shot.members), sum(bool(one.silent_for) for one in shot.members)) == (
+        PROCESSES,
+        silent,
+    )
+    return elapsed * 1e3
+
+
+def many():
+    """The dashboard reads once a second, so a reading must take well under that."""
+    with program(MANY, "many", PROCESSES):
+        pools = NamedPools("many")
+        while len(survey("many").pools) < PROCESSES or len(pools.snapshot().members) < PROCESSES:
+            time.sleep(0.1)
+        peer = "half of a refresh", lambda: 500, 1, "ms"
+        yield Row(f"{PROCESSES} processes as one", partial(added_up, pools, 0), *peer)
+        frozen = pools.snapshot().members[-1].pid
+        os.kill(frozen, signal.SIGSTOP)
+        try:
+            while not any(member.silent_for for member in pools.snapshot().members):
+                time.sleep(0.5)
+            yield Row(f"{PROCESSES} processes, one frozen", partial(added_up, pools, 1), *peer)
+        finally:
+            os.kill(frozen, signal.SIGCONT)
+
+
 def rows(workers):
+    yield from many()
+    yield from idle()
+    ours, peer = partial(unwatched, "busy", workers), partial(unwatched, "unattached", workers)
+    yield Row("busy, recording", ours, "attach=False", peer, 0.99)
+    yield Row("busy, profiled", partial(ours, profiled=True), "attach=False", peer, 0.97)
     top = ["-m", "glasspool", "top"]
     with program(QUIET, "small", 100):
         ours = partial(first_screen, [*top, "small"], b"100 jobs queued")

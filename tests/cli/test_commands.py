@@ -182,3 +182,26 @@ def test_hostile_text_is_harmless_and_bounded(make_pool, gate):
             assert "\x1b[2J" not in result.output
             assert harmless(result.output.replace("\x1b[", ""))
             assert len(result.output) < 50_000
+
+
+def test_jobs_in_one_place_share_a_stack_and_a_profile_line(make_pool, gate, tmp_path):
+    def fetch(_):
+        gate.wait()
+
+    make_pool(8).task(fetch, name="fetch").push_many(range(8))
+    stacks = until(lambda: "8 jobs of fetch" in (text := run("jobs", "--stacks")) and text)
+    assert (stacks.count("gate.wait()"), "and 5 more" in stacks) == (1, True)
+    saved = tmp_path / "profile.json"
+    (found,) = records("profile", "--seconds", 1, "--speedscope", saved)
+    assert found["tasks"][0]["lines"][0]["frame"]["source"] == "gate.wait()"
+    assert found["samples"] > 2
+    assert [one["name"] for one in json.loads(saved.read_text())["profiles"]] == ["fetch"]
+    assert "waits  test_commands.py" in run("profile", "--seconds", 0)
+
+
+def test_ls_counts_the_jobs_in_backoff(make_pool):
+    pool = make_pool(retries=1, backoff=60)
+    pool.task(int).push_many("abc")
+    until(lambda: pool.stats().scheduled == 3)
+    headings, row = (line.split() for line in run("ls").splitlines())
+    assert row[headings.index("SCHEDULED")] == "3"

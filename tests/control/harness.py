@@ -49,6 +49,13 @@ os._exit(0)
 """
 
 
+#: Put before a program, it makes the socket's thread sample and record ten times as often.
+HASTY = """
+from glasspool.control import recording, server
+server.BEAT, recording.EVERY = 0.11, 0.1
+"""
+
+
 def harmless(text):
     return not set(text) & set("\x1b\x07\x9b\u202e\udc80")
 

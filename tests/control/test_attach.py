@@ -16,6 +16,10 @@ from tests.control.harness import GATED, remote
 from tests.support import PATIENCE, run_python, until
 
 
+def sockets(home):
+    return [name for name in os.listdir(home) if name.endswith(".sock")]
+
+
 def attach_threads():
     return {thread for thread in threading.enumerate() if thread.name == "glasspool-attach"}
 
@@ -24,7 +28,7 @@ def test_the_socket_and_its_thread_go_with_the_last_pool(home):
     before = attach_threads()
     with Pool(name="a"), Pool(name="b"):
         assert [listed.pool.name for listed in survey().pools] == ["a", "b"]
-        assert len(os.listdir(home)) == 1
+        assert len(sockets(home)) == 1
     assert survey().pools == ()
     until(lambda: not os.listdir(home) and not attach_threads() - before)
 
@@ -111,14 +115,14 @@ def test_a_client_removes_the_socket_of_a_killed_process(home, program):
     child = program(GATED)
     child.kill()
     child.wait()
-    assert len(os.listdir(home)) == 1
+    assert len(sockets(home)) == 1
     assert survey().pools == ()
-    assert os.listdir(home) == []
+    assert sockets(home) == []
 
 
 def test_so_does_the_next_server(home, program, make_pool):
     child = program(GATED)
-    (stale,) = os.listdir(home)
+    (stale,) = sockets(home)
     child.kill()
     child.wait()
     make_pool()
@@ -153,7 +157,7 @@ def test_an_exit_that_leaves_a_hung_job_says_so_and_removes_the_socket(home, pro
         ending = follower.wait(PATIENCE)
     assert (ending.complete, ending.still_running) == (False, 1)
     child.wait()
-    assert os.listdir(home) == []
+    assert sockets(home) == []
 
 
 def test_a_forked_child_has_its_own_socket_and_leaves_its_parents(home, program):
@@ -174,7 +178,7 @@ def test_a_forked_child_has_its_own_socket_and_leaves_its_parents(home, program)
     assert len({process.instance for process in processes()}) == len(survey().pools) == 2
     parent.go()
     assert parent.line() == "joined"
-    assert len(os.listdir(home)) == 1
+    assert len(sockets(home)) == 1
     assert remote().process.pid == parent.pid
 
 
@@ -198,3 +202,21 @@ def test_a_pool_imports_no_client_and_no_dashboard():
         print(*{"textual", "click", "http.client", "http.server"} & set(sys.modules))
     """)
     assert (result.stdout, result.stderr) == ("\n", "")
+
+
+def test_on_windows_a_pool_is_quiet_and_a_command_says_what_it_needs(home):
+    result = run_python("""
+        import logging, os, socket, sys
+        from click.testing import CliRunner
+        import glasspool
+        sys.platform, sys.modules["fcntl"], sys.modules["pwd"] = "win32", None, None
+        del socket.AF_UNIX, os.geteuid
+        with glasspool.Pool(registry=None) as pool:
+            assert pool.submit(abs, -1).result() == 1
+        from glasspool.cli.main import main
+        assert "top" in CliRunner().invoke(main, ["--help"]).output
+        for name in set(main.list_commands(None)) - {"run", "consume"}:
+            said = CliRunner().invoke(main, [name], catch_exceptions=False)
+            assert (said.exit_code, "needs Unix sockets" in said.output) == (1, True), name
+    """)
+    assert (result.returncode, result.stderr, os.listdir(home)) == (0, "", [])

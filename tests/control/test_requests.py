@@ -13,9 +13,9 @@ from glasspool.control.errors import Gone, NotAnswering, Refused, VersionMismatc
 from glasspool.control.exchange import READ_PATIENCE
 from glasspool.control.rates import parse_rate
 from glasspool.control.wire import Snapshot
-from glasspool.observe.history import Point
 from glasspool.records.options import RateLimit
 from glasspool.records.stats import Stats
+from glasspool.records.trends import Point
 from tests.control.harness import GATED, remote
 from tests.support import PATIENCE
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import click
 
-from glasspool.cli import output
+from glasspool.cli import output, stored
 from glasspool.cli.targets import (
     Command,
     gather,
@@ -31,9 +31,14 @@ F = TypeVar("F", bound=Callable[..., None])
 @click.command(cls=Command)
 @target_argument
 @click.option("--ended", is_flag=True, help="List the records of pools that have ended instead.")
+@stored.option
 @json_option
-def ls(target: str | None, ended: bool, as_json: bool) -> None:
+def ls(target: str | None, ended: bool, store: str | None, as_json: bool) -> None:
     """List the pools that you run on this machine."""
+    if ended and store is not None:
+        raise click.UsageError("a store keeps no records: pass --ended or --store")
+    if store is not None:
+        return stored.ls(store, target, as_json)
     if ended:
         return _ended(target, as_json)
     if target is None:
@@ -128,18 +133,30 @@ def selection(task: str | None, ids: Sequence[str]) -> Selection:
 @target_argument
 @letter_options
 @click.option("--tracebacks", is_flag=True, help="Show each traceback. --id does so too.")
+@stored.option
 @json_option
 def dead(
-    target: str | None, task: str | None, ids: tuple[str, ...], tracebacks: bool, as_json: bool
+    target: str | None,
+    task: str | None,
+    ids: tuple[str, ...],
+    tracebacks: bool,
+    store: str | None,
+    as_json: bool,
 ) -> None:
     """List the jobs that failed for good, the oldest first."""
+    if store is not None:
+        return stored.dead(store, target, selection(task, ids), tracebacks, as_json)
     wanted, pools = selection(task, ids), to_read(target)
     found = gather(pools, lambda pool: pool.dead_letters(wanted))
     for pool, shot in pools:
-        if (older := unlisted_letters(shot.stats)) and not (has_failed() or (ids and found)):
+        if (
+            (older := unlisted_letters(shot.stats))
+            and pool.live
+            and not (has_failed() or (ids and found))
+        ):
             output.warn(
                 f"{pool}: {older:,} older ones are not listed: "
-                f"a stream lists its newest {STREAM_LISTS:,} dead letters"
+                f"a store or stream lists its newest {STREAM_LISTS:,} dead letters"
             )
     if as_json:
         return output.print_json(output.record(*pair, error=pair[1].summary) for pair in found)

@@ -31,7 +31,7 @@ _COMMANDS = {
     "Run": {
         "demo": ("demo", "Watch a pool do real work against a flaky local server."),
         "run": ("run", "Run an unchanged program with its thread pools made visible."),
-        "consume": ("consume", "Run a function for each entry of a Redis stream."),
+        "consume": ("consume", "Run a pool's stored jobs, or the entries of a Redis stream."),
         "exporter": ("exporter", "Serve the metrics of all your pools from one port."),
     },
 }

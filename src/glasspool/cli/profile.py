@@ -91,7 +91,7 @@ def _sample(found: Sequence[tuple[Single, Snapshot]], seconds: int) -> dict[Sing
 def _print_task(pool: str, whole: Profile, task: TaskProfile) -> None:
     share = task.seconds / (sum(stack.seconds for stack in whole.stacks) or 1)
     click.echo(
-        f"{click.style(task.task, bold=True)} in {pool}: {share:.0%} of the busy workers' time over "
+        f"{click.style(task.task, bold=True)} in {pool}: {share:.0%} of busy time over "
         f"{words.seconds(round(whole.seconds))}, {words.plural(whole.samples, 'sample')}"
     )
     lines = [line for line in task.lines if line.seconds >= LEAST_SHARE * task.seconds]

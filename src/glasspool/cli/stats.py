@@ -2,7 +2,7 @@
 
 import click
 
-from glasspool.cli import output
+from glasspool.cli import output, stored
 from glasspool.cli.targets import Command, each, json_option, target_argument, to_read
 from glasspool.control.wire import Snapshot
 from glasspool.observe.history import stored_letters
@@ -13,9 +13,12 @@ from glasspool.wording.words import rate, seconds
 
 @click.command(cls=Command)
 @target_argument
+@stored.option
 @json_option
-def stats(target: str | None, as_json: bool) -> None:
+def stats(target: str | None, store: str | None, as_json: bool) -> None:
     """Show a pool's counts and latencies, what limits are holding, and what is wrong."""
+    if store is not None:
+        return stored.stats(store, target, as_json)
     found = each(to_read(target), lambda pool: pool.snapshot())
     if as_json:
         return output.print_json(

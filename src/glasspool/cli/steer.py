@@ -7,6 +7,7 @@ from typing import Literal
 
 import click
 
+from glasspool.cli import stored
 from glasspool.cli.look import letter_options, selection
 from glasspool.cli.targets import (
     Command,
@@ -135,9 +136,14 @@ def cancel(given: tuple[str, ...], every: bool) -> None:
 @click.command(cls=Command)
 @target_argument
 @letter_options
+@stored.option
 @all_option
-def replay(target: str | None, task: str | None, ids: tuple[str, ...], every: bool) -> None:
+def replay(
+    target: str | None, task: str | None, ids: tuple[str, ...], store: str | None, every: bool
+) -> None:
     """Run dead letters again, as new jobs: all of them, unless --task or --id is given."""
+    if store is not None:
+        return stored.replay(store, target, selection(task, ids), every)
     wanted, pools = selection(task, ids), [pool for pool, _ in to_change(target, every)]
     _report(steering.each_in_turn(pools, RemotePool.replay, wanted))
 
@@ -145,12 +151,20 @@ def replay(target: str | None, task: str | None, ids: tuple[str, ...], every: bo
 @click.command(cls=Command)
 @target_argument
 @letter_options
+@stored.option
 @all_option
 @yes_option
 def purge(
-    target: str | None, task: str | None, ids: tuple[str, ...], every: bool, yes: bool
+    target: str | None,
+    task: str | None,
+    ids: tuple[str, ...],
+    store: str | None,
+    every: bool,
+    yes: bool,
 ) -> None:
     """Delete dead letters: all of them, unless --task or --id is given."""
+    if store is not None:
+        return stored.purge(store, target, selection(task, ids), every, yes)
     wanted, found = selection(task, ids), to_change(target, every)
     if yes:
         return _steer(found, lambda pool: pool.purge(wanted))

@@ -47,9 +47,7 @@ def top(target: str | None, path: str | None, read_only: bool, light: bool) -> N
 
     gc.freeze()
     gc.enable()
-    app = Dashboard(
-        target, read_only=read_only, light=light, **({"reader": reader} if reader else {})
-    )
+    app = Dashboard(target, read_only=read_only, light=light, reader=reader)
     app.run()
     sys.exit(app.return_code)
 

@@ -37,24 +37,21 @@ class _Process:
         self.exiting = False
 
     def serve(self, pool: Watched, setting: str | None) -> None:
-        # Imported with the first pool, on its thread. On the server's thread an import would
-        # crawl in a busy process, and could be frozen halfway by a fork.
-        from glasspool.control.folder import runtime_folder
-        from glasspool.control.served import Served
-        from glasspool.control.server import Server
-        from glasspool.observe import totals
-
         with self.lock:
             server = self.servers.get(setting)
             if server is None or server.closed:
-                records = not _is_off("GLASSPOOL_RECORD")
-                server = Server(runtime_folder(), self.instance, self.retire, records)
-                self.servers[setting] = server
-            served = Served(pool, server.home)
-            server.pools[served.id] = served
-        totals.watch(pool)
+                server = self.servers[setting] = self._start()
+            served = server.add(pool)
         pool.on_end(partial(self.ended, server, served))
         served.obey_standing_orders()
+
+    def _start(self) -> "Server":
+        # Imported with the first pool, on its thread. On the server's thread an import would
+        # crawl in a busy process, and could be frozen halfway by a fork.
+        from glasspool.control.folder import runtime_folder
+        from glasspool.control.server import Server
+
+        return Server(runtime_folder(), self.instance, self.retire, not _is_off("GLASSPOOL_RECORD"))
 
     def ended(self, server: "Server", served: "Served") -> None:
         if self is not _process:  # a parent's pool, seen from its forked child

@@ -23,6 +23,7 @@ from glasspool.records.text import describe
 EVERY = 1.9  # seconds between moments, which is every second beat
 AT_LEAST_EVERY = 4.9  # when moments are costly
 SHARE = 0.003  # of a core, that a process's recording aims to stay under
+QUIET_AFTER = RATE_WINDOW + AT_LEAST_EVERY  # by then the rates of the last change are 0
 PROFILE_EVERY = 15.0
 WORTH_KEEPING = 60.0  # seconds that a pool must live for its record to outlast a clean end
 MAX_RUNNING = 100
@@ -40,9 +41,9 @@ class Recording:
         self._instance = instance
         self._path = shelf.path_of(home, instance, served.id)
         self._lock = threading.Lock()
-        self._due = served.monitor.history.started + EVERY
+        self._due = served.started + EVERY
         self._stats: Stats | None = None  # as last written
-        self._quiet_at = 0.0  # when the rates of the last change will have fallen to 0
+        self._quiet_at = 0.0
         self._profile_due = 0.0
         self._point = 0.0
         self._seq = 0
@@ -75,7 +76,7 @@ class Recording:
             or stats.overdue
             or self._served.monitor.findings
         ):
-            self._quiet_at = now + RATE_WINDOW + AT_LEAST_EVERY
+            self._quiet_at = now + QUIET_AFTER
         if now > self._quiet_at and not (recent and recent[-1].seq != self._seq):
             with suppress(FileNotFoundError):  # something that tidies files may have removed it
                 return os.utime(self._path)
@@ -142,7 +143,7 @@ class Recording:
         now, stats = time.monotonic(), self._served.pool.stats()
         crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         clean = not (crashed or stats.discarded or stats.in_flight or stats.overdue)
-        if clean and now - self._served.monitor.history.started < WORTH_KEEPING:
+        if clean and now - self._served.started < WORTH_KEEPING:
             return os.unlink(self._path)
         try:
             self._write("ended", now)

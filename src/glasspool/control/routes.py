@@ -66,7 +66,7 @@ def _pools(every: list[Served], ask: _Reading) -> list[Snapshot]:
         return [one.snapshot(brief=True) for one in every]
     since = None if ask.points_for is None else time.monotonic() - ask.points_for
     return [
-        one.snapshot(None if since is None else since - one.monitor.history.started)
+        one.snapshot(None if since is None else since - one.started)
         for one in every
         if one.name == ask.name
     ]

@@ -7,11 +7,10 @@ import time
 from collections import deque
 from contextlib import suppress
 from functools import cached_property
-from io import FileIO
 from itertools import count
 from typing import Any
 
-from glasspool.control import orders
+from glasspool.control import orders, standing
 from glasspool.control.errors import Refused
 from glasspool.control.exchange import Exchange
 from glasspool.control.tail import EventTail
@@ -49,16 +48,27 @@ class Served:
         self.id = next(_ids)
         self.pool = pool
         self.name = clean(pool.name)  # as clients know it
-        self.monitor = Monitor(pool)
+        self.started = time.monotonic()
         self.followers: deque[Exchange] = deque()
-        self._orders_path = orders.path_of(home, self.name)
-        self._held: list[FileIO] = []
+        self._orders_path = standing.path_of(home, self.name)
+        self._held: list[standing.Standing] = []
         self._owed: list[Order] = []  # standing orders for tasks that are not declared yet
+        self._monitor: Monitor | None = None
+        self._first_look = threading.RLock()
         self.ended = False
 
     @property
     def origin(self) -> str:
         return origin_of(os.getpid(), self.id)
+
+    @property
+    def monitor(self) -> Monitor:
+        """It is made at the first look, so that a pool which ends sooner pays nothing for it."""
+        with self._first_look:
+            if self._monitor is None:
+                self._monitor = Monitor(self.pool)
+                self._monitor.history.started = self.started
+            return self._monitor
 
     @cached_property
     def tail(self) -> EventTail:
@@ -70,7 +80,7 @@ class Served:
         whole = Snapshot(
             id=self.id,
             program=_program(),
-            uptime=now.at - history.started,
+            uptime=now.at - self.started,
             stats=now.stats,
             trend=history.trend(now),
             findings=self.monitor.findings,
@@ -120,9 +130,9 @@ class Served:
             writer.join(patience)
 
     def obey_standing_orders(self) -> None:
-        if file := orders.hold(self._orders_path):
-            self._held.append(file)
-            self._owed = orders.standing(file, self.name)
+        if os.access(self._orders_path, os.F_OK):
+            self.hold_orders()
+            self._owed = [order for held in self._held for order in held.orders(self.name)]
             self._pay_owed()
 
     def _pay_owed(self) -> None:
@@ -138,18 +148,20 @@ class Served:
 
     def hold_orders(self) -> None:
         """Keep the orders for its name standing until it ends."""
-        held = any(os.fstat(file.fileno()).st_nlink for file in self._held)
-        if not held and (file := orders.hold(self._orders_path)):
-            self._held.append(file)
+        holding = any(held.exists() for held in self._held)
+        if not holding and (held := standing.Standing.for_pool(self._orders_path)):
+            self._held.append(held)
         if self.ended:
             self.end()
 
     def disown(self) -> None:
         """In a forked child. Closing its copies leaves the parent's locks as they are."""
         while self._held:
-            self._held.pop().close()
+            self._held.pop().file.close()
 
     def tick(self, late: float) -> None:
+        for held in self._held:
+            held.touch()
         self._pay_owed()
         self.monitor.tick(late)
         self.tail.expire()
@@ -169,8 +181,8 @@ class Served:
         """Runs before the pool's waiters return, so the report is out before the program ends."""
         self.ended = True
         while self._held:
-            with suppress(OSError, IndexError):
-                orders.release(self._held.pop(), self._orders_path)
+            with suppress(OSError, ValueError, IndexError):
+                self._held.pop().release()
         if self.followers:
             ending = self.ending()
             with suppress(IndexError):

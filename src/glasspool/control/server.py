@@ -14,11 +14,13 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from glasspool.control import folder, handover, orders, routes
+from glasspool.control import folder, handover, routes, standing
 from glasspool.control.errors import ControlError, Refused
 from glasspool.control.exchange import Exchange
 from glasspool.control.recording import Recording
 from glasspool.control.served import Served
+from glasspool.observe import totals
+from glasspool.protocols import Watched
 
 LINGER = 0.1  # the least time, in seconds, that the socket outlives the last pool
 BEAT = 1.0  # seconds between samples, and between looks at whether to retire
@@ -66,6 +68,12 @@ class Server:
             self.closed = True
             with suppress(OSError):
                 os.unlink(self._path)
+
+    def add(self, pool: Watched) -> Served:
+        served = Served(pool, self.home)
+        self.pools[served.id] = served
+        totals.watch(pool)
+        return served
 
     def end(self, served: Served) -> None:
         """Tell the pool's followers and its record that it has ended."""
@@ -143,7 +151,7 @@ class Server:
         with suppress(OSError, ControlError):
             if beats == 1:
                 folder.sweep(self.home)
-                orders.sweep(self.home)
+                standing.sweep(self.home)
             if beats % 2 == 0 and self.pools and not os.path.exists(self._path):
                 self._listen_again()
 

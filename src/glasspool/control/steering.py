@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
-from glasspool.control import folder, orders
+from glasspool.control import folder, standing
 from glasspool.control.client import STEER_TIMEOUT, Process, RemotePool
 from glasspool.control.discovery import ask_each, processes, survey
 from glasspool.control.errors import ControlError
@@ -21,25 +21,25 @@ def order_all(
     With `stand`, or if earlier orders for the name still stand, it also holds in later pools.
     """
     name = pools[0].name
-    path = orders.path_of(folder.runtime_folder(), name)
+    path = standing.path_of(folder.runtime_folder(), name)
     try:
-        file = orders.hold(path, create=stand)
-        if file is None:
+        held = standing.Standing.for_client(path, create=stand)
+        if held is None:
             return ask_each(pools, lambda pool: pool.steer(order), STEER_TIMEOUT)
         try:
             answers = ask_each(pools, lambda pool: pool.steer(order, hold=True), STEER_TIMEOUT)
             if not any(isinstance(answer, Outcome) for answer in answers.values()):
                 return answers
-            orders.add(file, name, order)
+            held.add(name, order)
             # A pool joins its socket before it reads the file, so it either reads the order
             # there or is found here.
             found = survey(name, among=[one for one in processes() if one not in silent])
             late = [pool for pool, _ in found.pools if pool.name == name and pool not in pools]
             return answers | ask_each(late, lambda one: one.steer(order, hold=True), STEER_TIMEOUT)
         finally:
-            orders.release(file, path)
-    except OSError as error:
-        raise ControlError(f"cannot keep the order in {path}: {error.strerror}") from None
+            held.release()
+    except (OSError, ValueError) as error:
+        raise ControlError(f"cannot keep the order in {path}: {error}") from None
 
 
 def each_in_turn(

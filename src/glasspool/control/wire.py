@@ -7,10 +7,9 @@ from typing import Literal
 from glasspool.events import Event
 from glasspool.records.findings import Finding
 from glasspool.records.options import RateLimit
-from glasspool.records.profile import Frame as Frame
+from glasspool.records.profile import Frame
 from glasspool.records.stats import RunningJob, Stats, WaitingJob
 from glasspool.records.trends import Estimate, Point, Trend
-from glasspool.wording import outcomes
 
 #: In every path, as `/v1/`, and in every answer's header. A new field does not change it.
 VERSION = 1
@@ -179,6 +178,3 @@ class Ending:
         events = tuple(event for event in self.events if event.seq > cursor.seq)
         seq = events[-1].seq if events else cursor.seq
         return Tail(events, seq - cursor.seq - len(events), Cursor(seq))
-
-    def __str__(self) -> str:
-        return outcomes.ending(self)

@@ -191,10 +191,11 @@ class Record:
 
     @cached_property
     def times(self) -> list[float]:
-        """The times worth stepping through, oldest first."""
+        """The times worth stepping through, oldest first. No kill is stepped over."""
         every = sorted(entry for track in self.tracks for entry in track.moments)
+        kills = [track.last_seen for track in self.tracks if track.fate == "killed"]
         end = max(track.last_seen for track in self.tracks)
-        return [*(entry.time for entry in file.thin(every)[:-1]), end]
+        return sorted({*(entry.time for entry in file.thin(every)[:-1]), *kills, end})
 
     def at(self, time: float) -> Reader:
         """The pools that lived at `time`, added up. Between two lives it is the earlier."""
@@ -202,14 +203,8 @@ class Record:
         time = max(time, first)
         begun = [track for track in self.tracks if track.moments[0].time <= time]
         latest = min(time, max(track.last_seen for track in begun))
-        return Pasts(
-            self,
-            [
-                Past(track, time)
-                for track in reversed(begun)
-                if latest <= track.last_seen + TOGETHER
-            ],
-        )
+        there = [x for x in begun if x.fate == "live" or latest <= x.last_seen + TOGETHER]
+        return Pasts(self, [Past(track, time) for track in reversed(there)])
 
     def last(self) -> Reader:
         return self.at(self.times[-1])

@@ -44,11 +44,12 @@ def sweep(home: str, is_live: Callable[[Shelved], bool]) -> list[Shelved]:
                 elif not is_live(one):  # killed while it replaced its record
                     doomed.append(one)
     found.sort(key=lambda one: -one.last_seen)
-    killed = [one for one in found if not one.closed and not is_live(one)]
-    closed = [one for one in found if one.closed]
+    over = [one for one in found if one.closed or not is_live(one)]
+    doomed += [one for one in over if time.time() - one.last_seen > EXPIRES]
+    killed = [one for one in over if not one.closed and one not in doomed]
+    closed = [one for one in over if one.closed and one not in doomed]
     room = max(MAX_ENDED // 5, MAX_ENDED - len(killed))
     doomed += closed[room:] + killed[MAX_ENDED - len(closed[:room]) :]
-    doomed += [one for one in killed + closed if time.time() - one.last_seen > EXPIRES]
     for one in doomed:
         with suppress(FileNotFoundError):
             os.unlink(one.path)

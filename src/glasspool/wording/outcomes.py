@@ -70,7 +70,7 @@ def letters(verb: str, done: int, left: int, why: str, missed: Sequence[str]) ->
 
 def missed_letters(unlisted: int, unknown_ids: Sequence[str], empty_task: str | None) -> list[str]:
     facts = [
-        unlisted and f"{unlisted:,} older ones in the stream were not looked at: run it again",
+        unlisted and f"{unlisted:,} older ones were not looked at: run it again",
         unknown_ids and f"no dead letter has the id {', '.join(unknown_ids[:10])}",
         empty_task is not None and f"no dead letter is of the task {empty_task}",
     ]
