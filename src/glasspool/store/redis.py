@@ -4,13 +4,13 @@ import json
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from time import monotonic
 from typing import Any
 from urllib.parse import quote
 
 from glasspool.redis_connection import Argument, RedisConnection, Script
 from glasspool.store import redis_scripts as scripts
 from glasspool.store.protocol import Change, NewJob, StoredJob, StoreError, TaskCount, Want
+from glasspool.threads.clock import clock
 
 #: An owner that Redis has not heard from for this many seconds is dead.
 LEASE = 15.0
@@ -68,15 +68,15 @@ class RedisBackend:
         self._run("give back stored jobs", scripts.LEAVE)
 
     def listen(self, timeout: float) -> bool:
-        key, end = self._prefix + b"changes", monotonic() + timeout
+        key, end = self._prefix + b"changes", clock() + timeout
         # An error leaves this at the start, since the next server may have an earlier clock.
         after, self._last_change = self._last_change, b"0"
         while True:
-            block = min(max(int((end - monotonic()) * 1000), 1), self._redis.block_ms)
+            block = min(max(int((end - clock()) * 1000), 1), self._redis.block_ms)
             if reply := self._call("wait for jobs", "XREAD", "BLOCK", block, "STREAMS", key, after):
                 self._last_change = dict(reply)[key][-1][0]  # RESP2 gives pairs, and RESP3 a map.
                 return True
-            if monotonic() >= end:
+            if clock() >= end:
                 self._last_change = after
                 return False
 

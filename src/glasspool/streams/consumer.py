@@ -1,6 +1,5 @@
 """`Consumer`: feeds a task from a Redis Streams consumer group."""
 
-import atexit
 import os
 import secrets
 import socket
@@ -27,7 +26,7 @@ from glasspool.task import Task
 
 MIN_CLAIM_AFTER = 0.1
 
-#: The longest that a pool's end, or the process's, waits for the last outcomes to reach Redis.
+#: The longest that a pool's end waits for the last outcomes to reach Redis.
 _LAST_WAIT = 3 * PATIENCE
 
 
@@ -81,7 +80,7 @@ class Consumer:
         loop, group, host = self._loop, self._group, self._host
         if loop.thread.ident is not None or loop.closing:
             raise RuntimeError("a Consumer runs only once: make a new one")
-        if self._host.closed:
+        if host.closed:
             raise PoolClosed(f"pool {host.name!r} is {host.state}, and takes no consumer")
         with self._talking(f"join group {group.name!r} of stream {group.stream!r}"):
             try:
@@ -90,11 +89,11 @@ class Consumer:
             except BusyLoadingError:
                 pass  # the address and password are right, and the loop waits for the rest
         loop.report.not_stalled()
+        host.wake()
         self._enlist()
         detail = f"consumer {self.name} reads from {group.connection.address}"
         loop.report.emit("started", INFO, detail)
         loop.thread.start()
-        _live[self] = os.getpid()
         host.on_end(self._settle)
 
     def _enlist(self) -> None:
@@ -166,7 +165,6 @@ class Consumer:
         self.close(wait=False)
         if self._may_wait():
             self._loop.settled.wait(_LAST_WAIT)
-        _live.pop(self, None)
 
     # The rest is `protocols.Source`. The pool's own methods of these names include them.
 
@@ -208,15 +206,3 @@ class Consumer:
         finally:
             if not self._loop.thread.is_alive():
                 connection.disconnect()
-
-
-_live: dict[Consumer, int] = {}  # with the pid that runs each
-
-
-@atexit.register
-def _give_back_at_exit() -> None:
-    """Jobs that outlasted a shutdown's timeout end with the process: free their entries now."""
-    for consumer in list(_live):
-        if _live.get(consumer) == os.getpid():
-            consumer._loop.abandoning = True
-            consumer._settle()

@@ -39,7 +39,7 @@ class DeadStream:
         group, entry = self._group, failure.entry
         deliveries = min(entry.deliveries, group.max_deliveries)
         values = (
-            *(self._task, self.label(failure), group.consumer, entry.attempts, deliveries),
+            *(self._task, self.label(failure), group.consumer, failure.attempts, deliveries),
             *(failure.summary, failure.traceback),
         )
         encoded = [entry.first_id, *(str(value).encode() for value in values)]

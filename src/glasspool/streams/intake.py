@@ -5,7 +5,6 @@ A suspect is an entry whose consumers keep dying. Suspects run one at a time, wi
 
 import os
 from collections import deque
-from time import monotonic
 
 from glasspool.events import INFO, WARNING
 from glasspool.streams.arrivals import Arrivals
@@ -14,6 +13,7 @@ from glasspool.streams.jobs import Jobs
 from glasspool.streams.lines import KeyLines
 from glasspool.streams.message import FailedEntry, StreamEntry
 from glasspool.streams.report import Reporter
+from glasspool.threads.clock import clock
 
 #: For each process, the intake whose suspect is running. Two at once would blame each other.
 _ALONE: dict[int, "Intake"] = {}
@@ -66,9 +66,9 @@ class Intake:
 
     def _read(self) -> None:
         self.readable = False  # This comes first, or an arrival in the meantime would be missed.
-        started = monotonic()
+        started = clock()
         entries, end = self._group.read(self._room())
-        self._jobs.prefetch.round_trip = monotonic() - started
+        self._jobs.prefetch.round_trip = clock() - started
         if end:
             self._arrivals.watch(end)
         else:
@@ -77,7 +77,7 @@ class Intake:
         self._admit(entries)
 
     def _claim(self) -> None:
-        entries, trimmed, more = self._group.claim(self._room(), monotonic() < self.grace_until)
+        entries, trimmed, more = self._group.claim(self._room(), clock() < self.grace_until)
         self.claimable = more
         if entries := [entry for entry in entries if entry.id not in self._jobs.held]:
             self._report.claimed += len(entries)

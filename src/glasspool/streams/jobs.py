@@ -5,33 +5,13 @@ Only the loop's thread calls these methods. Workers only append to `_done`.
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
 from functools import partial
-from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import Any
 
 from glasspool.protocols import Port, Ticket
 from glasspool.records.errors import JobCancelled, PoolClosed
 from glasspool.records.text import describe, format_traceback
 from glasspool.streams.message import FailedEntry, StreamEntry
 from glasspool.streams.prefetch import Prefetch, Size
-
-#: Such a result is a body that has not run, as from an `async def` behind a plain decorator.
-_LAZY: dict[type, str] = {
-    CoroutineType: "a coroutine",
-    GeneratorType: "a generator",
-    AsyncGeneratorType: "an async generator",
-}
-
-
-def _left_undone(result: Any) -> TypeError:
-    if type(result) is CoroutineType:
-        with suppress(Exception):
-            result.close()  # or Python warns as well
-    return TypeError(
-        f"the task returned {_LAZY[type(result)]}, which nothing runs: "
-        "it must do its work before it returns"
-    )
 
 
 class Jobs:
@@ -98,17 +78,16 @@ class Jobs:
             job = entry.job
             assert job is not None
             error = JobCancelled("the job was cancelled") if job.cancelled() else job.exception()
-            if entry not in self.unfinished:  # it was abandoned
-                continue
             del self.unfinished[entry]
-            if error is None and type(job.result()) in _LAZY:
-                error = _left_undone(job.result())
             if error is None:
                 self.succeeded.append(entry)
             elif entry.recalled or entry.stopped or self._refused(job, error):
                 self.returned.append(entry)
             else:
-                self.dead.append(FailedEntry(entry, describe(error), format_traceback(error)))
+                traceback = format_traceback(error, own_frames=False)
+                self.dead.append(FailedEntry(entry, describe(error), traceback, job.attempts))
+                if job.late is None:  # Its error may pin a socket, and a full Redis keeps it here.
+                    entry.job = None
         finished = count - (len(self.returned) - returned)
         self.prefetch.note_finished(finished, len(self.succeeded) - succeeded)
 
@@ -126,16 +105,13 @@ class Jobs:
 
     def withdraw(self, entries: list[StreamEntry]) -> None:
         """Recall those that still wait. The newest go first, as they are the last to start."""
-        self.recall(entry for entry in reversed(entries) if entry.waiting)
+        for entry in reversed(entries):
+            if entry.job is not None and entry.job.withdraw():
+                entry.recalled = True
 
     def waiting(self) -> list[StreamEntry]:
         """The entries whose jobs are on no worker, oldest first."""
         return [entry for entry in self.unfinished if entry.waiting]
-
-    def abandon(self) -> None:
-        """The process is ending under the jobs that still run."""
-        self.returned += self.unfinished
-        self.unfinished.clear()
 
     def release(self, entries: Iterable[StreamEntry]) -> None:
         for entry in entries:

@@ -4,7 +4,6 @@ import math
 import threading
 import time
 from contextlib import suppress
-from time import monotonic
 
 from glasspool.events import INFO, WARNING
 from glasspool.protocols import Port
@@ -19,6 +18,7 @@ from glasspool.streams.lines import KeyLines
 from glasspool.streams.outbox import Outbox
 from glasspool.streams.prefetch import Size
 from glasspool.streams.report import Reporter
+from glasspool.threads.clock import clock
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.waker import Waker
 
@@ -57,7 +57,6 @@ class ConsumerLoop:
         self.closing = False  # take nothing more
         self.exiting = False  # and give back the entries that are not running
         self.recalling = False  # and cancel the running jobs too
-        self.abandoning = False  # and do not wait for them
         #: Set once Redis has heard of every entry, or never will.
         self.settled = threading.Event()
 
@@ -90,11 +89,11 @@ class ConsumerLoop:
     def _over(self) -> bool:
         if not self.closing or self._jobs.unfinished:
             return False
-        self._give_up_at = min(self._give_up_at, monotonic() + PATIENCE)
-        return not self._jobs.held or monotonic() > self._give_up_at
+        self._give_up_at = min(self._give_up_at, clock() + PATIENCE)
+        return not self._jobs.held or clock() > self._give_up_at
 
     def _round(self) -> None:
-        jobs, began = self._jobs, monotonic()
+        jobs, began = self._jobs, clock()
         if self._pool.closed:
             self.closing = True
         if self.recalling:
@@ -102,15 +101,13 @@ class ConsumerLoop:
         elif self.exiting or (self.closing and self._pool.state == "paused"):
             jobs.withdraw(jobs.waiting())
         jobs.collect()
-        if self.abandoning:
-            jobs.abandon()
         self._intake.review(self.closing)
         try:
             if self._failures or not self.report.connected:
                 self._rejoin()
             self._outbox.send()
             self._renew()
-            if monotonic() >= self._beat_at:
+            if clock() >= self._beat_at:
                 self._heartbeat()
             if not self.closing and self._pool.state == "running" and self._intake.take():
                 self.wake()
@@ -124,7 +121,7 @@ class ConsumerLoop:
                 self.wake()
 
     def _heartbeat(self) -> None:
-        group, now = self._group, monotonic()
+        group, now = self._group, clock()
         self._outbox.follow_up()
         self.report.totals = group.totals()
         if now >= self._tidy_at:
@@ -132,15 +129,14 @@ class ConsumerLoop:
             group.tidy(leaving=False)
         if now < self._intake.grace_until:
             # A read that timed out may reach Redis even after the reconnection, so keep looking.
-            group.recover(self._jobs.held, monotonic() - self._failed_from + 1)
+            group.recover(self._jobs.held, clock() - self._failed_from + 1)
         if not self.report.totals.unread or self._held_on_purpose():
             self.report.not_stalled()
         size = self._jobs.size()
         if opened := self._lines.review(self.report.totals.lines, size):
             detail = "a key fails or is at its limit, so its further entries wait in Redis, under "
-            self.report.emit(
-                "set_aside", INFO, detail + b", ".join(opened).decode(errors="replace")
-            )
+            detail += b", ".join(opened).decode(errors="replace")
+            self.report.emit("set_aside", INFO, detail)
         self._shed(size)
         self._intake.readable = self._intake.claimable = True
         self._beat_at = now + self._beat
@@ -152,7 +148,7 @@ class ConsumerLoop:
         return limited or self.closing or stats.state != "running"
 
     def _renew(self) -> None:
-        if (now := monotonic()) >= self._renew_at:
+        if (now := clock()) >= self._renew_at:
             if self._jobs.held:
                 self._let_go(self._group.renew(self._jobs.held))
             # Renewing costs Redis time for each entry, so a great many are renewed less often.
@@ -181,7 +177,7 @@ class ConsumerLoop:
             detail = "the group was gone, so it was made again, from the stream's beginning"
             self.report.emit("group_recreated", WARNING, detail)
         self._beat_at = self._renew_at = 0.0
-        self._intake.grace_until = monotonic() + min(self._group.claim_after, _GRACE)
+        self._intake.grace_until = clock() + min(self._group.claim_after, _GRACE)
 
     def _failed(self, error: Exception) -> None:
         self._failures += 1
@@ -191,8 +187,8 @@ class ConsumerLoop:
             detail = f"cannot use {self._group.connection.address}, and will keep trying"
             self.report.emit("disconnected", WARNING, detail, error=describe(error))
         self._group.connection.disconnect()  # the address may lead to another server by now
-        until = monotonic() + self._backoff(self._failures)
-        while (left := until - monotonic()) > 0:
+        until = clock() + self._backoff(self._failures)
+        while (left := until - clock()) > 0:
             time.sleep(min(left, _POLL))
             if (self.closing or self._pool.closed) and not self._jobs.held:
                 break

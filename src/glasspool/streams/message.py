@@ -77,3 +77,4 @@ class FailedEntry:
     entry: StreamEntry
     summary: str
     traceback: str = ""
+    attempts: int = 0

@@ -99,7 +99,7 @@ class Outbox:
             f"moved to {self._group.dead_stream}",
             job_id=self._dead.letter_id(dead_id),
             label=self._dead.label(failure),
-            attempt=entry.attempts,
+            attempt=failure.attempts,
             error=failure.summary,
             traceback=failure.traceback or None,
         )

@@ -1,11 +1,11 @@
 """How many entries a consumer should hold: what its pool can start, and a little more."""
 
 from collections import deque
-from time import monotonic
 from typing import NamedTuple
 
 from glasspool.protocols import Port
 from glasspool.records.stats import TaskStats
+from glasspool.threads.clock import clock
 
 #: It reads ahead by what it finished in this many seconds, or in a few round trips if longer.
 HORIZON = 0.1
@@ -38,7 +38,7 @@ class Prefetch:
         self.round_trip = 0.0
 
     def note_finished(self, count: int, succeeded: int = 0) -> None:
-        self._finishes.append((monotonic(), count))
+        self._finishes.append((clock(), count))
         self._finished += count
         self._earned += succeeded
 
@@ -47,7 +47,7 @@ class Prefetch:
 
         `in_lines` counts the entries of keys that have a line, and so a bound of their own.
         """
-        since = monotonic() - max(HORIZON, min(3 * self.round_trip, 1.0))
+        since = clock() - max(HORIZON, min(3 * self.round_trip, 1.0))
         while self._finishes and self._finishes[0][0] < since:
             self._finished -= self._finishes.popleft()[1]
         port = self._port

@@ -1,12 +1,12 @@
 """What a consumer tells its pool: counts and events."""
 
-from time import monotonic
 from typing import Any
 
 from glasspool.events import Events
 from glasspool.records.streams import StreamStats
 from glasspool.records.text import clean
 from glasspool.streams.group import ConsumerGroup, Totals
+from glasspool.threads.clock import clock
 
 #: The loop looks twice a second, so a shorter gap than this is no stall.
 _LEAST_STALL = 1.0
@@ -22,11 +22,11 @@ class Reporter:
         self.connected = self.closed = False
         self.totals = Totals()
         self.read = self.claimed = self.acknowledged = self.dead = 0
-        self._moved_at = monotonic()
+        self._moved_at = clock()
 
     def not_stalled(self) -> None:
         """The consumer took entries just now, or had a good reason to take none."""
-        self._moved_at = monotonic()
+        self._moved_at = clock()
 
     def carry_on_from(self, earlier: StreamStats) -> None:
         self.read, self.claimed = earlier.read, earlier.claimed
@@ -34,7 +34,7 @@ class Reporter:
 
     def stats(self) -> StreamStats:
         totals, connected = self.totals, self.connected and not self.closed
-        still_for = monotonic() - self._moved_at
+        still_for = clock() - self._moved_at
         return StreamStats(
             *self._names,
             connected=connected,
