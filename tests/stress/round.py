@@ -8,7 +8,7 @@ import time
 from concurrent.futures import CancelledError, as_completed, wait
 from contextlib import suppress
 
-from glasspool import Pool, PoolClosed, PoolDeadlock, QueueFull, RateLimit
+from glasspool import Breaker, Pool, PoolClosed, PoolDeadlock, QueueFull, RateLimit
 from tests.stress.tally import ENDS, Ticket, check
 
 PATIENCE = 10
@@ -92,7 +92,16 @@ class Round:
         limited = [
             pool.task(self.limited, retries=1, backoff=0, max_concurrency=2, key=lambda t: t.key),
             pool.task(Ticket.run, rate_limit=RateLimit(50, per=0.002)),
+            pool.task(
+                Ticket.run,
+                retries=2,
+                backoff=0,
+                max_concurrency="auto",
+                breaker=Breaker(2, give_up_after=0.01),
+                rate_limit=[RateLimit(100, per=0.002), RateLimit(60, 0.002, lambda t: t.key)],
+            ),
         ]
+        self.idempotent = retried.options(attempt_timeout=0.0005, idempotent=True)
         self.tasks = [
             *(plain, plain, retried, retried, *limited),
             retried.options(backoff=0.0005, priority=1),
@@ -142,6 +151,9 @@ class Round:
 
     def one(self, rng, verbs, interruptible=False, task=None):
         ticket = self.ticket(rng)
+        if task is None and rng.random() < 0.05:
+            task, ticket.idempotent = self.idempotent, True
+            ticket.nap = rng.choice([0, 0, 0.001])
         verb = getattr(task or rng.choice(self.tasks), rng.choice(verbs))
         try:
             try:
@@ -296,6 +308,8 @@ class Round:
                 pool.resume()
             elif dice < 0.3:
                 pool.resize(rng.randint(1, 8))
+            elif dice < 0.32:
+                self.tasks[-1].set_rate_limit(rng.choice([None, RateLimit(50, 0.002)]))
             elif dice < 0.4 and self.options["mix"] != "runs":
                 pool.set_rate_limit(rng.choice([None, None, RateLimit(100, per=0.002)]))
             elif dice < 0.7:

@@ -17,7 +17,7 @@ class Ticket:
 
     __slots__ = (
         *("abandoned", "accepted", "answers", "attempts", "child", "failures", "future"),
-        *("key", "letters", "nap", "odd", "running", "successes", "withdrawn"),
+        *("idempotent", "key", "letters", "nap", "odd", "running", "successes", "withdrawn"),
     )
 
     def __init__(self, rng, calm=False):
@@ -26,6 +26,7 @@ class Ticket:
         self.odd = SystemExit if dice < 0.005 else RetryAfter if dice < 0.02 else None
         self.nap = rng.random() * 0.003 if dice > 0.995 else 0
         self.key = int(dice * 1000) % 3
+        self.idempotent = False  # its attempts may overlap, and a late value may go unused
         self.child = None  # a call that the job makes into its own pool
         self.accepted = None  # stays None when the producer could not tell
         self.future = None
@@ -40,7 +41,7 @@ class Ticket:
     def run(self):
         job = current_job()
         self.running.append(job.attempt)
-        self.attempts.append(job.attempt if len(self.running) == 1 else "overlapped")
+        self.attempts.append(job.attempt if len(self.running) == 1 or self.idempotent else "overlapped")
         try:
             if self.nap:
                 (job.sleep if self.key else time.sleep)(self.nap)
@@ -57,6 +58,10 @@ class Ticket:
 
     def end(self, dropped):
         """One of `ENDS`, or None if the job never got in. Fails if the records disagree."""
+        if self.idempotent:
+            self.attempts.sort()
+            unused = self.withdrawn or self.answers in (["cancelled"], [JobCancelled])
+            del self.successes[0 if unused else 1 :]
         assert self.attempts == list(range(1, len(self.attempts) + 1)), "an attempt was doubled"
         assert len(self.successes) <= 1, "it succeeded twice"
         assert len(self.letters) <= 1, "it died twice"
