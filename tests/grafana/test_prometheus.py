@@ -1,6 +1,7 @@
 """Every query of the dashboard, on a real Prometheus that scrapes real pools."""
 
 import subprocess
+import threading
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -18,10 +19,15 @@ from tests.support import free_port, needs, until
 
 pytestmark = needs("prometheus")
 
+SHARING = ("store1", "store2")
+
 
 @pytest.fixture(scope="module")
 def ports():
-    return {job: free_port() for job in ("demo", "known", "consumer1", "consumer2", "exporter")}
+    return {
+        job: free_port()
+        for job in ("demo", "known", "consumer1", "consumer2", "exporter", *SHARING)
+    }
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +87,52 @@ def test_the_panels_show_the_counts_of_a_known_workload(server, ports):
         for rule in load("prometheus/alerts.yml")["groups"][0]["rules"]:
             firing = server.api("query", query=rule["expr"])["result"]
             assert not [each for each in firing if each["metric"].get("job") == "known"]
+
+
+def firing(server, alert, **labels):
+    """How many series meet an alert's condition now. Its `for` is left to promtool."""
+    rules = load("prometheus/alerts.yml")["groups"][0]["rules"]
+    [expr] = [rule["expr"] for rule in rules if rule["alert"] == alert]
+    found = server.api("query", query=expr)["result"]
+    return sum(labels.items() <= each["metric"].items() for each in found)
+
+
+def test_a_shared_store_counts_once_and_an_outage_shows(server, ports, tmp_path):
+    def send(n):
+        raise ConnectionError("down")
+
+    shared, gate = {"job": "store.", "pool": "shared"}, threading.Event()
+    with ExitStack() as stack:
+        for job in SHARING:
+            registry = CollectorRegistry()
+            stack.enter_context(serve_metrics(ports[job], registry=registry))
+            store = {"store": tmp_path / "jobs.db", "produce_only": True}
+            producer = Pool(1, name="shared", registry=registry, **store)
+            stack.callback(producer.stop)
+            producer.task(send, name="send").push_many(range(20))
+            producer.task(send, name="later", delay=3600).push_many(range(3))
+        outage = Pool(4, name="outage", registry=registry)
+        wedged = Pool(1, name="wedged", registry=registry)
+        for step in (outage.stop, wedged.stop, gate.set):
+            stack.callback(step)
+        limits = {"breaker": True, "max_concurrency": "auto"}
+        outage.task(send, name="send", retries=3, **limits).push_many(range(50))
+        wedged.task(gate.wait, attempt_timeout=0.01).push_many([60, 60])
+
+        def seen():
+            return {
+                "queued": server.panel("Queued jobs", **shared).get("shared"),
+                "scheduled": server.panel("Stored backlog", **shared).get("scheduled"),
+                "connected": sum(server.panel("Store connected", **shared).values()),
+                "breaker": firing(server, "GlasspoolBreakerOpen", pool="outage", task="send"),
+                "stuck": firing(server, "GlasspoolStuck", pool="wedged"),
+            }
+
+        expected = {"queued": 40, "scheduled": 6, "connected": 2, "breaker": 1, "stuck": 1}
+        poll(lambda: seen() == expected, what=seen)
+        assert not server.empty(FOLDED["Stored jobs"] + FOLDED["Limits that adapt"], job="store.")
+        assert server.panel("Stuck pools", job="store.")["wedged"] == 1
+        poll(lambda: server.panel("Findings", job="store.", pool="wedged"))
 
 
 @pytest.fixture

@@ -221,3 +221,11 @@ def test_every_job_is_counted_under_gunicorn_as_its_workers_are_replaced(port, t
     scrape = Scrape(port)
     assert scrape("jobs_submitted_total") == scrape(DONE, pool="web", task="send") == 60
     assert (scrape("workers"), scrape("exporter_processes")) == (0, 0)
+
+
+def test_a_finding_shows_while_any_process_has_it(port, puppet):
+    puppet("work(1)")
+    paused = puppet("pool.pause(); pool.submit(int)")
+    until(lambda: Scrape(port)("finding", pool="mail", kind="paused") == 1)
+    kill(paused)
+    until(lambda: Scrape(port)("finding", pool="mail") == 0)

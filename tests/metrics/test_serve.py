@@ -9,6 +9,10 @@ import pytest
 from prometheus_client import Counter, Gauge
 
 from glasspool import Pool, PoolClosed, RateLimit, serve_metrics
+from glasspool.observe.health import stalls
+from glasspool.records.stats import Stats
+from glasspool.records.stores import StoreStats
+from glasspool.records.streams import StreamStats
 from tests.metrics.helpers import GLASSPOOL, Scrape, fetch
 from tests.support import PATIENCE, run_python, until
 
@@ -196,3 +200,28 @@ def test_require_names_the_only_pools_that_must_be_live(registry, make):
         make("thumbs")
         mail.drain()
         assert health(server.port) == (503, "pool mail is stopped\n")
+
+
+def test_a_source_that_takes_nothing_is_a_stall_and_a_lost_one_is_not():
+    def problems(connected, seconds):
+        stream = StreamStats("jobs", "g", "a", connected, 9, *[0] * 6, stalled_for=seconds)
+        store = StoreStats("/jobs.db", connected, ready=9, stalled_for=seconds)
+        pool = Stats(
+            name="mail", state="running", max_workers=1, streams=(stream,), stores=(store,)
+        )
+        return stalls([pool], 30)
+
+    assert problems(True, 31) == [
+        "pool mail has entries waiting in jobs and has taken none for 31.0 s",
+        "pool mail has jobs ready in /jobs.db and has taken none for 31.0 s",
+    ]
+    assert problems(True, 29) == problems(False, 0) == []
+
+
+def test_a_stuck_pool_fails_it_and_says_why(port, make):
+    gate = threading.Event()
+    make("mail").task(gate.wait, attempt_timeout=0.01).push_many([PATIENCE] * 2)
+    until(lambda: "pool mail is stuck in jobs that timed out" in health(port)[1])
+    assert Scrape(port)("stuck") == 1
+    gate.set()
+    until(lambda: health(port) == OK)
