@@ -130,7 +130,8 @@ def test_a_shared_store_counts_once_and_an_outage_shows(server, ports, tmp_path)
 
         expected = {"queued": 40, "scheduled": 6, "connected": 2, "breaker": 1, "stuck": 1}
         poll(lambda: seen() == expected, what=seen)
-        assert not server.empty(FOLDED["Stored jobs"] + FOLDED["Limits that adapt"], job="store.")
+        panels = FOLDED["Stored jobs"] + FOLDED["Limits that adapt"]
+        poll(lambda: not server.empty(panels, job="store."))
         assert server.panel("Stuck pools", job="store.")["wedged"] == 1
         poll(lambda: server.panel("Findings", job="store.", pool="wedged"))
 

@@ -134,6 +134,7 @@ HEARD = {
     "dictConfig": SWEEP,
     "dictConfig after a level": f"logging.getLogger('glasspool').setLevel('WARNING'); {SWEEP}",
     "dictConfig and the pool's own logger": f"logger = logging.getLogger('app'); {SWEEP}",
+    "an async wrapper": f"{OVER_LOGGING}, wrapper_class=structlog.stdlib.AsyncBoundLogger)",
     "dictConfig and structlog": f"{OVER_LOGGING}); {SWEEP}",
 }
 SILENT = {

@@ -67,7 +67,7 @@ def test_real_events_have_the_level_and_fields_of_their_row(registry, monkeypatc
 
     monkeypatch.setattr("tests.metrics.helpers.Pool", subscribed)
     known_work(registry)
-    assert len({event.name for event in seen}) == 10
+    assert len({event.name for event in seen}) == 11
     for event in seen:
         level, fields = ROWS[event.name]
         assert {10: "debug", 20: "info", 30: "warning", 40: "error"}[event.level] in level

@@ -1,6 +1,5 @@
 """The HTTP server behind `/metrics` and `/healthz`. Nothing on it steers a pool."""
 
-import os
 import socket
 import sys
 import threading
@@ -15,6 +14,7 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 
 from glasspool.records import checks
 from glasspool.records.text import describe
+from glasspool.threads.hooks import after_fork
 
 Check = Callable[[], list[str]]
 
@@ -23,7 +23,7 @@ class MetricsServer:
     """A running server. It never keeps the program alive, and works as a context manager."""
 
     def __init__(self, port: int, host: str, registry: CollectorRegistry, check: Check) -> None:
-        checks.check_count("port", port)
+        port = checks.check_count("port", port)
         if port > 65535:
             raise checks.refuse(ValueError, "port", "at most 65535", port)
         checks.check_name("host", host)
@@ -125,11 +125,8 @@ class _Handler(MetricsHandler):
 _open: set[MetricsServer] = set()
 
 
+@after_fork
 def _leave_ports_to_the_parent() -> None:
     """A child that kept the socket would hold the port after the parent has closed it."""
     while _open:
         _open.pop()._server.socket.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_ports_to_the_parent)

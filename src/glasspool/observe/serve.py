@@ -33,7 +33,7 @@ def serve_metrics(
     from glasspool.observe.endpoint import MetricsServer
     from glasspool.observe.metrics import totals_of
 
-    checks.check_period("stalled_after", stalled_after)
+    stalled_after = checks.check_period("stalled_after", stalled_after)
     if require is not None:
         if isinstance(require, str) or not isinstance(require, Collection):
             raise checks.refuse(TypeError, "require", "a list of pool names", require)

@@ -4,7 +4,6 @@ A pool may be made, and may end, inside a finalizer or a signal handler that int
 so neither ever waits for the lock: an end that finds it taken is left for its holder.
 """
 
-import os
 import threading
 import weakref
 from collections import deque
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from glasspool.observe.ledger import Account, Ledger, Total
 from glasspool.protocols import Watched
+from glasspool.threads.hooks import after_fork
 
 
 class Ended(NamedTuple):
@@ -115,13 +115,11 @@ class Totals:
 _everyone: "weakref.WeakSet[Totals]" = weakref.WeakSet()
 
 
+@after_fork
 def _forget_the_parent() -> None:
     for totals in list(_everyone):
         totals._reset()
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_the_parent)
 
 _process = Totals()
 
