@@ -266,7 +266,7 @@ class Replay:
         for path in set(letter.saved_to) or {self._path}:
             DeadLetterFile(path).withdraw(letter)
         withdraw = getattr(self._handler, "withdraw", None)
-        if withdraw is not None and not letter.saved_to:
+        if withdraw is not None and not isinstance(self._handler, DeadLetterFile):
             withdraw(letter)
 
     def _erase(self, edit: Edit, line: Line) -> None:
