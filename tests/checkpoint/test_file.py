@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from glasspool.checkpoint import Checkpoint, database
+from glasspool import database
+from glasspool.checkpoint import Checkpoint
 from glasspool.events import Events
 from glasspool.observe.logs import EventLog
 from glasspool.records.errors import CheckpointError
@@ -120,6 +121,9 @@ def test_a_running_job_saves_after_the_close(run, path, events):
     saved.save(slot, Answer("later"))
     assert os.listdir(path.parent) == [path.name]
     assert run([1]) == ([Answer("late")], [])
+    path.unlink()
+    saved.save(slot, Answer("unwanted"))
+    assert not path.exists()
 
 
 def test_results_that_cannot_be_saved_stop_the_batch(path, events):
@@ -144,11 +148,14 @@ def damage(path):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda path: path.write_text("id,name\n" * 100), "is not a checkpoint"),
-        (lambda path: (path.unlink(), sql(path, "CREATE TABLE t (a)")), "another SQLite database"),
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "has version 2, and this .* version 1"),
-        (lambda path: os.truncate(path, 5000), "is damaged"),
-        (damage, "is damaged"),
+        (lambda path: path.write_text("id,name\n" * 100), "is not a database"),
+        (
+            lambda path: (path.unlink(), sql(path, "CREATE TABLE t (a)")),
+            "another program's database",
+        ),
+        (lambda path: sql(path, "PRAGMA user_version = 2"), "version 2, and this .* up to 1"),
+        (lambda path: os.truncate(path, 5000), "malformed"),
+        (damage, "malformed"),
     ],
     ids=["text", "foreign", "newer", "cut", "overwritten"],
 )
@@ -164,17 +171,17 @@ def test_a_wrong_file_is_named_and_left_alone(spoil, message, run, path):
 
 def test_a_file_of_one_byte_is_not_taken_for_a_new_one(run, path):
     path.write_text("7")
-    with pytest.raises(CheckpointError, match="is not a checkpoint"):
+    with pytest.raises(CheckpointError, match="is not a database"):
         run([1])
     assert path.read_text() == "7"
 
 
 def test_a_locked_file_is_named(run, path, monkeypatch):
-    monkeypatch.setattr(database, "BUSY_TIMEOUT", 0)
+    monkeypatch.setattr(database, "PATIENCE", 0)
     run([1])
     with closing(sqlite3.connect(path)) as other:
         other.execute("BEGIN IMMEDIATE")
-        with pytest.raises(CheckpointError, match="locked by another program"):
+        with pytest.raises(CheckpointError, match="Another process has held it"):
             run([2])
 
 
@@ -188,7 +195,7 @@ def test_bad_options_are_refused(path, events):
         Checkpoint(True, ask, "ask", None, events)
     with pytest.raises(TypeError, match="id must be a callable, got 'id'"):
         Checkpoint(path, ask, "ask", "id", events)
-    with pytest.raises(FileNotFoundError):
+    with pytest.raises(CheckpointError, match="No such file"):
         Checkpoint(path / "run.db", ask, "ask", None, events)
     with pytest.raises(CheckpointError, match="unable to open"):
         Checkpoint(path.parent, ask, "ask", None, events)
@@ -208,5 +215,5 @@ def test_a_full_disk_is_an_error_that_loses_no_saved_result(run, path):
         path,
     )
     done = len(result.stdout.split())
-    assert f"CheckpointError: {path} cannot be" in result.stderr
+    assert f"CheckpointError: The checkpoint {path} cannot be used" in result.stderr
     assert run(range(done + 1), abs, "abs")[1] == [done] != [0]

@@ -3,9 +3,9 @@
 import inspect
 import os
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from glasspool.checkpoint.database import Database
+from glasspool.checkpoint.file import Maker, ResultFile, Slot
 from glasspool.codec import CallCodec, fingerprint, function_id
 from glasspool.events import WARNING, Events
 from glasspool.records import checks
@@ -15,20 +15,6 @@ from glasspool.records.text import clean, describe
 
 #: After this many failed saves in a row the batch stops, rather than pay for results and lose them.
 MAX_FAILED_SAVES = 10
-
-_COUNT = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (item) DO UPDATE SET times = times + 1"
-_FIND = """
-    SELECT times, value FROM seen
-    LEFT JOIN results ON task = ? AND results.item = seen.item AND occurrence = times
-    WHERE seen.item = ?
-"""
-
-
-class Slot(NamedTuple):
-    """Where a result goes. Equal items each have one, as they each have a call in any `imap`."""
-
-    item: bytes
-    occurrence: int
 
 
 class Checkpoint:
@@ -55,14 +41,14 @@ class Checkpoint:
         self._task, self._id = clean(task_name), id
         self._codec = CallCodec(function)
         self._failed_saves, self._last_failure = 0, ""
-        self._database = Database(os.path.realpath(os.path.expanduser(path)))
+        self._file = ResultFile(os.path.realpath(os.path.expanduser(path)), self._task)
         try:
             changed = self._enrol(function, named)
         except BaseException:
             self.close()
             raise
         if changed:
-            detail = f"{clean(self._database.path)} has results from before the function changed"
+            detail = f"{clean(self._file.path)} has results from before the function changed"
             advice = "they are reused, so delete the file if you want new ones"
             events.emit("checkpoint.changed", WARNING, task=task_name, detail=f"{detail}: {advice}")
 
@@ -70,24 +56,16 @@ class Checkpoint:
         """Record the function, and tell whether saved results came from an earlier form of it."""
         identity = function_id(function)
         source = fingerprint([identity, _source(function), self._id and function_id(self._id)])
-        with self._database.use() as db, db:
-            db.execute("BEGIN IMMEDIATE")
-            before = db.execute(
-                "SELECT function, source FROM tasks "
-                "WHERE name = ? AND EXISTS (SELECT 1 FROM results WHERE task = name)",
-                [self._task],
-            ).fetchone()
-            if before is not None and before[0] != identity and not named:
-                raise CheckpointError(
-                    f"{self._database.path} has the results of {before[0]}, and this task runs "
-                    f"{identity}. Use another file, or give the task name={self._task!r} if those "
-                    "results are right for it."
-                )
-            if before != (identity, source):
-                db.execute("REPLACE INTO tasks VALUES (?, ?, ?)", [self._task, identity, source])
-            # SQLite moves this to the disk as it grows, so memory stays flat.
-            db.execute("CREATE TEMP TABLE seen (item BLOB PRIMARY KEY, times) WITHOUT ROWID")
-        return before is not None and before[1] != source
+        before = self._file.maker()
+        if before is not None and before.function != identity and not named:
+            raise CheckpointError(
+                f"{self._file.path} has the results of {before.function}, and this task runs "
+                f"{identity}. Use another file, or give the task name={self._task!r} if those "
+                "results are right for it."
+            )
+        if before != (identity, source):
+            self._file.set_maker(Maker(identity, source))
+        return before is not None and before.source != source
 
     def find(self, item: Any) -> tuple[bool, Any]:
         """`(True, its saved result)`, or `(False, the slot to pass to save)`."""
@@ -96,17 +74,14 @@ class Checkpoint:
                 f"The batch stopped, since {MAX_FAILED_SAVES} results in a row could not be saved. "
                 f"The last failed with {self._last_failure}"
             )
-        key = self._key(item)
-        with self._database.use() as db:
-            db.execute(_COUNT, [key])
-            [(occurrence, text)] = db.execute(_FIND, [self._task, key]).fetchall()
-        if text is None:
-            return False, Slot(key, occurrence)
+        slot = self._file.next_slot(self._key(item))
+        if (text := self._file.read(slot)) is None:
+            return False, slot
         try:
             return True, self._codec.decode_result(text)
         except ValueError as error:
             raise CheckpointError(
-                f"A result in {self._database.path} cannot be rebuilt: {error}. Restore its class, "
+                f"A result in {self._file.path} cannot be rebuilt: {error}. Restore its class, "
                 "or delete the file to run every item again."
             ) from None
 
@@ -122,12 +97,9 @@ class Checkpoint:
             ) from None
 
     def save(self, slot: Slot, value: Any) -> None:
-        """When this returns, the result survives the process. The first value for a slot stays."""
+        """When this returns, the result survives the process."""
         try:
-            row = [self._task, *slot, self._codec.encode_result(value)]
-            self._database.check_in_place()
-            with self._database.use() as db:
-                db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)", row)
+            self._file.write(slot, self._codec.encode_result(value))
         except Exception as error:
             self._last_failure = describe(error)
             self._failed_saves += 1
@@ -136,7 +108,7 @@ class Checkpoint:
 
     def close(self) -> None:
         """Jobs that are still running may save afterwards."""
-        self._database.close()
+        self._file.close()
 
 
 def _source(function: Any) -> str | None:
