@@ -3,12 +3,14 @@
 import json
 import os
 import pwd
+import re
 
 import pytest
 from click.testing import CliRunner
 
 from glasspool import RateLimit, current_job
 from glasspool.cli.main import main
+from glasspool.control.named import NamedPools
 from tests.control.harness import GATED, NASTY, bury, harmless
 from tests.support import until
 
@@ -205,3 +207,54 @@ def test_ls_counts_the_jobs_in_backoff(make_pool):
     until(lambda: pool.stats().scheduled == 3)
     headings, row = (line.split() for line in run("ls").splitlines())
     assert row[headings.index("SCHEDULED")] == "3"
+
+
+def test_rate_does_not_report_success_while_another_limit_binds(make_pool):
+    pool = make_pool()
+    pool.task(abs, rate_limit=RateLimit(1, 60)).push_many(range(5))
+    pool.task(str, rate_limit=RateLimit(1, 3600))
+    until(lambda: pool.stats().holds)
+    for faster in ("100/s", "off"):
+        assert "change that with --task abs" in run("rate", faster, code=1)
+    run("rate", "1/h")
+    assert "change that without --task" in run("rate", "100/s", "--task", "abs", code=1)
+    assert "nope" in run("rate", "1/s", "--task", "nope", code=1)
+    run("rate", "off", code=1)
+    run("rate", "off", "--task", "abs")
+    assert pool.wait_idle(10)
+
+
+def test_resize_takes_auto_and_a_task(make_pool, gate):
+    pool = make_pool(4)
+    pool.task(lambda _: gate.wait(), name="get", max_concurrency=1).push_many(range(9))
+    assert "concurrency of get set to 3" in run("resize", 3, "--task", "get")
+    until(lambda: pool.stats().in_flight == 3)
+    assert "resized to auto" in run("resize", "mail", "auto")
+    assert "found automatically" in run("stats")
+
+
+def test_stats_shows_a_batch_and_an_open_breaker(make_pool):
+    def down(_):
+        raise ConnectionError("refused")
+
+    make_pool().task(down, name="get", retries=3, breaker=True).push_many(range(50))
+    shown = until(lambda: re.search("breaker +get +.+", text := run("stats")) and text)
+    assert "batch      get: 0 done, 50 to go" in shown
+    (limit,) = (one for one in records("stats")[0]["limits"] if one["alarming"])
+    assert limit["rule"] == "breaker"
+
+
+def test_a_store_counts_once_and_is_read_with_no_process(make_pool, tmp_path):
+    path = str(tmp_path / "jobs.db")
+    pools = [make_pool(store=path, produce_only=True) for _ in range(2)]
+    pools[0].task(abs).push_many(range(7))
+    until(lambda: run("ls").count("0 + 7 stored") >= 1)
+    assert re.search(r"jobs\.db +7 ", run("stats"))
+    assert [store.ready for store in NamedPools("mail").snapshot().stats.stores] == [7]
+    for pool in pools:
+        pool.stop()
+    for command in ("ls", "stats"):
+        assert records(command, "--store", path)[0]["ready"] == 7
+    assert "No dead letters" in run("dead", "--store", path)
+    assert "replayed 0" in run("replay", "--store", path)
+    assert "purged 0" in run("purge", "--store", path, "--yes")

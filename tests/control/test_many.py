@@ -161,6 +161,14 @@ def test_an_order_waits_for_a_masters_next_worker_and_for_nobody_else(program, m
     assert master.line() == "paused"
 
 
+def test_an_order_for_a_task_holds_from_its_first_job(make_pool):
+    task = make_pool().task(abs)
+    NamedPools("mail").set_rate_limit(RateLimit(1, 60), task=task.name)
+    later = make_pool()
+    later.task(abs).push_many(range(5))
+    assert until(lambda: later.stats().holds)[0].waiting == 4
+
+
 def test_an_order_passes_from_pool_to_pool_and_ends_with_the_last(make_pool, home):
     first = make_pool()
     NamedPools("mail").pause()

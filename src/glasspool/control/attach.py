@@ -4,11 +4,9 @@ One server serves every pool, and lingers a moment after the last, so a program 
 short-lived pools pays for it once. A pool's end takes no lock: it may come from a finalizer.
 """
 
-import atexit
 import os
 import sys
 import threading
-import time
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
@@ -16,6 +14,8 @@ from typing import TYPE_CHECKING
 from glasspool.events import WARNING
 from glasspool.protocols import Watched
 from glasspool.records.text import describe
+from glasspool.threads import hooks
+from glasspool.threads.clock import clock
 
 if TYPE_CHECKING:
     from glasspool.control.served import Served
@@ -59,7 +59,7 @@ class _Process:
         try:
             server.end(served)
         finally:
-            server.used = time.monotonic()
+            server.used = clock()
             server.pools.pop(served.id, None)
             if self.exiting:
                 self.leave(server)
@@ -99,35 +99,20 @@ def watch(pool: Watched) -> None:
             pool.events.emit("pool.attach_failed", WARNING, detail=detail, error=describe(error))
 
 
-def _exiting() -> None:
-    """From now on nothing lingers. A pool that still drains keeps its socket until it ends."""
-    _process.exiting = True
-    for server in list(_process.servers.values()):
-        _process.leave(server)
-
-
+@hooks.at_exit
 def _exited() -> None:
-    """A pool whose hung job was left behind never ends. Its followers are told how it stands."""
+    """From now on nothing lingers. A pool that has not ended tells its followers how it stands."""
+    _process.exiting = True
     for server in list(_process.servers.values()):
         for served in list(server.pools.values()):
             with suppress(Exception):
-                server.end(served)
-        if not server.closed:
-            server.close()
-            server.hand_over(last=True)
+                _process.ended(server, served)
+        _process.leave(server)
 
 
+@hooks.after_fork
 def _forked() -> None:
     global _process
     parent, _process = _process, _Process()
     for server in parent.servers.values():
         server.disown()
-
-
-try:  # unlike `atexit`, this also runs in a child of `multiprocessing`
-    threading._register_atexit(_exiting)  # type: ignore[attr-defined]
-except RuntimeError:
-    _process.exiting = True
-atexit.register(_exited)
-with suppress(AttributeError):
-    os.register_at_fork(after_in_child=_forked)

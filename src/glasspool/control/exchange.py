@@ -11,7 +11,6 @@ import socket
 import struct
 import sys
 import threading
-import time
 from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
@@ -20,6 +19,7 @@ from glasspool.control.codec import plain
 from glasspool.control.errors import Refused
 from glasspool.control.wire import VERSION, VERSION_HEADER
 from glasspool.records.text import clean
+from glasspool.threads.clock import clock
 
 MAX_HEAD = 8 * 1024
 MAX_BODY = 256 * 1024
@@ -34,7 +34,7 @@ class Exchange:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.connection = connection
-        self.deadline = time.monotonic() + READ_PATIENCE
+        self.deadline = clock() + READ_PATIENCE
         self.method = self.path = ""
         self._headers: dict[str, str] = {}
         self._data = b""

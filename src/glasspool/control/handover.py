@@ -5,7 +5,6 @@ import os
 import select
 import socket
 import threading
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from glasspool.control.errors import ControlError
 from glasspool.control.wire import VERSION
 from glasspool.observe.ledger import Total
 from glasspool.observe.totals import process_totals
+from glasspool.threads.clock import clock
 
 _SUFFIX = f".v{VERSION}.exporter"
 _TIMEOUT = 0.5  # the longest that a frozen peer holds up the other end
@@ -37,7 +37,7 @@ def hand_over(home: str, instance: str, *, last: bool = True) -> None:
     many short-lived pools does not pay for each.
     """
     global _tried
-    now = time.monotonic()
+    now = clock()
     if not last and _tried[0] == instance and now - _tried[1] < _PAUSE:
         return
     _tried = instance, now
@@ -76,8 +76,8 @@ class Inbox:
             with self._lock, suppress(OSError, ControlError):
                 lost, self._listener = self._listener, self._listen()
                 lost.close()
-        deadline = time.monotonic() + timeout
-        while (left := deadline - time.monotonic()) > 0:
+        deadline = clock() + timeout
+        while (left := deadline - clock()) > 0:
             if select.select([self._listener], [], [], left)[0]:
                 self.empty()
 

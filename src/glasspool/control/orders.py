@@ -16,13 +16,12 @@ def carry_out(pool: Watched, order: Order) -> Outcome:
             raise PoolClosed
         pool.resume()
         return Outcome("resumed")
-    task = {} if order.task is None else {"task": order.task}
     if order.verb == "resize":
         if order.max_workers is None:
             raise ValueError("a resize needs max_workers")
-        pool.resize(order.max_workers, **task)
+        pool.resize(order.max_workers, order.task)
         return Outcome(outcomes.resized(order.max_workers, order.task))
-    pool.set_rate_limit(order.rate_limit, **task)
+    pool.set_rate_limit(order.rate_limit, order.task)
     binding = _binding(pool.stats(), order)
     return Outcome(outcomes.rate_set(order.rate_limit, order.task, binding), not binding)
 

@@ -19,6 +19,7 @@ from glasspool.recorder import file, shelf
 from glasspool.recorder.file import Entry
 from glasspool.records.stats import Stats
 from glasspool.records.text import describe
+from glasspool.threads.clock import clock
 
 EVERY = 1.9  # seconds between moments, which is every second beat
 AT_LEAST_EVERY = 4.9  # when moments are costly
@@ -51,7 +52,7 @@ class Recording:
 
     def tick(self, pools: int) -> None:
         """The `pools` of the process share the time that recording may take."""
-        if (now := time.monotonic()) < self._due:
+        if (now := clock()) < self._due:
             return
         with self._lock:
             if self._served.ended:
@@ -140,7 +141,7 @@ class Recording:
             self._lock.release()
 
     def _close(self) -> None:
-        now, stats = time.monotonic(), self._served.pool.stats()
+        now, stats = clock(), self._served.pool.stats()
         crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
         clean = not (crashed or stats.discarded or stats.in_flight or stats.overdue)
         if clean and now - self._served.started < WORTH_KEEPING:

@@ -1,7 +1,6 @@
 """What each path answers. The options of a request are a JSON object in its body."""
 
 import re
-import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from glasspool.records import checks
 from glasspool.records.errors import PoolClosed, PoolError
 from glasspool.records.profile import Profile
 from glasspool.records.text import describe
+from glasspool.threads.clock import clock
 from glasspool.wording import outcomes
 
 MAX_WAITING = 1000
@@ -64,7 +64,7 @@ class _Shutdown:
 def _pools(every: list[Served], ask: _Reading) -> list[Snapshot]:
     if ask.name is None:
         return [one.snapshot(brief=True) for one in every]
-    since = None if ask.points_for is None else time.monotonic() - ask.points_for
+    since = None if ask.points_for is None else clock() - ask.points_for
     return [
         one.snapshot(None if since is None else since - one.started)
         for one in every
@@ -141,7 +141,7 @@ def _route(exchange: Exchange, pools: Mapping[int, Served]) -> None:
     elif exchange.method == "POST" and verb in _STEER:
         by = exchange.asker()
         outcome = _STEER[verb](served, exchange)
-        served.log(outcome.message, by, LOG_PATIENCE)
+        served.log(verb[1:], outcome.message, by, LOG_PATIENCE)
         exchange.answer(outcome)
     else:
         raise unknown
@@ -156,7 +156,7 @@ def _follow(served: Served, exchange: Exchange) -> None:
 def _shut_down(served: Served, exchange: Exchange, verb: str) -> None:
     timeout, by = typed(_Shutdown, exchange.body()).timeout, exchange.asker()
     _follow(served, exchange)  # first: the program may exit as soon as the pool has ended
-    served.log(outcomes.asked(verb, timeout), by, LOG_PATIENCE)
+    served.log(verb, outcomes.asked(verb, timeout), by, LOG_PATIENCE)
     getattr(served.pool, verb)(timeout, wait=False)
     exchange.begin()  # only now, so that the pool is closed when the client hears yes
     history = served.monitor.history

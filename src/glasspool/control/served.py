@@ -22,6 +22,7 @@ from glasspool.protocols import Watched
 from glasspool.records.errors import PoolError
 from glasspool.records.stats import RunningJob, WaitingJob
 from glasspool.records.text import clean
+from glasspool.threads.clock import clock
 from glasspool.wording import outcomes
 
 MAX_FOLLOWERS = 64
@@ -48,7 +49,7 @@ class Served:
         self.id = next(_ids)
         self.pool = pool
         self.name = clean(pool.name)  # as clients know it
-        self.started = time.monotonic()
+        self.started = clock()
         self.followers: deque[Exchange] = deque()
         self._orders_path = standing.path_of(home, self.name)
         self._held: list[standing.Standing] = []
@@ -112,8 +113,8 @@ class Served:
     def waiting(self, limit: int) -> list[Waiting]:
         return [Waiting(**_fields(job), origin=self.origin) for job in self.pool.waiting(limit)]
 
-    def log(self, detail: str, by: str | None, patience: float) -> None:
-        event = self.pool.events.record("pool.steered", WARNING, detail=detail, by=by)
+    def log(self, verb: str, detail: str, by: str | None, patience: float) -> None:
+        event = self.pool.events.record("pool.steered", WARNING, kind=verb, detail=detail, by=by)
         self.deliver(event, patience)
 
     def deliver(self, event: Event, patience: float = 0) -> None:
@@ -133,14 +134,15 @@ class Served:
         if os.access(self._orders_path, os.F_OK):
             self.hold_orders()
             self._owed = [order for held in self._held for order in held.orders(self.name)]
+            self.pool.on_task(self._pay_owed)
             self._pay_owed()
 
-    def _pay_owed(self) -> None:
-        for order in list(self._owed):
+    def _pay_owed(self, task: str | None = None) -> None:
+        for order in [one for one in self._owed if task in (None, one.task)]:
             with suppress(ValueError, PoolError):  # its task is unknown, or the pool has closed
                 outcome = orders.carry_out(self.pool, order)
                 self.forget(order)
-                self.log(outcomes.inherited(outcome.message), None, patience=0)
+                self.log(order.verb, outcomes.inherited(outcome.message), None, patience=0)
 
     def forget(self, order: Order) -> None:
         """An order for the same setting has been carried out."""
@@ -156,13 +158,13 @@ class Served:
 
     def disown(self) -> None:
         """In a forked child. Closing its copies leaves the parent's locks as they are."""
+        self._owed = []
         while self._held:
             self._held.pop().file.close()
 
     def tick(self, late: float) -> None:
         for held in self._held:
             held.touch()
-        self._pay_owed()
         self.monitor.tick(late)
         self.tail.expire()
         for follower in self.followers.copy():

@@ -21,6 +21,7 @@ from glasspool.control.recording import Recording
 from glasspool.control.served import Served
 from glasspool.observe import totals
 from glasspool.protocols import Watched
+from glasspool.threads.clock import clock
 
 LINGER = 0.1  # the least time, in seconds, that the socket outlives the last pool
 BEAT = 1.0  # seconds between samples, and between looks at whether to retire
@@ -44,7 +45,7 @@ class Server:
         self.pools: dict[int, Served] = {}
         self._recordings: dict[int, Recording] = {}
         self._records = records
-        self.used = time.monotonic()
+        self.used = clock()
         self.closed = False
         self.home = home
         self._instance = instance
@@ -88,10 +89,10 @@ class Server:
 
     def finish_answers(self) -> None:
         """At exit: the action that let the program end may not have been answered yet."""
-        deadline = time.monotonic() + BEAT
+        deadline = clock() + BEAT
         for thread in self._answering:
             if thread is not threading.current_thread():
-                thread.join(max(0, deadline - time.monotonic()))
+                thread.join(max(0, deadline - clock()))
 
     def disown(self) -> None:
         """In a forked child: let go of the parent's sockets, and leave its file."""
@@ -123,14 +124,14 @@ class Server:
         return listener
 
     def _run(self) -> None:
-        beats, due = 0, time.monotonic() + BEAT
+        beats, due = 0, clock() + BEAT
         while not self.closed:
-            for descriptor, _ in self._poll.poll(max(0, due - time.monotonic()) * 1000):
+            for descriptor, _ in self._poll.poll(max(0, due - clock()) * 1000):
                 if descriptor in self._reading:
                     self._read(descriptor)
                 elif descriptor == self._listener.fileno():
                     self._accept()
-            if (now := time.monotonic()) >= due:
+            if (now := clock()) >= due:
                 beats += 1
                 self._beat(beats, now, late=now - due)
                 due = max(due + BEAT, now + BEAT / 2)

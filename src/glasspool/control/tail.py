@@ -1,13 +1,13 @@
 """Reading a pool's events from a cursor, and saying how many were missed."""
 
 import threading
-import time
 from collections import deque
 from collections.abc import Callable
 from itertools import count
 
 from glasspool.control.wire import Cursor, Tail
 from glasspool.events import RECENT, Event, Events
+from glasspool.threads.clock import clock
 
 LEASE = 3.0  # seconds that the success path stays on after the last request for it
 
@@ -40,13 +40,13 @@ class EventTail:
 
     def expire(self) -> None:
         with self._lock:
-            if self._unsubscribe and time.monotonic() > self._until:
+            if self._unsubscribe and clock() > self._until:
                 self._unsubscribe()
                 self._unsubscribe = None
 
     def _lease(self) -> None:
         with self._lock:
-            self._until = time.monotonic() + LEASE
+            self._until = clock() + LEASE
             self._unsubscribe = self._unsubscribe or self._events.subscribe(self._keep)
 
     def _keep(self, event: Event) -> None:
