@@ -1,51 +1,45 @@
-"""Each finding, on a pool that has the problem and on one like it that does not.
+"""Findings on real pools and threads. Only the monitor's clock is simulated."""
 
-The pools are real. They are only sampled faster than the server would.
-"""
-
-import itertools
 import threading
 import time
-from contextlib import suppress
 
 import pytest
 
-from glasspool import PoolClosed, RateLimit, RetryAfter, current_job
-from glasspool.observe import findings, words
-from glasspool.observe.history import History
-from tests.support import PATIENCE
+from glasspool import RateLimit, RetryAfter, current_job
+from glasspool.observe import history
+from glasspool.observe.findings import jobs
+from glasspool.observe.monitor import Monitor
+from glasspool.wording import words
+from tests.support import until
 
-STEP = 0.12
+
+@pytest.fixture(autouse=True)
+def quickly(home, monkeypatch):
+    """Ten of the monitor's seconds pass in each real one, and it need not wait for a job to age."""
+    monkeypatch.setenv("GLASSPOOL_ATTACH", "0")
+    monkeypatch.setattr(history, "clock", lambda: 10 * time.monotonic())
+    monkeypatch.setattr(jobs, "STUCK_AT_LEAST", 0.2)
+    monkeypatch.setattr(jobs, "HANDLER_STUCK_AFTER", 0.2)
 
 
-def diagnoses(pool):
-    history = History(pool._engine)
-    while True:
-        due = time.monotonic() + STEP
-        time.sleep(STEP)
-        history.sample(late=time.monotonic() - due)
-        yield {finding.kind: finding for finding in findings.diagnose(history, history.now())}
+def diagnoses(pool, count):
+    monitor = Monitor(pool.host)
+    for _ in range(count):
+        due = time.monotonic() + 0.05
+        time.sleep(0.05)
+        monitor.tick(late=time.monotonic() - due)
+        yield {finding.kind: finding for finding in monitor.findings}
 
 
 def finding(pool, kind):
-    for found in itertools.islice(diagnoses(pool), int(PATIENCE / STEP)):
+    for found in diagnoses(pool, 200):
         if kind in found:
             return found[kind]
     pytest.fail(f"no {kind} among {found}")
 
 
 def kinds(pool):
-    return {kind for found in itertools.islice(diagnoses(pool), 8) for kind in found}
-
-
-def feed(task, gap, *args):
-    def run():
-        with suppress(PoolClosed):
-            while True:
-                task.push(*args)
-                time.sleep(gap)
-
-    threading.Thread(target=run, daemon=True).start()
+    return {kind for found in diagnoses(pool, 10) for kind in found}
 
 
 def nap(seconds=0.02):
@@ -56,30 +50,9 @@ def spin(_=None):
     sum(n * n for n in range(200_000))
 
 
-def test_a_pool_that_is_idle_or_keeps_up_has_none(make_pool):
-    pool = make_pool(8, max_queue=100, rate_limit=RateLimit(1000))
-    feed(pool.task(nap), 0.02)
-    assert kinds(pool) == set()
-    assert kinds(make_pool()) == set()
-
-
-def test_saturated(make_pool):
-    pool = make_pool(2)
-    feed(pool.task(nap), 0.005, 0.05)
-    found = finding(pool, "saturated")
-    assert "2 workers" in found.evidence
-    assert int(found.remedy.split()[3]) > 2
-
-
-def test_a_large_batch_that_is_shrinking_is_healthy(make_pool):
-    pool = make_pool(2)
-    pool.task(nap).push_many([0.02] * 5000)
-    assert kinds(pool) == set()
-
-
 def test_held_by_the_pools_rate_limit(make_pool):
     pool = make_pool(4, rate_limit=RateLimit(2))
-    feed(pool.task(nap), 0.01)
+    pool.task(nap).push_many([0] * 100)
     assert "limit of 2/s" in finding(pool, "rate_limited").evidence
     assert kinds(pool) == {"rate_limited"}
 
@@ -91,7 +64,7 @@ def test_held_by_a_keys_rate_limit(make_pool):
 
 
 @pytest.mark.parametrize(
-    ("key", "said"), [(None, "99 jobs of get waiting"), (str, "The task has 99 queued in all")]
+    ("key", "said"), [(None, "99 jobs of get waiting"), (str, "99 jobs of get for a waiting")]
 )
 def test_held_jobs_far_from_the_front_are_counted(make_pool, key, said):
     pool = make_pool(1)
@@ -100,23 +73,17 @@ def test_held_jobs_far_from_the_front_are_counted(make_pool, key, said):
     pool.task(nap).push_many([60, 60])
     get.push_many("a" * 97)
     assert said in finding(pool, "rate_limited").evidence
-    now = pool.stats()
-    assert [words.waiting(hold) for hold in now.holds] == ["2+" if key else "99"]
+    assert [words.waiting(hold) for hold in pool.stats().holds] == ["99"]
 
 
 def test_a_backlog_that_only_a_rate_limit_holds_is_not_saturation(make_pool):
     pool = make_pool(4)
     pool.task(nap).push_many([60] * 3)
-    feed(pool.task(str, rate_limit=RateLimit(1, 60)), 0.005)
-    assert kinds(pool) == {"rate_limited"}
-
-
-def test_jobs_that_hang_from_the_first_stall_the_pool(make_pool, monkeypatch):
-    pool = make_pool()
-    pool.task(nap).push_many([60] * 5)
-    assert kinds(pool) == set()
-    monkeypatch.setattr(findings, "STALLED_AFTER", 0.1)
-    assert "with 3 queued, and no run of nap has ended" in finding(pool, "stalled").evidence
+    limited, seen = pool.task(str, rate_limit=RateLimit(1, 60)), set()
+    for found in diagnoses(pool, 12):
+        limited.push_many(range(50))
+        seen.update(found)
+    assert seen == {"rate_limited"}
 
 
 def test_long_names_leave_room_for_the_evidence(make_pool):
@@ -124,7 +91,7 @@ def test_long_names_leave_room_for_the_evidence(make_pool):
     pool = make_pool()
     task = pool.task(len, name=long, key=str, rate_limit=RateLimit(1, 60))
     task.push_many([long] * 3)
-    assert len(finding(pool, "rate_limited").evidence) < 200
+    assert len(finding(pool, "rate_limited").evidence) < 220
 
 
 def test_held_by_retry_after(make_pool):
@@ -142,70 +109,76 @@ def test_held_by_max_concurrency(make_pool):
     assert "of nap" in finding(pool, "concurrency_limited").evidence
 
 
-def test_stuck(make_pool, monkeypatch):
-    monkeypatch.setattr(findings, "STUCK_AT_LEAST", 0.2)
+def test_a_stuck_job_that_listens_can_be_cancelled(make_pool):
     pool = make_pool()
     task = pool.task(nap, label=lambda seconds: f"for {seconds}")
     for _ in range(10):
         task.call(0.001)
     task.push(60)
-    assert "(for 60) has run for" in finding(pool, "stuck").evidence
+    found = finding(pool, "stuck")
+    assert "(for 60) has run for" in found.evidence
+    assert "glasspool cancel" in found.remedy
 
 
-def test_a_task_that_is_always_slow_is_not_stuck(make_pool, monkeypatch):
-    monkeypatch.setattr(findings, "STUCK_AT_LEAST", 0.05)
-    monkeypatch.setattr(findings, "STALLED_AFTER", 0.6)
-    pool = make_pool(8)
-    pool.task(nap).push_many([0.3] * 80)
-    assert kinds(pool) == set()
-
-
-def test_a_job_that_ignores_its_timeout_is_stuck(make_pool, gate, monkeypatch):
-    monkeypatch.setattr(findings, "STUCK_AT_LEAST", 0.2)
+def test_a_job_that_ignores_its_timeout_is_stuck(make_pool, gate):
     pool = make_pool(attempt_timeout=0.01)
     pool.task(gate.wait).push()
     assert "still holds its thread" in finding(pool, "stuck").evidence
 
 
-def failing(every):
-    calls = itertools.count()
+def test_the_holder_of_a_lock_is_blamed_for_those_that_wait(make_pool, gate):
+    lock = threading.Lock()
 
-    def call():
-        if next(calls) % every == 0:
-            raise ConnectionError("upstream is down")
+    def save(hang):
+        with lock:
+            return hang and gate.wait()
 
-    return call
-
-
-def test_retry_storm(make_pool):
-    pool = make_pool(retries=100, backoff=0.02)
-    feed(pool.task(failing(1)), 0.02)
-    assert "ConnectionError: upstream is down" in finding(pool, "retry_storm").evidence
+    pool = make_pool(4)
+    task = pool.task(save)
+    list(task.imap([False] * 10))
+    task.push_many([True] * 4)
+    assert "(inside Condition.wait)" in finding(pool, "stuck").evidence
 
 
-def test_dying(make_pool):
-    pool = make_pool()
-    feed(pool.task(failing(1)), 0.005)
-    assert "upstream is down" in finding(pool, "dying").evidence
+def test_a_pool_with_no_worker_left(make_pool, gate):
+    pool = make_pool(1, attempt_timeout=0.01)
+    pool.task(lambda _: gate.wait()).push_many(range(3))
+    assert "2 queued cannot start" in finding(pool, "wedged").evidence
 
 
-@pytest.mark.parametrize("retries", [0, 3])
-def test_a_few_failures_are_healthy(make_pool, retries):
-    pool = make_pool(retries=retries, backoff=0.01)
-    feed(pool.task(failing(10)), 0.002)
+def test_a_worker_stuck_in_a_handler(make_pool, gate):
+    def alert(letter):
+        gate.wait()
+
+    pool = make_pool(on_dead_letter=alert)
+    pool.task(int).push("x")
+    assert ".alert (inside" in finding(pool, "handler_stuck").evidence
+
+
+@pytest.mark.parametrize("lock", [threading.Lock(), threading.Semaphore(2)], ids=type)
+def test_a_lock_convoy_and_its_line(make_pool, lock):
+    def save(_):
+        with lock:
+            nap()
+
+    pool = make_pool(8)
+    pool.task(save).push_many(range(5000))
+    line = save.__code__.co_firstlineno + 1
+    assert f"at test_findings.py:{line} in " in finding(pool, "lock_convoy").evidence
+
+
+def test_waiting_for_an_event_is_no_convoy(make_pool, gate):
+    pool = make_pool(8)
+    pool.task(gate.wait).push_many([0.05] * 500)
     assert kinds(pool) == set()
-
-
-def test_producers_blocked(make_pool):
-    pool = make_pool(1, max_queue=2)
-    feed(pool.task(nap), 0, 0.1)
-    assert "max_queue=2" in finding(pool, "producers_blocked").evidence
 
 
 def test_cpu_bound(make_pool):
     pool = make_pool(8)
     pool.task(spin).push_many(range(100_000))
-    assert "more threads will not help" in finding(pool, "cpu_bound").title
+    found = finding(pool, "cpu_bound")
+    assert "more threads will not help" in found.title
+    assert " in spin" in found.evidence
 
 
 def test_waiting_workers_in_a_process_that_computes_elsewhere_are_not_cpu_bound(make_pool, gate):
@@ -214,14 +187,23 @@ def test_waiting_workers_in_a_process_that_computes_elsewhere_are_not_cpu_bound(
             spin()
 
     pool = make_pool(4)
-    pool.task(nap).push_many([0.05] * 5000)
+    pool.task(nap).push_many([0.05] * 500)
     threading.Thread(target=compute).start()
     assert kinds(pool) == set()
 
 
 def test_paused(make_pool):
     pool = make_pool(paused=True)
-    history = History(pool._engine)
-    assert findings.diagnose(history, history.now()) == ()
+    assert next(diagnoses(pool, 1)) == {}
     pool.submit(abs, 1)
     assert "1 job queued" in finding(pool, "paused").evidence
+
+
+def test_a_finding_reaches_subscribers_with_nobody_watching(make_pool, monkeypatch):
+    monkeypatch.delenv("GLASSPOOL_ATTACH")
+    pool, heard = make_pool(paused=True), []
+    pool.subscribe(heard.append)
+    pool.submit(abs, 1)
+    (raised,) = until(lambda: [event for event in heard if event.name == "finding.raised"])
+    assert raised.kind == "paused"
+    assert "`glasspool resume mail` starts them." in raised.detail

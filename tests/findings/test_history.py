@@ -6,16 +6,18 @@ from types import SimpleNamespace
 
 import pytest
 
-from glasspool.observe import history, words
+from glasspool.observe import history
 from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.stats import Stats, TaskStats
+from glasspool.records.stats import Progress, Stats, TaskStats
+from glasspool.records.trends import Estimate, Percentiles
+from glasspool.wording import words
 
 
 @pytest.fixture
 def pool(monkeypatch):
     pool = SimpleNamespace(at=0.0, now=Stats(name="p", state="running", max_workers=1))
     pool.stats, pool.running = lambda: pool.now, list
-    monkeypatch.setattr(history, "time", SimpleNamespace(monotonic=lambda: pool.at))
+    monkeypatch.setattr(history, "clock", lambda: pool.at)
     pool.history = history.History(pool)
     return pool
 
@@ -51,7 +53,17 @@ def test_a_drain_is_measured_from_its_start(pool):
     second(pool, 10, 0.1, queued=90)
     second(pool, 10, 0.1, queued=80)
     progress = pool.history.progress(pool.history.now())
-    assert (progress, progress.share) == (history.Progress(20, 80, 8.0), 0.2)
+    assert (progress, progress.share) == (Estimate(20, 80, 8.0), 0.2)
+
+
+def test_a_batchs_time_left_follows_its_recent_pace(pool):
+    done = 0
+    for age, pace in enumerate([100] * 40 + [10] * 40, 1):
+        done += pace
+        batches = (Progress("t", done, 5000, age), Progress("u", 7, None, 0.5))
+        second(pool, pace, 0.1, progress=batches)
+    known, endless = map(words.progress, pool.history.batches(pool.history.now()))
+    assert (known, endless) == ("4,400 done, 600 to go, about 1m00s left", "7 done")
 
 
 def test_numbers_in_words():
@@ -75,5 +87,5 @@ def test_numbers_in_words():
 def test_percentiles_use_the_sum_to_look_inside_a_bucket(times, expected):
     buckets = [bisect_left(BOUNDS, time) for time in times]
     measured = Histogram(tuple(map(buckets.count, range(len(BOUNDS) + 1))), sum(times))
-    found = history.Percentiles.of(measured, Histogram())
+    found = Percentiles.of(measured, Histogram())
     assert (found.p50, found.p95) == pytest.approx(expected, abs=0.01)

@@ -4,12 +4,12 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from glasspool.protocols import Watched
-from glasspool.records.stats import Stats
+from glasspool.records.stats import RunningJob, Stats
+from glasspool.threads.clock import clock
 
 #: Below this many cores for the whole process, the workers are not looked at one by one.
 NOTABLE = 0.15
@@ -31,14 +31,15 @@ def has_gil() -> bool:
 
 
 def thread_clocks(threads: Collection[int]) -> dict[int, float]:
-    """The CPU seconds that each thread has used. Only Linux tells, and not of an ended thread."""
+    """The CPU seconds that each live thread has used. Outside Linux the process stands in."""
+    if sys.platform != "linux":
+        return dict.fromkeys(threads, time.process_time())
     clocks = {}
-    if sys.platform == "linux":
-        for thread in threading.enumerate():
-            if thread.ident in threads and thread.ident and thread.native_id:
-                # This is the thread's clock id. `pthread_getcpuclockid` may crash on an ended one.
-                with suppress(OSError):
-                    clocks[thread.ident] = time.clock_gettime(~thread.native_id << 3 | 6)
+    for thread in threading.enumerate():
+        if thread.ident and thread.native_id and thread.ident in threads:
+            # This is the thread's clock id. `pthread_getcpuclockid` may crash on an ended thread.
+            with suppress(OSError):
+                clocks[thread.ident] = time.clock_gettime(~thread.native_id << 3 | 6)
     return clocks
 
 
@@ -49,12 +50,12 @@ class CpuMeter:
     def __init__(self) -> None:
         self._threads: dict[int, float] = {}
 
-    def read(self, pool: Watched, stats: Stats, late: float) -> CpuUse:
+    def read(self, running: Iterable[RunningJob], stats: Stats, late: float) -> CpuUse:
         """The use since the last reading. A pool that keeps up is not measured."""
         if not (stats.queued or stats.blocked_producers):
             self._at, self._threads = 0.0, {}
             return CpuUse()
-        at, process = time.monotonic(), time.process_time()
+        at, process = clock(), time.process_time()
         span = at - self._at
         cores = (process - self._process) / span if self._at else 0.0
         self._at, self._process = at, process
@@ -62,12 +63,11 @@ class CpuMeter:
             self._threads = {}
             return CpuUse()
         if sys.platform == "linux":  # elsewhere the process stands in for its workers
-            cores = self._spent_by_workers(pool) / span
-        if has_gil():  # a waking thread waits a whole switch interval for a busy one
-            return CpuUse(cores, late >= sys.getswitchinterval())
-        return CpuUse(cores, os.getloadavg()[0] > usable_cores())
+            cores = self._spent_by_workers(running) / span
+        # A waking thread waits for a busy one: under the GIL, for a whole switch interval.
+        return CpuUse(cores, late >= (sys.getswitchinterval() if has_gil() else 0.002))
 
-    def _spent_by_workers(self, pool: Watched) -> float:
+    def _spent_by_workers(self, running: Iterable[RunningJob]) -> float:
         before = self._threads
-        self._threads = thread_clocks({job.thread_id for job in pool.running()})
+        self._threads = thread_clocks({job.thread_id for job in running})
         return sum(max(0, spent - before.get(one, spent)) for one, spent in self._threads.items())

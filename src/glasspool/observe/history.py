@@ -1,35 +1,29 @@
 """A pool's last five minutes, and the rates and percentiles that follow from them."""
 
-import time
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from glasspool.observe.cpu import CpuMeter, CpuUse
 from glasspool.protocols import Watched
-from glasspool.records.histogram import Histogram
-from glasspool.records.stats import Counts, Stats, TaskStats
-from glasspool.records.stats import Progress as Batch
-from glasspool.records.trends import Estimate
-from glasspool.records.trends import Percentiles as Percentiles
-from glasspool.records.trends import Point as Point
-from glasspool.records.trends import Trend as Trend
+from glasspool.records.stats import Counts, Progress, RunningJob, Stats, TaskStats
+from glasspool.records.trends import Estimate, Percentiles, Point, Trend
+from glasspool.threads.clock import clock
 
 KEPT = 300  # points, one a second
-RATE_WINDOW = 10  # samples behind a rate or a finding
-LATENCY_WINDOW = 30  # samples behind a percentile
-STREAM_LISTS = 1000  # a dead-letter stream lists only this many, its newest
+RATE_WINDOW = 10  # samples behind a rate
+LATENCY_WINDOW = 30  # samples behind a percentile or a finding
+EARLIER_GAP = 300.0  # seconds between the samples that are kept for an hour
+STREAM_LISTS = 1000  # a dead-letter stream or a store lists only this many, its newest
 
 _NOTHING = TaskStats()
+_NEW_POOL = Stats(name="", state="running", max_workers=0)
 
 
 class Sample(NamedTuple):
     at: float  # on the monotonic clock
     stats: Stats
     cpu: CpuUse = CpuUse()  # since the sample before
-
-
-Progress = Estimate  # its old name
 
 
 def unfinished(counts: Counts) -> int:
@@ -40,29 +34,26 @@ def finished(counts: Counts) -> int:
     return counts.submitted - unfinished(counts)
 
 
-def _dead_streams(stats: Stats) -> Iterable[int]:
-    """The length of each. The consumers of one group share theirs."""
-    return {(one.stream, one.group): one.dead_stored for one in stats.streams}.values()
+def _letters_outside(stats: Stats) -> list[int]:
+    """How many each stream and store holds. Those who share one report the same figure."""
+    streams = {(one.stream, one.group): one.dead_stored for one in stats.streams}
+    stores = {one.address: one.dead for one in stats.stores}
+    return [*streams.values(), *stores.values()]
 
 
 def stored_letters(stats: Stats) -> int:
-    """In memory and in dead-letter streams."""
-    return stats.dead_letters_stored + sum(_dead_streams(stats))
+    """In memory, in dead-letter streams and in stores."""
+    return stats.dead_letters_stored + sum(_letters_outside(stats))
 
 
 def unlisted_letters(stats: Stats) -> int:
-    return sum(max(0, length - STREAM_LISTS) for length in _dead_streams(stats))
+    return sum(max(0, length - STREAM_LISTS) for length in _letters_outside(stats))
 
 
-def _total(histograms: Iterable[Histogram]) -> Histogram:
-    every = [_NOTHING.run, *histograms]
-    counts = tuple(map(sum, zip(*(one.counts for one in every), strict=True)))
-    return Histogram(counts, sum(one.sum for one in every))
-
-
-def _latencies(stats: Stats) -> TaskStats:
-    tasks = stats.tasks.values()
-    return TaskStats(wait=_total(t.wait for t in tasks), run=_total(t.run for t in tasks))
+def latencies(stats: Stats) -> TaskStats:
+    """The waits and runs of all its tasks together."""
+    tasks, none = stats.tasks.values(), _NOTHING.run
+    return TaskStats(wait=sum((t.wait for t in tasks), none), run=sum((t.run for t in tasks), none))
 
 
 def _trend(now: Counts, before: Counts, span: float, timed: TaskStats, old: TaskStats) -> Trend:
@@ -77,7 +68,7 @@ def _trend(now: Counts, before: Counts, span: float, timed: TaskStats, old: Task
     )
 
 
-def _estimate(batch: Batch, before: Stats, span: float) -> Estimate:
+def _estimate(batch: Progress, before: Stats, span: float) -> Estimate:
     ended, during = batch.done, batch.age
     for old in before.progress:  # a batch has no id, so it is known by when it began
         if old.task == batch.task and abs(batch.age - span - old.age) < 0.1:
@@ -92,23 +83,24 @@ class History:
 
     def __init__(self, pool: Watched) -> None:
         self.pool = pool
-        self.started = time.monotonic()
+        self.started = clock()
         self._points: deque[Point] = deque(maxlen=KEPT)
         self._samples: deque[Sample] = deque(maxlen=LATENCY_WINDOW)
+        self._earlier = deque([Sample(self.started, _NEW_POOL)], maxlen=13)
         self._timed = _NOTHING
         self._cpu = CpuMeter()
         self._shutdown: Sample | None = None
 
-    def sample(self, late: float = 0.0) -> None:
+    def sample(self, late: float = 0.0, running: Sequence[RunningJob] = ()) -> None:
         """`late` is how long after its time the calling thread got to run."""
-        at, before = time.monotonic(), self._back(1)
+        at, before = clock(), self._back(1)
         span = at - before.at
         if span < 0.1:  # too short for a rate
             return
         now, then = self.pool.stats(), before.stats
         wait = run = None
         if now.tasks != then.tasks:
-            timed, self._timed = self._timed, _latencies(now)
+            timed, self._timed = self._timed, latencies(now)
             wait = (self._timed.wait - timed.wait).quantile(0.95)
             run = (self._timed.run - timed.run).quantile(0.95)
         succeeded = (now.succeeded - then.succeeded) / span
@@ -116,23 +108,30 @@ class History:
         self._points.append(
             Point(at - self.started, now.queued, now.in_flight, succeeded, failed, wait, run)
         )
-        self._samples.append(Sample(at, now, self._cpu.read(self.pool, now, late)))
+        self._samples.append(Sample(at, now, self._cpu.read(running, now, late)))
+        if at - self._earlier[-1].at >= EARLIER_GAP:
+            self._earlier.append(self._samples[-1])
         self.progress(self._samples[-1])
 
     def now(self) -> Sample:
-        return Sample(time.monotonic(), self.pool.stats())
+        return Sample(clock(), self.pool.stats())
 
     def points(self, after: float) -> tuple[Point, ...]:
         return tuple(point for point in self._points.copy() if point.at > after)
 
     def recent(self) -> list[Sample]:
         """The samples behind a finding, oldest first."""
-        return list(self._samples.copy())[-RATE_WINDOW:]
+        return [Sample(self.started, _NEW_POOL), *self._samples.copy()][-LATENCY_WINDOW:]
+
+    def earlier(self) -> list[Sample]:
+        """A few samples of the hour before `recent`, oldest first."""
+        until = self._back(LATENCY_WINDOW).at
+        return [sample for sample in self._earlier.copy() if sample.at < until]
 
     def trend(self, now: Sample) -> Trend:
         before, old = self._rates_from(now), self._back(LATENCY_WINDOW).stats
         span = now.at - before.at
-        return _trend(now.stats, before.stats, span, _latencies(now.stats), _latencies(old))
+        return _trend(now.stats, before.stats, span, latencies(now.stats), latencies(old))
 
     def task_trends(self, now: Sample) -> Mapping[str, Trend]:
         before, old = self._rates_from(now), self._back(LATENCY_WINDOW).stats.tasks
@@ -167,4 +166,4 @@ class History:
         """The sample `count` ago, or the empty pool that it began as."""
         if len(self._samples) >= count:  # it never shrinks
             return self._samples[-count]
-        return Sample(self.started, Stats(name="", state="running", max_workers=0))
+        return Sample(self.started, _NEW_POOL)

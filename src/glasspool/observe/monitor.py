@@ -1,12 +1,20 @@
 """All that is learnt about a pool by looking at it once a second."""
 
 import weakref
+from collections import deque
+from contextlib import suppress
 
-from glasspool.observe.findings import diagnose
+from glasspool.events import INFO, WARNING, Event
+from glasspool.observe.findings.case import Case
+from glasspool.observe.findings.tracker import Tracker
 from glasspool.observe.history import History
-from glasspool.observe.profile import Profiler
+from glasspool.observe.profile import Profiler, stacks_of
 from glasspool.protocols import Watched
 from glasspool.records.findings import Finding
+from glasspool.threads.identity import PoolThread
+from glasspool.wording import words
+
+MAX_UNLOGGED = 100  # events that wait for a blocked log
 
 #: By the id of its pool, which a monitor keeps alive.
 _monitors: "weakref.WeakValueDictionary[int, Monitor]" = weakref.WeakValueDictionary()
@@ -19,22 +27,59 @@ class Monitor:
         self.pool = pool
         self.history = History(pool)
         self.profiler = Profiler(pool)
-        self._findings: tuple[Finding, ...] = ()
+        self._tracker = Tracker()
+        self._unlogged: deque[Event] = deque(maxlen=MAX_UNLOGGED)
+        self._writer: PoolThread | None = None
         _monitors[id(pool)] = self
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         """The cause first. A healthy pool has none, and nor has a stopped one."""
-        return () if self.pool.state == "stopped" else self._findings
+        return self._tracker.findings if self.pool.state != "stopped" else ()
 
     def tick(self, late: float = 0.0) -> None:
         """`late` is how long after its time the calling thread got to run."""
-        self.history.sample(late)
-        self.profiler.tick(self.pool.running())
-        self._findings = diagnose(self.history, self.history.now())
+        running = self.pool.running()
+        self.profiler.tick(running)
+        self.history.sample(late, running)
+        before = self._tracker.findings
+        case = Case(
+            samples=self.history.recent(),
+            earlier=self.history.earlier(),
+            running=running,
+            read_events=self.pool.events.recent.copy,
+            read_profile=self.profiler.read,
+            read_stacks=stacks_of,
+        )
+        self._tracker.update(case)
+        self._announce(before, self._tracker.findings)
+
+    def _announce(self, before: tuple[Finding, ...], after: tuple[Finding, ...]) -> None:
+        record = self.pool.events.record
+        for one in _missing(before, after):
+            about = {"kind": one.kind, "task": one.task, "detail": one.title}
+            self._unlogged.append(record("finding.cleared", INFO, **about))
+        for one in _missing(after, before):
+            about = {"kind": one.kind, "task": one.task, "detail": words.finding(one)}
+            level = WARNING if one.severity == "error" else INFO
+            self._unlogged.append(record("finding.raised", level, **about))
+        # The log is the user's code, and may be the very thing that is stuck. An event that just
+        # misses its writer, or finds that no thread can be started, goes with the next tick.
+        if self._unlogged and not (self._writer and self._writer.is_alive()):
+            self._writer = PoolThread("glasspool-findings", self._write)
+            with suppress(RuntimeError):
+                self._writer.start()
+
+    def _write(self) -> None:
+        while self._unlogged:
+            self.pool.events.deliver(self._unlogged.popleft())
 
 
 def findings_of(pool: Watched) -> tuple[Finding, ...]:
     """A pool that nobody monitors has none."""
     monitor = _monitors.get(id(pool))
     return () if monitor is None else monitor.findings
+
+
+def _missing(these: tuple[Finding, ...], those: tuple[Finding, ...]) -> list[Finding]:
+    return [one for one in these if all(one.kind != other.kind for other in those)]

@@ -3,6 +3,7 @@
 import linecache
 import os
 import random
+import re
 import threading
 import time
 from collections import deque
@@ -11,21 +12,24 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import dropwhile
 
-from glasspool.observe.cpu import has_gil, thread_clocks, usable_cores
+from glasspool.observe.cpu import thread_clocks
 from glasspool.protocols import Watched
 from glasspool.records.profile import MAX_STACKS, Frame, Profile, Stack
 from glasspool.records.stats import RunningJob
+from glasspool.threads.clock import clock
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.stacks import Place, read_stacks
 
 KEPT = 60  # seconds
 MAX_FRAMES = 60
 MAX_THREADS = 64  # in one sample; beyond that a random few stand for the rest
+MOMENT = 0.001  # seconds over which a sample reads the threads' CPU clocks
 FAST_GAP = 0.04  # the least mean time between samples while watched, in seconds
 FAST_SHARE = 0.01  # the most of a core that watching may use
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(linecache.__file__) + os.sep
+_WAITS = re.compile(r"^with [\w.]+:|\b(sleep|acquire|recv\w*|poll|select|connect|getaddrinfo)\(")
 _random = random.Random()  # the program may depend on the sequence of the shared one
 
 _Places = tuple[Place, ...]
@@ -46,7 +50,7 @@ class Profiler:
     def __init__(self, pool: Watched) -> None:
         self._pool = pool
         self._seconds: deque[_Second] = deque(maxlen=KEPT + 1)
-        self._sampled = time.monotonic()
+        self._sampled = clock()
         self._watched_until = 0.0
         self._watching = threading.Lock()  # held by the fast thread for as long as it runs
         self._lock = threading.Lock()  # guards `_seconds` and `_sampled`
@@ -57,13 +61,13 @@ class Profiler:
 
     def watch(self, seconds: float = 3.0) -> None:
         """Sample fast for the next `seconds`."""
-        self._watched_until = max(self._watched_until, time.monotonic() + seconds)
+        self._watched_until = max(self._watched_until, clock() + seconds)
         if not self._watching.locked():
             PoolThread("glasspool-profiler", self._sample_fast).start()
 
     def read(self, seconds: float = KEPT) -> Profile:
         """What was sampled in the last `seconds`, to the nearest second."""
-        now = time.monotonic()
+        now = clock()
         totals: dict[tuple[str, _Places], tuple[float, float]] = {}
         with self._lock:
             recent = [one for one in self._seconds if one.began > now - seconds - 0.5]
@@ -72,10 +76,7 @@ class Profiler:
                     _add(totals, key, *spent)
             span = self._sampled - recent[0].began if recent else 0.0
         heaviest = sorted(totals.items(), key=lambda item: -item[1][0])[:MAX_STACKS]
-        stacks = tuple(
-            Stack(task, tuple(map(_frame, places)), spent, min(spent, computing))
-            for (task, places), (spent, computing) in heaviest
-        )
+        stacks = tuple(_stack(*key, *spent) for key, spent in heaviest)
         return Profile(span, sum(second.samples for second in recent), stacks)
 
     def _sample_fast(self) -> None:
@@ -83,7 +84,7 @@ class Profiler:
         if not self._watching.acquire(blocking=False):
             return
         try:
-            while time.monotonic() < self._watched_until and self._pool.state != "stopped":
+            while clock() < self._watched_until and self._pool.state != "stopped":
                 began = time.thread_time()
                 self._sample(self._pool.running())
                 gap = max(FAST_GAP, (time.thread_time() - began) / FAST_SHARE)
@@ -98,7 +99,7 @@ class Profiler:
         stacks = read_stacks(threads) if jobs else {}
         computing = _computing(threads) if jobs else {}
         with self._lock:
-            before, self._sampled = self._sampled, time.monotonic()
+            before, self._sampled = self._sampled, clock()
             if not self._seconds or self._sampled - self._seconds[-1].began > 1.25:
                 self._seconds.append(_Second(before))
             second = self._seconds[-1]
@@ -118,6 +119,13 @@ def stacks_of(jobs: Iterable[RunningJob]) -> Mapping[int, tuple[Frame, ...]]:
     }
 
 
+def _stack(task: str, places: _Places, seconds: float, computing: float) -> Stack:
+    frames = tuple(map(_frame, places))
+    # A wait that ends just after a sample is charged for the computing that follows it.
+    waits = frames and _WAITS.search(frames[-1].source)
+    return Stack(task, frames, seconds, 0.0 if waits else min(seconds, computing))
+
+
 def _add(
     totals: dict[tuple[str, _Places], tuple[float, float]],
     key: tuple[str, _Places],
@@ -131,28 +139,27 @@ def _add(
 def _computing(threads: set[int]) -> dict[int, float]:
     """The share of the next moment in which each thread computes. Only its mean is meaningful.
 
-    The moment is short, so that it speaks of the line where the thread was just seen. Where
-    threads compute it lasts a switch interval, in which all that wait for their turn stir.
+    The moment is short, so that it speaks of the line where the thread was just seen. Where threads
+    compute it lasts a switch interval, in which all that wait for the interpreter lock stir.
     """
-    began, before = time.monotonic(), thread_clocks(threads)
-    time.sleep(0.001)
-    after, span = thread_clocks(threads), time.monotonic() - began
-    used = {one: (spent - before.get(one, spent)) / span for one, spent in after.items()}
-    cores, stirred = sum(used.values()), sum(share > 0 for share in used.values())
-    # Threads that take turns each run for a part of the time, but want to compute for all of it.
-    at_once = 1 if has_gil() and cores < 1.2 else usable_cores()
-    turns = max(1.0, stirred / at_once) if cores > 0.25 * at_once else 1.0
-    return {one: share * turns for one, share in used.items()}
+    began, before = clock(), thread_clocks(threads)
+    time.sleep(MOMENT)
+    after, span = thread_clocks(threads), clock() - began
+    used = {one: spent - before.get(one, spent) for one, spent in after.items()}
+    if max(used.values(), default=0.0) > MOMENT / 2:
+        # Threads that take turns each run for a part of the time, but would compute for all of it.
+        span = sum(used.values()) / sum(spent > 0 for spent in used.values())
+    return {one: spent / span for one, spent in used.items()}
 
 
 def _is_the_pools(file: str) -> bool:
-    return file.startswith(_PACKAGE) and not file.startswith(_PACKAGE + "cli")
+    return file.startswith(PACKAGE) and not file.startswith(PACKAGE + "cli")
 
 
 @lru_cache(maxsize=2 * MAX_STACKS)  # equal stacks then share one tuple
 def _own_places(places: _Places) -> _Places:
     """From the job's function inwards. Tracers may have wrapped the thread's own start."""
-    started = dropwhile(lambda place: not place[0].startswith(_PACKAGE + "engine"), places)
+    started = dropwhile(lambda place: not place[0].startswith(PACKAGE + "engine"), places)
     own = list(dropwhile(lambda place: _is_the_pools(place[0]), started))
     if (extra := len(own) - MAX_FRAMES) > 0:
         own[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [("", 0, f"… {extra} more calls")]

@@ -131,9 +131,10 @@ def place(frame: Frame | None) -> str:
 
 
 def activity(spent: Line | TaskProfile) -> str:
-    if spent.computing >= 0.6 * spent.seconds:
+    """The bars are low, since a sample undercounts a line that is about to end."""
+    if spent.computing >= 0.45 * spent.seconds:
         return "computes"
-    return "both" if spent.computing >= 0.2 * spent.seconds else "waits"
+    return "both" if spent.computing >= 0.15 * spent.seconds else "waits"
 
 
 def where(stack: Sequence[Frame]) -> str:

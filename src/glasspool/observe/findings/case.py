@@ -1,0 +1,131 @@
+"""The evidence that a detector may read, and the measures that several of them share."""
+
+import math
+import re
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from glasspool.events import Event
+from glasspool.observe.history import Sample, finished
+from glasspool.observe.profile import PACKAGE
+from glasspool.records.profile import Frame, Line, Profile, TaskProfile
+from glasspool.records.stats import RunningJob, Stats, TaskStats
+
+NO_TASK = TaskStats()
+
+#: A thread that rests on `with name:` waits for a lock: any other manager would show its own frame.
+_TAKES_LOCK = re.compile(r"with [\w.\[\]'\"]+(, .*)?:|.*\.acquire\(")
+_WAITS_FOR_A_TURN = ("Semaphore.acquire", "Queue.get")  # connection pools are made of these
+
+
+class Growth(NamedTuple):
+    """How a backlog has changed, in jobs a second."""
+
+    rate: float
+    ended: float  # by this pool
+
+
+@dataclass
+class Case:
+    samples: Sequence[Sample]  # a second apart and oldest first; the last is this moment
+    earlier: Sequence[Sample]  # minutes apart, from up to an hour before those
+    running: Sequence[RunningJob]
+    read_events: Callable[[], Iterable[Event]]
+    read_profile: Callable[[float], Profile]
+    read_stacks: Callable[[Iterable[RunningJob]], Mapping[int, tuple[Frame, ...]]]
+    #: The kinds that are raised, and those that the detectors before this one have just returned.
+    known: set[str] = field(default_factory=set)
+
+    @property
+    def now(self) -> Stats:
+        return self.samples[-1].stats
+
+    @cached_property
+    def pressed(self) -> Sequence[Sample]:
+        """The latest samples in which jobs waited for a worker. Empty if none does now."""
+        return self.streak(is_pressed)
+
+    @cached_property
+    def profile(self) -> list[TaskProfile]:
+        """Of the last few seconds, the heaviest task first."""
+        return self.read_profile(4).tasks()
+
+    def heaviest_line(self, task: str | None = None) -> Line | None:
+        return next((one.lines[0] for one in self.profile if task in (None, one.task)), None)
+
+    def knows(self, *kinds: str) -> bool:
+        return not self.known.isdisjoint(kinds)
+
+    def streak(self, holds: Callable[[Stats], object]) -> Sequence[Sample]:
+        """The latest samples of which `holds` is true."""
+        start = len(self.samples)
+        while start and holds(self.samples[start - 1].stats):
+            start -= 1
+        return self.samples[start:]
+
+    def back(self, seconds: int) -> Sample:
+        """The sample of that long ago, or the oldest."""
+        return self.samples[-seconds - 1 :][0]
+
+
+def in_streams(stats: Stats) -> int:
+    """The consumers of one group share their lag."""
+    live = (one for one in stats.streams if one.connected)
+    return sum({(one.stream, one.group): one.lag or 0 for one in live}.values())
+
+
+def in_stores(stats: Stats) -> int:
+    return sum(store.ready for store in stats.stores)
+
+
+def backlog(stats: Stats) -> int:
+    """Every job that is due and has not started, wherever it waits."""
+    return stats.queued + in_streams(stats) + in_stores(stats)
+
+
+def is_busy(stats: Stats) -> bool:
+    """Some workers may be between two jobs."""
+    return stats.in_flight + stats.in_handlers + stats.overdue >= 0.75 * stats.max_workers
+
+
+def startable(stats: Stats) -> int:
+    """The part of the backlog that more workers could start."""
+    held = sum(hold.waiting for hold in stats.holds) + sum(one.set_aside for one in stats.streams)
+    return max(0, backlog(stats) - held)
+
+
+def is_pressed(stats: Stats) -> bool:
+    return stats.state in ("running", "draining") and is_busy(stats) and startable(stats) > 0
+
+
+def growth(samples: Sequence[Sample], depth: Callable[[Stats], int], raised: bool) -> Growth | None:
+    """How fast `depth` grows, if it does so steadily and by more than chance would explain.
+
+    A finding that is `raised` stands until its backlog has clearly begun to shrink. Nothing in
+    between changes the answer, so random arrivals do not make it flicker.
+    """
+    found = None
+    for window in (samples[-6:], samples[-12:], samples):
+        if len(window) < (2 if raised else 5):
+            break
+        first, middle, last = (depth(window[at].stats) for at in (0, len(window) // 2, -1))
+        ended = finished(window[-1].stats) - finished(window[0].stats)
+        chance = max(4.0, 2 * math.sqrt(ended + abs(last - first)))
+        if raised and (first - last > chance or not last):
+            return None
+        if raised or (last - first > chance and first < middle < last):
+            span = window[-1].at - window[0].at
+            found = Growth(max(0, last - first) / span, ended / span)
+    return found
+
+
+def waits_for_lock(stack: Sequence[Frame]) -> bool:
+    """Whether a thread that is not computing waits there for another thread of its process."""
+    if any(frame.library and frame.function in _WAITS_FOR_A_TURN for frame in stack):
+        return True
+    if not stack or stack[-1].file.startswith((threading.__file__, PACKAGE)):
+        return False  # these use a lock to wait for an event, a future or a time
+    return bool(_TAKES_LOCK.match(stack[-1].source))
