@@ -13,6 +13,8 @@ FIRST_PAUSE = 0.01
 PAUSE_GROWTH = 1.06
 LONGEST_PAUSE = 5.0
 GRACE = 5.0  # how long a streak that is too short to open the breaker waits for one more job
+WITNESSES = 3  # the jobs that must succeed at last to show that their failures were an outage
+MOST_CLEARED = 10_000
 RAMP = 8  # the job lengths that a reopening lasts at most
 
 
@@ -30,7 +32,8 @@ class CircuitBreaker(Rule):
     healthy service. Neither says how the service is now.
 
     Only a job's first failure counts. A job that has failed while others succeeded is probably a
-    bad one, and the retries of all such jobs come together at the end of a batch.
+    bad one, and the retries of all such jobs come together at the end of a batch. The jobs that
+    failed while it was open are cleared, and count again, once a few of them have succeeded.
     """
 
     name = "breaker"
@@ -39,9 +42,12 @@ class CircuitBreaker(Rule):
         self.options = options
         self._state = State.CLOSED
         self._good_start = -math.inf  # when the latest attempt that succeeded had started
-        self._streak = 0  # jobs that have started since then, and failed for the first time
+        self._streak: set[int] = set()  # jobs that have started since then, and failed
         self._streak_start = math.inf  # when the earliest of them started
         self._streak_grew = -math.inf
+        self._victims: set[int] = set()  # jobs that first failed in the latest outage
+        self._witnesses = 0  # how many of them have since succeeded
+        self._cleared: set[int] = set()  # victims of outages that have proved real
         self._failed_at = -math.inf
         self._error = ""
         self._opened_at = -math.inf
@@ -76,9 +82,20 @@ class CircuitBreaker(Rule):
         start = now - seconds
         if start > self._good_start:
             self._good_start = start
+        if self._victims or self._cleared:
+            self._witness(job)
         if self._streak:
             self._succeeded(job, load, now, start)
         return False
+
+    def _witness(self, job: JobView) -> None:
+        self._witnesses += job.id in self._victims
+        if self._victims and self._witnesses >= WITNESSES:
+            if len(self._cleared) > MOST_CLEARED:  # Jobs that were cancelled are never taken out.
+                self._cleared.clear()
+            self._cleared |= self._victims
+            self._victims.clear()
+        self._cleared.discard(job.id)
 
     def _succeeded(self, job: JobView, load: Load, now: float, start: float) -> None:
         if start < self._streak_start and job.id != self._probe:
@@ -91,7 +108,7 @@ class CircuitBreaker(Rule):
             self._ramp_limit = load.running + 2
             self._ramp_ends = now + RAMP * (now - start)
         self._state, self._probe = State.CLOSED, None
-        self._streak, self._streak_start = 0, math.inf
+        self._streak, self._streak_start = set(), math.inf
 
     def _failed(self, job: JobView, load: Load, now: float, start: float, fault: Fault) -> bool:
         if job.id == self._probe:
@@ -102,21 +119,31 @@ class CircuitBreaker(Rule):
         if not fault.outage:
             return False
         self._failed_at, self._error = now, fault.summary
-        if self._state is State.CLOSED and not job.failed and start >= self._good_start:
-            self._streak += 1
-            self._streak_start, self._streak_grew = min(start, self._streak_start), now
-            if self._streak >= self.options.failures:
-                self._open(load, now)
+        if self._state is State.CLOSED:
+            self._count(job, load, now, start)
+        elif self._state is State.OPEN and not job.failed:
+            self._victims.add(job.id)
         if self._state is State.CLOSED:
             # When jobs come slowly, the first of an outage run out of retries before it opens.
             dying = fault.retries > 0 and not fault.retries_left
-            return dying and self._streak > 1 and now < self._streak_grew + GRACE
+            return dying and len(self._streak) > 1 and now < self._streak_grew + GRACE
         return self._state is State.OPEN and not self._give_up_if_due(load, now)
+
+    def _count(self, job: JobView, load: Load, now: float, start: float) -> None:
+        cleared = job.id in self._cleared
+        self._cleared.discard(job.id)
+        self._victims.discard(job.id)
+        if (cleared or not job.failed) and start >= self._good_start:
+            self._streak.add(job.id)
+            self._streak_start, self._streak_grew = min(start, self._streak_start), now
+            if len(self._streak) >= self.options.failures:
+                self._open(load, now)
 
     def _open(self, load: Load, now: float) -> None:
         self._state, self._opened_at, self._ramp_ends = State.OPEN, now, -math.inf
         self._pause, self._probe_at, self._passes = FIRST_PAUSE, now + FIRST_PAUSE, 0
-        jobs = "a job" if self._streak == 1 else f"{self._streak} jobs in a row"
+        self._victims, self._witnesses = set(self._streak), 0
+        jobs = "a job" if len(self._streak) == 1 else f"{len(self._streak)} jobs in a row"
         load.announce("breaker.opened", logging.WARNING, f"{jobs} failed: {self._error}")
 
     @property

@@ -1,0 +1,73 @@
+"""How "auto" answers failures: at once, because a refusal comes far sooner than a result."""
+
+import math
+
+ALARM = 2.5  # the failures, beyond the usual, that show overload
+BACK = 0.7  # the share of a limit that failed which may be tried again without a rest
+REST = 100  # the successes before a limit that failed is tried again
+
+
+class Brake:
+    """Tells overload from the failures that a service always has, and caps the limit below it."""
+
+    def __init__(self) -> None:
+        self.quiet_at = -math.inf  # when the service should be over the latest overload
+        self._usual = 0.0  # the share of attempts that fail whatever the limit
+        self._after_failure = False
+        self._excess = 0.0  # recent failures, less an allowance for each attempt
+        self._failing_limit = 0  # where the present overload began, if there is one
+        self._down = False  # An attempt has failed even when it was the only one.
+        self._cut_at = -math.inf
+        self._floor = 1
+        self._cap = 0  # There is none until the first overload.
+        self._rest = 0
+        self._step = 0.0
+
+    @property
+    def _allowance(self) -> float:
+        return min(0.9, 2 * self._usual + 0.03)
+
+    def succeeded(self, limit: int) -> int:
+        """Count a success, and return the limit, which goes most of the way back after an outage."""
+        # A run of failures counts once, so an outage does not make failing look usual.
+        self._usual += (self._after_failure - self._usual) / (30 + 8 * limit)
+        self._after_failure = False
+        if self._excess:
+            self._excess = max(0, self._excess - self._allowance)
+        if not self._down:
+            return limit
+        self._down, self._failing_limit, self._excess = False, 0, 0
+        self._rest, self._step = 0, 0.2
+        return max(limit, self._cap)
+
+    def overloaded(self, limit: int, start: float) -> bool:
+        """Count a failure, and say whether there have been more lately than chance explains."""
+        alarm = ALARM + 15 * self._usual
+        self._after_failure = True
+        self._excess = min(alarm, self._excess + 1 - self._allowance)
+        if limit == 1 and self._failing_limit and start >= self._cut_at:
+            self._down = True
+        return self._excess >= alarm and limit > 1
+
+    def cut(self, limit: int, running: int, now: float, seconds: float, retried: bool) -> int:
+        """Take the failed attempt's place away, which leaves as many as the service accepts."""
+        self._failing_limit = self._failing_limit or limit
+        if now - seconds > self._cut_at:
+            # Attempts that began together may all time out, and together they only halve it.
+            self._cut_at, self._floor = now, max(1, limit // 2)
+        limit = max(self._floor, min(limit, running))
+        self._cap = max(limit, round(self._failing_limit * BACK))
+        # With no retries, each try at a limit that failed kills a few jobs, so tries are rare.
+        self._rest = max(3 * self._cap, min(REST, 20 * self._cap)) * (1 if retried else 20)
+        self._step = 0.05
+        self.quiet_at = now + seconds
+        return limit
+
+    def ease(self, limit: int, successes: int, ceiling: int) -> int:
+        """The highest limit after a good round. The cap rests, and then rises ever faster."""
+        self._failing_limit = 0
+        self._rest -= successes
+        if self._rest < 0 < self._cap <= limit:
+            self._cap = max(limit + 1, round(limit * (1 + self._step)))
+            self._step = min(1, 2 * self._step)
+        return min(self._cap or ceiling, ceiling)

@@ -1,0 +1,113 @@
+"""The rule "auto" in simulated time. `services.py` runs the same over thousands of seeds."""
+
+import math
+from statistics import mean
+
+import pytest
+
+from glasspool.rules.auto import START, AutoConcurrency
+from tests.rules.services import KINDS, SIZES, score, service_for
+from tests.rules.simulator import Paced, Service, Simulation
+
+
+def simulation(service, *other_rules, **options):
+    return Simulation(service, [AutoConcurrency(), *other_rules], **options)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_comes_close_to_the_best_fixed_size_and_kills_no_job(kind):
+    small = (seed for seed in range(100) if 8 < service_for(kind, seed).capacity < 25)
+    scores = [score(kind, next(small)) for _ in range(3)]
+    assert mean(each.speed for each in scores) > (0.8 if kind in ("slows", "times out") else 0.88)
+    assert mean(each.size for each in scores) < 2
+    assert sum(each.dead for each in scores) == 0
+
+
+@pytest.mark.parametrize("length", [0.005, 30])
+def test_it_reaches_a_large_capacity_in_a_few_job_lengths(length):
+    run = simulation(Service(150, length, SIZES["varied"])).run(10**6, until=50 * length)
+    assert run.succeeded > 0.8 * 150 * 50
+
+
+def test_it_does_not_grow_without_a_backlog():
+    run = simulation(Service(100))
+    for tick in range(1000):
+        run.at(tick / 3, run.submit, 1)
+    assert run.run().succeeded == 1000
+    assert run.rules[0].limit == START
+
+
+def test_it_grows_for_bursts():
+    run = simulation(Service(100, 0.1, SIZES["varied"]))
+    for burst in range(10):
+        run.at(burst * 10, run.submit, 40)
+    assert run.run().finished_at < 90.35
+
+
+def test_it_stays_near_what_a_rate_limit_needs():
+    run = simulation(Service(200, 0.1, SIZES["varied"]), Paced(10, 0.1)).run(3000)
+    assert run.finished_at < 32
+    assert run.rules[0].limit <= 25
+
+
+def test_it_stays_under_the_ceiling_and_follows_a_lower_one():
+    run = simulation(Service(200))
+    run.ceiling = 50
+    assert run.run(10**6, until=30).rules[0].limit <= 50
+    run.ceiling = 10
+    assert run.run(until=60).rules[0].limit <= 10
+
+
+def test_failures_that_come_at_any_load_do_not_hold_it_down():
+    service = Service(40, size=SIZES["varied"], refuses=lambda load: 0.2)
+    assert simulation(service, retries=10).run(10**6, until=200).succeeded > 0.8 * 40 * 200
+
+
+def test_jobs_that_always_fail_die_after_few_extra_attempts():
+    run = simulation(Service(20, bad=lambda row: True)).run(500)
+    assert len(run.dead) == 500
+    assert run.attempts < 500 * 4 + 50
+
+
+def test_bad_rows_die_and_no_others():
+    service = Service(20, refuses=lambda load: load > 1, bad=lambda row: row % 50 == 0)
+    assert sorted(simulation(service).run(3000).dead) == list(range(50, 3001, 50))
+
+
+def test_a_job_with_no_retries_is_never_run_twice():
+    run = simulation(Service(20, refuses=lambda load: load > 1), retries=0).run(5000)
+    assert run.attempts == 5000
+    assert len(run.dead) < 50
+
+
+class Meeting(Simulation):
+    """Each job waits until `parties` of them are running."""
+
+    def __init__(self, parties):
+        super().__init__(Service(1), [AutoConcurrency()])
+        self.parties, self.arrived = parties, []
+
+    def call(self, attempt):
+        self.arrived.append(attempt)
+        if len(self.arrived) == self.parties:
+            while self.arrived:
+                self.at(self.now + 0.05, self.end, self.arrived.pop())
+
+
+@pytest.mark.parametrize(("parties", "seconds"), [(5, 2), (16, 15), (256, math.inf)])
+def test_jobs_that_wait_for_each_other_all_start(parties, seconds):
+    run = Meeting(parties).run(parties)
+    assert run.succeeded == parties
+    assert run.finished_at < seconds
+
+
+def test_a_limit_that_ended_a_stall_is_kept():
+    assert Meeting(16).run(16 * 200).finished_at < 30
+
+
+def test_it_announces_few_changes_and_says_why():
+    service = Service(30, 0.1, SIZES["varied"], changes=((30, 5),))
+    run = simulation(service).run(10**6, until=60)
+    assert 2 <= len(run.events) <= 5
+    assert {event for _, event, _ in run.events} == {"limit.changed"}
+    assert "little more throughput" in run.rules[0].status(run, run.now).detail

@@ -1,0 +1,116 @@
+"""The breaker in simulated time, at a fixed size and together with "auto"."""
+
+import pytest
+
+from glasspool import Breaker
+from glasspool.rules.auto import AutoConcurrency
+from glasspool.rules.breaker import CircuitBreaker
+from tests.rules.services import SIZES
+from tests.rules.simulator import Fixed, Service, Simulation
+
+LIMITS = {"fixed": lambda: Fixed(lambda now: 20), "auto": AutoConcurrency}
+
+
+@pytest.fixture(params=LIMITS)
+def simulation(request):
+    def make(breaker=None, seed=0, length=0.1, **service):
+        rules = [LIMITS[request.param](), CircuitBreaker(breaker or Breaker())]
+        return Simulation(Service(20, length, SIZES["varied"], **service), rules, seed)
+
+    return make
+
+
+def events(run):
+    return [event for _, event, _ in run.events if event.startswith("breaker")]
+
+
+@pytest.mark.parametrize("seconds", [0.3, 12, 590])
+@pytest.mark.parametrize("begins", [0, 3])
+@pytest.mark.parametrize("refusal", [0.02, 5])
+def test_an_outage_kills_no_job_and_costs_little_more_than_itself(
+    simulation, begins, seconds, refusal
+):
+    run = simulation(down=lambda now: begins <= now < begins + seconds, refusal=refusal).run(2000)
+    assert (run.succeeded, run.dead) == (2000, [])
+    assert run.finished_at < 10 + seconds + min(5, 0.1 * seconds) + 3.5
+
+
+def test_the_service_gets_only_probes_and_then_a_gradual_return(simulation):
+    run = simulation(down=lambda now: 3 <= now < 300).run(2000, until=4)
+    run.peak = 0
+    run.run(until=200)
+    assert run.peak == 1
+    before = run.attempts
+    assert run.run(until=300).attempts - before == 20
+    assert run.rules[1].status(run, run.now).alarming
+    for tenths in range(3000, 3060):
+        if "breaker.closed" in events(run.run(until=tenths / 10)):
+            break
+    assert run.peak <= 8
+    assert events(run.run()) == ["breaker.opened", "breaker.closed"]
+
+
+def test_calls_that_outlive_the_start_of_an_outage_do_not_close_it(simulation):
+    run = simulation(length=30, refusal=0.0001, down=lambda now: 35 <= now < 300).run(90)
+    assert run.dead == []
+    assert events(run) == ["breaker.opened", "breaker.closed"]
+
+
+def test_outages_that_come_and_go_kill_no_job(simulation):
+    run = simulation(down=lambda now: now % 5 > 2).run(3000)
+    assert (run.succeeded, run.dead) == (3000, [])
+
+
+def test_jobs_that_come_slowly_survive_until_it_opens(simulation):
+    run = simulation(down=lambda now: now < 60)
+    for tick in range(200):
+        run.at(tick / 3, run.submit, 1)
+    assert run.run().dead == []
+
+
+def test_a_few_jobs_survive_a_short_outage(simulation):
+    assert simulation(down=lambda now: now < 4).run(3).dead == []
+
+
+def test_one_bad_job_dies_after_its_retries(simulation):
+    run = Simulation(Service(1, bad=lambda row: True), [CircuitBreaker(Breaker(2))]).run(1)
+    assert (run.dead, run.attempts, run.events) == ([1], 4, [])
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [range(1, 49), range(500, 548), range(7, 1000, 10), range(996, 1001)],
+    ids=["first", "dozens in a row", "scattered", "a few at the end"],
+)
+def test_bad_rows_die_and_hold_it_for_seconds_at_most(simulation, bad):
+    run = simulation(bad=bad.__contains__).run(1000)
+    assert sorted(run.dead) == list(bad)
+    assert run.finished_at < 5 + 10
+
+
+@pytest.mark.parametrize("begins", [1, 6])
+def test_an_outage_does_not_make_bad_rows_look_like_another(simulation, begins):
+    bad = range(600, 630)
+    run = simulation(bad=bad.__contains__, down=lambda now: begins < now < begins + 2)
+    run.read_ahead = 2000  # So every retry waits for the end of the batch.
+    assert sorted(run.run(2000).dead) == list(bad)
+    assert run.finished_at < 20
+
+
+def test_after_it_gives_up_jobs_die_until_one_succeeds(simulation):
+    run = simulation(Breaker(give_up_after=30), down=lambda now: now < 100 or 200 < now < 220)
+    assert len(run.run(100).dead) == 100
+    assert 30 < run.finished_at < 40
+    assert "gave up" in run.rules[1].status(run, run.now).detail
+    run.at(199, run.submit, 1000)
+    assert (run.run().succeeded, len(run.dead)) == (1000, 100)
+    assert [event.removeprefix("breaker.") for event in events(run)] == [
+        *("opened", "gave_up", "closed", "opened", "closed")
+    ]
+
+
+def test_it_does_not_slow_the_search_of_a_service_that_refuses():
+    service = Service(40, 0.1, SIZES["varied"], refuses=lambda load: load > 1)
+    run = Simulation(service, [AutoConcurrency(), CircuitBreaker(Breaker())]).run(8000)
+    assert run.dead == []
+    assert run.finished_at < 20 / 0.9
