@@ -72,7 +72,6 @@ def _is_missed(ended: Ended | None) -> bool:
     if stats.discarded or stats.rejected > ended.rejected:
         return True
     return any(
-        event.name == "pool.stopping"
-        or (event.name == "pool.steered" and "drain" in (event.detail or ""))
+        event.name == "pool.stopping" or (event.name, event.kind) == ("pool.steered", "drain")
         for event in pool.events.recent.copy()
     )
