@@ -273,7 +273,8 @@ def _stream_total(key: tuple[str, str], row: _Row, live: list[Stats]) -> StreamS
     views = [view for stats in live for view in stats.streams if (view.stream, view.group) == key]
     current = [view for view in views if view.connected and not view.closed]
     return StreamStats(
-        *key,
+        stream=key[0],
+        group=key[1],
         consumer="",
         connected=bool(current),
         closed=all(view.closed for view in views),
