@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from glasspool.engine.engine import Engine
 from glasspool.engine.imap import Results
-from glasspool.engine.job import Entry, TaskSpec
+from glasspool.engine.job import TaskSpec
 from glasspool.engine.tally import Batch
 from glasspool.engine.worker import Fatal
 from glasspool.records import checks
@@ -21,7 +21,6 @@ class Target(NamedTuple):
     """The task that a batch is for."""
 
     engine: Engine
-    admit: Callable[..., Entry]
     spec: TaskSpec
     fn: Callable[..., Any]
     named: bool
@@ -29,7 +28,7 @@ class Target(NamedTuple):
 
 
 def push_many(target: Target, items: Iterable[Any], total: int | None) -> int:
-    admit, spec, fn, accepted = target.admit, target.spec, target.fn, 0
+    admit, spec, fn, accepted = target.engine.intake.admit, target.spec, target.fn, 0
     batch = _begin(spec, _total(items, total))
     try:
         for item in items:
@@ -64,7 +63,7 @@ class Imap:
         return self._stream(target, _total(items, self.total), iter(items))
 
     def _stream(self, target: Target, total: int | None, items: Iterator[Any]) -> Iterator[Any]:
-        engine, admit, spec, fn = target.engine, target.admit, target.spec, target.fn
+        engine, admit, spec, fn = target.engine, target.engine.intake.admit, target.spec, target.fn
         engine.wake()
         results = Results(engine.runtime.scheduler, spec, self.with_inputs, self.buffersize)
         batch = _begin(spec, total)

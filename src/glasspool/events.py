@@ -53,7 +53,8 @@ class Event(NamedTuple):
     def fields(self) -> dict[str, Any]:
         """The pool's name, and each field after `seq` that is set."""
         named = zip(self._fields[5:], self[5:], strict=True)
-        return {"pool": self.pool, **{key: value for key, value in named if value is not None}}
+        fields = {key: value for key, value in named if value is not None}
+        return {"pool": self.pool, **fields} if self.pool else fields
 
 
 class Log(Protocol):

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import (
     Any,
@@ -22,7 +23,7 @@ from glasspool import batches
 from glasspool.engine.engine import Engine
 from glasspool.engine.future import Job
 from glasspool.engine.intake import detours
-from glasspool.engine.job import Entry, TaskSpec
+from glasspool.engine.job import TaskSpec
 from glasspool.engine.port import TaskPort
 from glasspool.letterfile import ReplayReport, replay_file
 from glasspool.protocols import Port
@@ -70,9 +71,8 @@ class Task(Generic[P, R]):
         self._fn = fn
         self._spec = spec
         self._named = named  # Its name was given, and not taken from its function.
-        self._admit: Callable[..., Entry] = engine.intake.admit
+        self._admit = engine.intake.admit
         self._port: Port | None = None
-        self._instance: tuple[object, ...] = ()  # A method's jobs get this before their arguments.
 
     @property
     def name(self) -> str:
@@ -83,7 +83,7 @@ class Task(Generic[P, R]):
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Call the plain function, here."""
-        return self._fn(*self._instance, *args, **kwargs)  # type: ignore[arg-type]
+        return self._fn(*args, **kwargs)
 
     def _view(self) -> Self:
         view = object.__new__(type(self))
@@ -100,11 +100,11 @@ class Task(Generic[P, R]):
         """A task that decorates a method binds as the method would. Any other stays as it is."""
         home = self._fn.__qualname__.rpartition(".")[0] if type(self._fn) is FunctionType else None
         is_method = any(kind.__qualname__ == home for kind in (owner or type(instance)).__mro__)
-        if instance is None or self._instance or not is_method:
+        if instance is None or not is_method:
             return self
-        view, admit = self._view(), self._admit
-        view._instance = (instance,)
-        view._admit = lambda spec, fn, args, *rest: admit(spec, fn, (instance, *args), *rest)
+        view = self._view()
+        view._fn = MethodType(self._fn, instance)
+        view._spec = replace(self._spec, function=view._fn, instance=(instance,))
         return view
 
     def __copy__(self) -> Self:
@@ -115,8 +115,8 @@ class Task(Generic[P, R]):
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         """It is pickled as a function is: by its name, or else as the function that it calls."""
-        if self._instance:
-            return getattr, (*self._instance, self._fn.__name__)
+        if self._spec.instance:
+            return getattr, (*self._spec.instance, self._fn.__name__)
         name = getattr(self, "__qualname__", "")
         found: object = sys.modules.get(self.__module__)
         for part in name.split("."):
@@ -221,7 +221,7 @@ class Task(Generic[P, R]):
 
     def _target(self) -> batches.Target:
         spec, fn = self._spec, self._fn
-        return batches.Target(self._engine, self._admit, spec, fn, self._named, self.pool)
+        return batches.Target(self._engine, spec, fn, self._named, self.pool)
 
     def replay_file(self, path: str | os.PathLike[str]) -> ReplayReport:
         """Run again what `DeadLetterFile(path)` saved for this task, and wait for it."""
@@ -238,8 +238,7 @@ class Task(Generic[P, R]):
 
     def port(self, **policy: Unpack[PolicyOptions]) -> Port:
         """The way in for a source that keeps this task's jobs outside the pool."""
-        fn = MethodType(self._fn, *self._instance) if self._instance else self._fn
-        return TaskPort(self._engine, fn, self._engine.view(self._spec, policy))
+        return TaskPort(self._engine, self._fn, self._engine.view(self._spec, policy))
 
 
 class StoredTask(Task[P, R]):
@@ -255,7 +254,7 @@ class StoredTask(Task[P, R]):
         return self._store((((item,), {}) for item in items), block=True)
 
     def _store(self, calls: Iterable[tuple[tuple[Any, ...], dict[str, Any]]], block: bool) -> int:
-        if self._instance:
+        if self._spec.instance:
             raise TypeError(
                 f"{self.name} is a method, and its self cannot be stored: use a function"
             )

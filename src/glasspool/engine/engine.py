@@ -139,7 +139,7 @@ class Engine:
         policy = spec.policy.with_options(options)
         if policy.breaker is not None and spec.limits.breaker is None:
             self.change_limits(spec.limits, breaker=policy.breaker)
-        return TaskSpec(spec.name, spec.tally, policy, spec.limits, spec.function)
+        return replace(spec, policy=policy)
 
     def _awake(self) -> Scheduler:
         self.wake()

@@ -137,7 +137,7 @@ class Results:
         if self._closed:
             return True
         if self._with_inputs and type(value) is not _Raised:
-            value = job.args[-1], value
+            value = job.args[0], value
         self._arrived.append((job, value))
         if self._waiting:
             self._waiting = False
@@ -145,7 +145,7 @@ class Results:
         return True
 
     def _fail(self, job: Entry, error: BaseException, unread: Unread | None) -> None:
-        self._succeed(job, _Raised(job.args[-1], error, unread))
+        self._succeed(job, _Raised(job.args[0], error, unread))
 
     def _withdraw(self, job: Entry) -> bool:
         if not self._closed:

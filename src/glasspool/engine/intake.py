@@ -66,7 +66,7 @@ class Intake:
         job.scope = spec.limits
         job.details = details
         if spec.limits.key is not None:
-            job.scope = spec.limits, inert(spec.limits.key(*args, **kwargs or {}))
+            job.scope = spec.limits, inert(job.apply(spec.limits.key))
         if (
             self.careful
             or spec.detailed
@@ -100,7 +100,9 @@ class Intake:
             elif workers.idle:
                 if not workers.rung:
                     workers.ring()
-            elif workers.vacancy or spec.timed or len(inbox) > _LONG_INBOX:
+            elif not scheduler.alarm.poked and (
+                workers.vacancy or spec.timed or len(inbox) > _LONG_INBOX
+            ):
                 scheduler.alarm.poke()
         except BaseException:  # After a Ctrl-C the job is either in or out, and nobody is stuck.
             scheduler.lock.post(partial(admission.retract, job))
@@ -121,7 +123,7 @@ class Intake:
                 details.deadline = min(details.deadline, job.queued_at + policy.total_timeout)
         if policy.label is not None:
             try:
-                job.detail().label = redact(str(policy.label(*job.args, **job.kwargs or {})))
+                job.detail().label = redact(str(job.apply(policy.label)))
             except Exception as error:
                 events.fault("label", error, task=spec.name)
         if spec.limits.weighted or pool_limits.weighted:
@@ -191,7 +193,7 @@ def _costs(job: Entry, rates: tuple[RateLimit, ...]) -> dict[Callable[..., float
     for limit in rates:
         if limit.cost is not None:
             if limit.cost not in costs:
-                costs[limit.cost] = limit.cost(*job.args, **job.kwargs or {})
+                costs[limit.cost] = job.apply(limit.cost)
             what = f"a job's cost under the rate limit of {limit}"
             costs[limit.cost] = checks.check_number(what, costs[limit.cost], 0, limit.n)
     return costs

@@ -2,10 +2,11 @@
 
 from _thread import LockType
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
 from operator import call
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from glasspool.engine.tally import Tally
 from glasspool.engine.unread import Carrier, Unread
@@ -14,6 +15,8 @@ from glasspool.records.failure import Failure
 from glasspool.records.options import Policy
 from glasspool.records.stats import JobRecord
 from glasspool.rules.limits import Limits
+
+T = TypeVar("T")
 
 
 class State(IntEnum):
@@ -40,26 +43,23 @@ SUCCEEDED, DEAD, CANCELLED, DISCARDED, RETURNED, OFFERED, SCHEDULED, QUEUED, RUN
 Late = Literal["running", "succeeded", "failed"]
 
 
+@dataclass(eq=False)
 class TaskSpec:
-    """What the jobs of one task, or of one `options` view of it, have in common."""
+    """What the jobs of one task, or of one view of it, have in common."""
 
-    def __init__(
-        self,
-        name: str,
-        tally: Tally,
-        policy: Policy,
-        limits: Limits,
-        function: Callable[..., Any] | None = None,
-        outside: bool = False,
-    ) -> None:
-        self.name = name
-        self.tally = tally
-        self.policy = policy
-        self.limits = limits
-        #: It is None for the spec that bare functions of one name share.
-        self.function = function
-        #: Its jobs come through a `Port`, from a source that keeps them until they are done.
-        self.outside = outside
+    name: str
+    tally: Tally
+    policy: Policy
+    limits: Limits
+    #: It is None for the spec that bare functions of one name share.
+    function: Callable[..., Any] | None = None
+    #: A method's `key`, `label` and `cost` get this before a job's arguments, as the method does.
+    instance: tuple[object, ...] = ()
+    #: Its jobs come through a `Port`, from a source that keeps them until they are done.
+    outside: bool = False
+
+    def __post_init__(self) -> None:
+        policy = self.policy
         #: Jobs of a lower rank start first.
         self.rank = -policy.priority
         self.timed = bool(policy.total_timeout or policy.delay)
@@ -185,6 +185,11 @@ class Entry:
     def describe(self) -> dict[str, Any]:
         """The fields that name this job in an event."""
         return {"job_id": self.id or None, "task": self.spec.name, "label": self.label}
+
+    def apply(self, fn: Callable[..., T]) -> T:
+        """Call a function that takes the job's arguments, such as its `key`."""
+        args = self.spec.instance + self.args
+        return fn(*args) if self.kwargs is None else fn(*args, **self.kwargs)
 
     def record(self) -> JobRecord:
         return JobRecord(self.id, self.spec.name, self.args, self.kwargs or {}, self.fn)

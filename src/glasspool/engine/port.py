@@ -1,6 +1,7 @@
 """A task's way in for jobs that are kept elsewhere. `protocols.Port` has the docstrings."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from math import inf
 from typing import Any, TypeVar, Unpack
 
@@ -20,7 +21,7 @@ _FRESH = Attempts()
 
 class TaskPort:
     def __init__(self, engine: Engine, fn: Callable[..., Any], spec: TaskSpec) -> None:
-        self._spec = TaskSpec(spec.name, spec.tally, spec.policy, spec.limits, fn, outside=True)
+        self._spec = replace(spec, outside=True)
         self.host, self.function = engine, fn
         self.name, self.policy, self.key = spec.name, spec.policy, spec.limits.key
 

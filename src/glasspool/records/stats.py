@@ -65,7 +65,7 @@ class Hold:
     reason: str  # the rule's name, such as "rate_limit", "max_concurrency" or "breaker"
     waiting: int
     opens_in: float | None  # None while it waits for a running job to end
-    more: bool = False  # further jobs may wait for it outside this process's memory
+    more: bool = False  # always false, as `waiting` is exact
     detail: str = ""  # the rule's own account, as a phrase that follows "held by"
 
 
@@ -79,6 +79,7 @@ class LimitStats:
     value: float  # the concurrency allowed, the starts allowed a second, or 1 for an open breaker
     detail: str  # what it is doing and why, in plain words
     alarming: bool = False  # an operator should know, as of an open breaker
+    weighted: bool = False  # its value counts units of cost, and not starts
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,4 +61,5 @@ class RateWindow(Rule):
         limit, first = self.limit, self._first_in_window(now)
         used = self._spent - self._spent_before[first] if first < len(self._starts) else 0
         what = "units of cost" if limit.cost else "starts"
-        return Status(limit.n / limit.per, f"{used:,.0f} of {limit.n:,} {what} in {limit.per:g} s")
+        detail = f"{used:,.0f} of {limit.n:,} {what} in {limit.per:g} s"
+        return Status(limit.n / limit.per, detail, weighted=limit.cost is not None)

@@ -71,6 +71,7 @@ class Status(NamedTuple):
     value: float
     detail: str
     alarming: bool = False
+    weighted: bool = False
 
 
 class Rule:

@@ -3,8 +3,7 @@
 import gc
 import os
 import sys
-import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from itertools import dropwhile
 from types import FrameType
 
@@ -12,12 +11,18 @@ from types import FrameType
 Place = tuple[str, int, str]
 
 
-_OUTSIDE_THE_JOB = (threading.__file__, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
-def job_part(places: list[Place]) -> list[Place]:
-    """A worker's stack without the calls that lead to its job."""
-    return list(dropwhile(lambda place: place[0].startswith(_OUTSIDE_THE_JOB), places))
+def is_the_pools(file: str) -> bool:
+    """The demo's jobs, in `cli`, count as a user's code."""
+    return file.startswith(_PACKAGE) and not file.startswith(_PACKAGE + "cli")
+
+
+def job_part(places: Iterable[Place]) -> list[Place]:
+    """A worker's stack from its job inwards. A tracer may have wrapped the thread's own start."""
+    started = dropwhile(lambda place: not place[0].startswith(_PACKAGE + "engine"), places)
+    return list(dropwhile(lambda place: is_the_pools(place[0]), started))
 
 
 def read_stacks(threads: Collection[int]) -> dict[int, list[Place]]:
