@@ -10,10 +10,17 @@ from glasspool.control.errors import ControlError, Gone
 from glasspool.control.reader import Following, Reader
 from glasspool.control.wire import Ending, Snapshot
 from glasspool.observe.history import KEPT
-from glasspool.recorder.opening import record_of
+from glasspool.recorder.opening import ended, record_of
 from glasspool.recorder.reading import Record
 from glasspool.records.trends import Point
 from glasspool_dashboard import reading
+
+NEWS = 300.0  # seconds for which the killing of one of the processes is mentioned
+
+
+def records() -> list[tuple[Reader, Snapshot]]:
+    """The last moment of each pool that has ended and left a record."""
+    return [(last, last.snapshot()) for last in ended()]
 
 
 class Scene(NamedTuple):
@@ -22,6 +29,7 @@ class Scene(NamedTuple):
     ending: Ending | None = None
     back: int = 0  # how many of the record's moments it lies before the present
     moments: int = 0  # how far back one can go
+    killed: Snapshot | None = None  # the last moment of a process that has just left the totals
 
     @property
     def live(self) -> bool:
@@ -35,6 +43,8 @@ class Timeline:
         self._pool = pool
         self._points: deque[Point] = deque(maxlen=KEPT)
         self._slow = False
+        self._origins: set[str] = set()
+        self._killed: Snapshot | None = None
         self._follower: Following | None = None
         self._held = ExitStack()
         self._end: Scene | None = None
@@ -53,7 +63,14 @@ class Timeline:
             with suppress(ControlError):  # the next snapshot will tell what is wrong
                 self._follower = self._held.enter_context(self._pool.follow())
         self._end = None
-        return Scene(self._pool, snapshot)
+        return Scene(self._pool, snapshot, killed=self._lately_killed(snapshot))
+
+    def _lately_killed(self, now: Snapshot) -> Snapshot | None:
+        before, self._origins = self._origins, {one.origin for one in now.members or [now]}
+        if gone := before - self._origins:
+            killed = (last for _, last in records() if last.fate == "killed")
+            self._killed = next((last for last in killed if last.origin in gone), self._killed)
+        return self._killed if self._killed and now.time - self._killed.time < NEWS else None
 
     def _snapshot(self) -> Snapshot:
         # A process that is only very busy needs longer to get an answer out.
@@ -76,7 +93,7 @@ class Timeline:
 
     def past(self, back: int) -> Scene:
         record = self._record = self._record or record_of(self._pool)
-        times = record.times
+        times = list({int(one): one for one in record.times}.values())  # at most one a second
         if self._end or not self._pool.live:  # the last of them is on the screen already
             times = times[:-1] or times
         back = min(back, len(times))

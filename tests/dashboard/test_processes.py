@@ -74,7 +74,9 @@ async def test_a_frozen_process_is_named_and_its_record_opens_once_it_is_killed(
         await top.until(lambda: top.tiles[:4] == ["18", "2", "0", "20"])
         frozen.kill()
         await top.press("8")
-        await top.sees("■ killed", without=["No answer"])
+        await top.sees(
+            "■ killed", f"Pid {frozen.pid} was killed with 2 running", without=["No answer"]
+        )
         await top.press("end", "enter")
         await top.sees("KILLED", f"pid {frozen.pid}", "cannot be steered", without=["d drain"])
         await top.press("2")

@@ -30,7 +30,7 @@ class Pane(Widget):
     def show_refusal(self, reason: str) -> None:
         """What was shown before may no longer be true."""
         if self.table is not None:
-            self.table.show_unknown("These cannot be read now.")
+            self.table.show_unknown(f"These cannot be read now: {reason}")
         if isinstance(self.detail, Detail):
             self.detail.show("Why", Text(reason, WARN))
 

@@ -8,7 +8,6 @@ from textual.message import Message
 
 from glasspool.control.reader import Reader
 from glasspool.control.wire import Snapshot
-from glasspool.recorder.opening import ended
 from glasspool.wording import words
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import BAD, GOOD, MUTED, OTHER, WARN, count
@@ -24,10 +23,6 @@ _COLUMNS = (
 @dataclass
 class Open(Message):
     pool: Reader
-
-
-def records() -> list[tuple[Reader, Snapshot]]:
-    return [(last, last.snapshot()) for last in ended()]
 
 
 class PoolTable(Table):

@@ -8,9 +8,9 @@ from glasspool.control.reader import Reader
 from glasspool.control.wire import Snapshot
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.pane import Pane
-from glasspool_dashboard.panes.pool_table import PoolTable, records
+from glasspool_dashboard.panes.pool_table import PoolTable
 from glasspool_dashboard.reading import ask
-from glasspool_dashboard.timeline import Scene
+from glasspool_dashboard.timeline import Scene, records
 
 
 class Processes(Pane):
@@ -21,7 +21,7 @@ class Processes(Pane):
     def __init__(self) -> None:
         super().__init__()
         self.table = PoolTable("Processes", named=False)
-        self._members: tuple[Snapshot, ...] = ()
+        self._members: list[Snapshot] = []
         self._origins: set[str] = set()
         self._ended: list[tuple[Reader, Snapshot]] = []
 
@@ -29,7 +29,9 @@ class Processes(Pane):
         yield self.table
 
     def show(self, scene: Scene) -> None:
-        self._members = scene.snapshot.members or (scene.snapshot,)
+        """Those in trouble come first."""
+        members = scene.snapshot.members or [scene.snapshot]
+        self._members = sorted(members, key=lambda one: (not one.silent_for, not one.findings))
 
     async def read(self, pool: Reader) -> None:
         origins = {one.origin for one in self._members}

@@ -62,7 +62,7 @@ def _row(task: TaskProfile, line: Line, span: float) -> Row:
     bar = "━" * max(1, round(BAR * share))
     cells = (
         task.task,
-        Text.assemble(f"{share:.0%} ", (bar.ljust(BAR), colour)),
+        Text.assemble(f"{share:.0%} " if share >= 0.01 else "<1% ", (bar.ljust(BAR), colour)),
         f"{line.seconds / span:.1f}" if span else "",
         Text(words.activity(line), colour),
         Text(f"{os.path.basename(own.file)}:{own.line}" if own else "", ACCENT),

@@ -35,12 +35,12 @@ class Waiting(Pane):
 
     def __init__(self) -> None:
         super().__init__()
-        self.table = Table("Waiting", _COLUMNS, "No job is waiting.")
+        self.table = self._jobs = Table("Waiting", _COLUMNS, "No job is waiting.")
         self.detail = self._limits = LimitTable()
         self._many = False
 
     def compose(self) -> ComposeResult:
-        yield self.table
+        yield self._jobs
         yield self._limits
 
     async def read(self, pool: Reader) -> None:
@@ -48,11 +48,19 @@ class Waiting(Pane):
 
     def show(self, scene: Scene) -> None:
         now, self._many = scene.snapshot.stats, bool(scene.snapshot.members)
-        self.table.border_title = f"Next of {now.queued:,} queued and {now.scheduled:,} scheduled"
+        self._jobs.border_title = f"Next of {now.queued:,} queued and {now.scheduled:,} scheduled"
         self._limits.update(scene.snapshot)
 
-    def show_refusal(self, reason: str) -> None:
-        self.table.show_unknown(reason)
+    def drill(self) -> None:
+        self.filter("")
+        self.post_message(self.Unfiltered())
+        super().drill()
+
+    def take_focus(self) -> None:
+        """Once the limits fill the pane, they take the cursor and the filter."""
+        self._limits.can_focus = zoomed = self.has_class("zoomed")
+        self.table = self._limits if zoomed else self._jobs
+        super().take_focus()
 
     def show_ending(self, ending: Ending) -> None:
         self._list([])
@@ -61,9 +69,9 @@ class Waiting(Pane):
         # A few of each kind come first, so that a long queue does not hide what is in backoff.
         queued = [job for job in data if job.starts_in is None]
         scheduled = [job for job in data if job.starts_in is not None]
-        some = max(3, (self.table.size.height - 1) // 2)
+        some = max(3, (self._jobs.size.height - 1) // 2)
         ordered = [*queued[:some], *scheduled[:some], *queued[some:], *scheduled[some:]]
-        self.table.show(
+        self._jobs.show(
             [Row((job.origin, job.id), _cells(job, self._many), job) for job in ordered]
         )
 

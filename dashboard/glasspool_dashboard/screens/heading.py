@@ -56,6 +56,9 @@ def notices(scene: Scene, width: int) -> list[Text]:
     if snapshot.fate != "live":
         colour = BAD if snapshot.fate == "killed" else MUTED
         lines.append(Text(f"It was {outcomes.fate(snapshot)}.", f"bold {colour}"))
+    if last := scene.killed:
+        told = f"{words.clock(last.time)} Pid {last.pid} was {outcomes.fate(last)}."
+        lines.append(Text(told, BAD))
     if silent := [one.pid for one in snapshot.members if one.silent_for] + [*snapshot.unread]:
         pids = clip(", ".join(map(str, sorted(set(silent)))), 22)
         lines.append(Text(f"No answer from pid {pids}: the totals may be out of date.", WARN))

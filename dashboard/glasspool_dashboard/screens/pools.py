@@ -22,9 +22,10 @@ from glasspool.wording.words import plural
 from glasspool_dashboard import reading
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
-from glasspool_dashboard.panes.pool_table import Open, PoolTable, records
+from glasspool_dashboard.panes.pool_table import Open, PoolTable
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.screens.filtered import FilteredScreen
+from glasspool_dashboard.timeline import records
 from glasspool_dashboard.widgets.bars import Bar, KeyBar
 from glasspool_dashboard.widgets.detail import Detail
 
