@@ -55,3 +55,69 @@ async def test_a_rule_that_it_has_never_heard_of_is_shown_in_its_own_words(make_
         await top.sees("dusk", without=["host29"])
         await top.press("end")
         await top.sees("host29")
+
+
+@in_loop
+async def test_auto_and_a_tasks_own_limits_are_set_and_shown(make_pool):
+    pool = make_pool()
+    pool.task(hang, name="get").push("row")
+    async with dashboard() as top:
+        await top.sees("RUNNING")
+        await top.press("w", *"many", "enter")
+        await top.sees("'many' is not a size")
+        await top.press("ctrl+u", *"auto", "enter")
+        await top.sees("up to 256")
+        await top.press("plus", "6", "enter")
+        await top.sees("6 workers")
+        await top.press("3", "w", "4", "enter", "l", *"9/s", "enter", "4")
+        await top.until(lambda: re.search(r"get +concurrency +4 ", top.text))
+        await top.until(lambda: re.search(r"get +rate limit +9 ", top.text))
+    assert (pool.stats().max_workers, pool.stats().rate_limit) == (6, None)
+
+
+@in_loop
+async def test_an_open_breaker_and_its_jobs_in_backoff_show_at_80_by_24(make_pool):
+    def call(number):
+        raise ConnectionError("refused")
+
+    pool = make_pool(1)
+    pool.task(call, name="call", retries=3, backoff=600, breaker=True).push_many(range(10))
+    async with dashboard() as top:
+        await top.sees("▲ breaker", "open for")
+        await top.until(lambda: int(top.tiles[0]) + int(top.tiles[2]) == 10 and int(top.tiles[2]))
+
+
+@in_loop
+async def test_a_stuck_pool_and_a_worker_in_a_handler(make_pool, gate):
+    stuck = make_pool(1, name="stuck")
+    stuck.task(gate.wait, name="hang", attempt_timeout=0.01).push_many([60, 60])
+    handling = make_pool(name="handling", on_dead_letter=lambda letter: gate.wait(60))
+    handling.task(int).push("x")
+    async with dashboard("stuck") as top:
+        await top.sees("▲ STUCK", "1 overdue")
+    async with dashboard("handling") as top:
+        await top.sees("1 in handler")
+        await top.press("2")
+        await top.sees("in handler", "gate.wait(60)", without=["1 in handler"])
+
+
+@in_loop
+async def test_a_batch_shows_its_progress_and_time_left(make_pool, gate):
+    pool = make_pool()
+    pool.task(lambda n: n < 25 or gate.wait(60), name="load").push_many(range(100))
+    async with dashboard() as top:
+        await top.sees("25%  load: 25 done, 75 to go, about")
+
+
+def send(number: int) -> None:
+    pass
+
+
+@in_loop
+async def test_a_stored_backlog_that_two_pools_share_counts_once(make_pool, tmp_path):
+    for _ in range(2):
+        pool = make_pool(store=tmp_path / "jobs.db", produce_only=True)
+        pool.task(send).push_many(range(30))
+    async with dashboard("mail") as top:
+        await top.sees("Stored jobs", "not consuming", "4 workers")
+        await top.until(lambda: top.tiles[0] == "60")

@@ -52,6 +52,7 @@ class Overview(Pane):
         self.detail = Detail("Findings")
         self._charts = [Chart(*chart) for chart in _CHARTS]
         self._limits = LimitTable()
+        self._limits.display = False
         self._strips = (StoreTable(), StreamTable(), self._limits)
         self._tables = (LatencyTable(), TaskTable(cursor=False))
         self._latency = Bar(id="latency")
@@ -78,7 +79,8 @@ class Overview(Pane):
             chart.show(snapshot.points, "now" if scene.live else clock(snapshot.time))
         for table in (*self._strips, *self._tables):
             table.update(snapshot)
-        self._limits.display = bool(self._limits.rows)
+        if self._limits.rows:  # it then stays, so that the charts do not jump
+            self._limits.display = True
         trend = snapshot.trend
         self._latency.show(_spread("wait", trend.wait), _spread("run", trend.run))
 

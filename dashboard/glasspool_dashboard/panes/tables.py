@@ -45,7 +45,7 @@ class LimitTable(Table):
             *(Column("OF"), Column("RULE"), Column("ALLOWS", True, optional=True)),
             *(Column("HOLDS", True), Column("OPENS", spare=3), Column("WHY", optional=True)),
         ]
-        super().__init__("Limits", columns, "No limit is set.", cursor=False)
+        super().__init__("Limits", columns, "No limit is at work now.", cursor=False)
 
     def update(self, snapshot: Snapshot) -> None:
         """The alarming ones come first, then those that hold the most jobs."""

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 from rich.cells import cell_len
 from rich.style import Style
 from rich.text import Text
-from textual import events, on
+from textual import events
 from textual.geometry import Size
 from textual.message import Message
 from textual.strip import Strip
@@ -110,9 +110,7 @@ class Table(Widget, can_focus=True):
     def on_mouse_scroll_up(self) -> None:
         self.action_move(-1)
 
-    @on(events.Resize)
-    @on(events.Show)  # rows that came while it was hidden were fitted to no room at all
-    def _refit(self) -> None:
+    def on_resize(self) -> None:
         self._settle()
 
     def get_content_height(self, container: Size, viewport: Size, width: int) -> int:
