@@ -1,10 +1,11 @@
 """A thread pool for Python that you can see into and steer while it runs."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from glasspool.engine.context import JobContext, current_job
 from glasspool.engine.future import Job
 from glasspool.events import Event
-from glasspool.letterfile import DeadLetterFile, ReplayReport
-from glasspool.observe.serve import serve_metrics
 from glasspool.pool import Pool
 from glasspool.records.errors import (
     JobCancelled,
@@ -28,9 +29,33 @@ from glasspool.records.stats import (
 )
 from glasspool.task import Task
 
+# A program imports these only if it uses them.
+_ON_DEMAND = {
+    "DeadLetterFile": "glasspool.letterfile",
+    "ReplayReport": "glasspool.letterfile",
+    "Store": "glasspool.store",
+    "StoreError": "glasspool.store",
+    "CheckpointError": "glasspool.checkpoint",
+    "serve_metrics": "glasspool.observe.serve",
+}
+
+if TYPE_CHECKING:
+    from glasspool.checkpoint import CheckpointError
+    from glasspool.letterfile import DeadLetterFile, ReplayReport
+    from glasspool.observe.serve import serve_metrics
+    from glasspool.store import Store, StoreError
+else:
+
+    def __getattr__(name):
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module 'glasspool' has no attribute {name!r}")
+        return getattr(import_module(_ON_DEMAND[name]), name)
+
+
 __all__ = [
     "Backoff",
     "Breaker",
+    "CheckpointError",
     "DeadLetter",
     "DeadLetterFile",
     "Event",
@@ -52,6 +77,8 @@ __all__ = [
     "RunningJob",
     "ShutdownReport",
     "Stats",
+    "Store",
+    "StoreError",
     "Task",
     "TaskStats",
     "current_job",

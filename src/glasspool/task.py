@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from types import FunctionType, MethodType
 from typing import (
+    TYPE_CHECKING,
     Any,
     Generic,
     Literal,
@@ -25,7 +26,6 @@ from glasspool.engine.future import Job
 from glasspool.engine.intake import detours
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.port import TaskPort
-from glasspool.letterfile import ReplayReport, replay_file
 from glasspool.protocols import Port
 from glasspool.records.options import (
     Concurrency,
@@ -34,6 +34,9 @@ from glasspool.records.options import (
     check_concurrency,
     check_rate_limits,
 )
+
+if TYPE_CHECKING:
+    from glasspool.letterfile import ReplayReport
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -223,8 +226,10 @@ class Task(Generic[P, R]):
         spec, fn = self._spec, self._fn
         return batches.Target(self._engine, spec, fn, self._named, self.pool)
 
-    def replay_file(self, path: str | os.PathLike[str]) -> ReplayReport:
+    def replay_file(self, path: str | os.PathLike[str]) -> "ReplayReport":
         """Run again what `DeadLetterFile(path)` saved for this task, and wait for it."""
+        from glasspool.letterfile import replay_file
+
         return replay_file(self.port, path, named=self._named)
 
     # Live controls. They hold for all the task's views, and for each of its keys.

@@ -5,7 +5,7 @@ import copy
 import dataclasses
 import json
 import pickle
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -103,7 +103,7 @@ def test_around_wraps_each_attempt_with_the_pools_outermost(make_pool):
 
 def test_around_refuses_a_context_manager_in_place_of_its_function():
     with pytest.raises(TypeError, match="a function that makes a new context manager"):
-        Pool(1, around=suppress())
+        Pool(1, around=nullcontext())
 
 
 @pytest.mark.parametrize(("options", "ahead"), [({"buffersize": 3}, 3), ({}, 6)])

@@ -1,11 +1,13 @@
 """The project as a user gets it: its types, its wheel and the examples in its docs."""
 
+import graphlib
 import re
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import grimp
 import pytest
 
 from tests.support import run_python
@@ -42,8 +44,19 @@ def test_importing_the_library_loads_no_heavy_dependency():
     done = run_python("""
         import sys, glasspool
         print({"asyncio", "click", "redis", "structlog", "textual"} & set(sys.modules))
+        with glasspool.Pool() as pool:
+            pool.task(abs, retries=1).push(1)
+        features = {"codec", "checkpoint", "letterfile", "rules.auto", "rules.breaker", "store"}
+        unused = {"pydantic", "sqlite3", *(f"glasspool.{name}" for name in features)}
+        print(unused & set(sys.modules))
     """)
-    assert done.stdout == "set()\n"
+    assert done.stdout == "set()\nset()\n"
+
+
+def test_no_modules_import_each_other_in_a_cycle_even_for_types():
+    graph = grimp.build_graph("glasspool", "glasspool_dashboard", cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert len(list(graphlib.TopologicalSorter(imports).static_order())) > 100
 
 
 def test_one_wheel_holds_both_packages_and_works_outside_the_checkout(tmp_path):

@@ -8,10 +8,9 @@ from functools import partial
 from math import inf
 from typing import Any, Literal, TypeVar
 
-from glasspool.engine import snapshot, steering
+from glasspool.engine import replay, snapshot, steering
 from glasspool.engine.intake import Intake
-from glasspool.engine.job import Details, TaskSpec
-from glasspool.engine.letters import Death
+from glasspool.engine.job import TaskSpec
 from glasspool.engine.outbox import Ending, Loan
 from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
@@ -21,7 +20,7 @@ from glasspool.engine.workers import current
 from glasspool.events import INFO, Events, Log
 from glasspool.protocols import Ids, JobStore, Request, Source
 from glasspool.records import checks
-from glasspool.records.errors import PoolClosed, PoolDeadlock, PoolError
+from glasspool.records.errors import PoolClosed, PoolDeadlock
 from glasspool.records.options import Policy, RateLimit, check_concurrency, check_rate_limits
 from glasspool.records.stats import (
     DeadLetter,
@@ -186,44 +185,13 @@ class Engine:
     # Dead letters.
 
     def dead_letters(self) -> list[DeadLetter]:
-        scheduler = self._awake()
-        deaths = scheduler.lock.call(partial(scheduler.letters.select, None), reading=True)
-        outside = [letter for source in list(self.sources) for letter in source.dead_letters()]
-        return [death.letter() for death in deaths] + outside
+        return replay.dead_letters(self._awake())
 
     def replay(self, ids: Ids = None, *, block: bool = True) -> int:
-        scheduler = self._awake()
-        lock, letters = scheduler.lock, scheduler.letters
-        wanted, outside = _sort_ids(ids)
-        reserved: list[Death] = []
-        count = 0
-        try:
-            lock.call(partial(letters.reserve, wanted, reserved))
-            for death in reserved:
-                self._push_again(death, block)
-                lock.post(partial(letters.remove, [death.id]))
-                count += 1
-        except PoolError as error:
-            error.accepted = count
-            raise
-        finally:
-            lock.post(partial(letters.release, reserved))
-        return count + sum(source.replay(outside) for source in self._sources_for(outside))
-
-    def _push_again(self, death: Death, block: bool) -> None:
-        call, details = death.call, Details()
-        assert call is not None
-        details.carrier = death.carrier
-        mode: Literal["block", "refuse"] = "block" if block else "refuse"
-        self.intake.admit(death.spec, call.fn, call.args, call.kwargs, None, mode, details)
+        return replay.replay(self._awake(), self.intake, ids, "block" if block else "refuse")
 
     def purge(self, ids: Ids = None) -> int:
-        wanted, outside = _sort_ids(ids)
-        removed = self._call(lambda scheduler: scheduler.letters.remove(wanted)) or ()
-        return len(removed) + sum(source.purge(outside) for source in self._sources_for(outside))
-
-    def _sources_for(self, ids: list[str] | None) -> list[Source]:
-        return list(self.sources) if ids is None or ids else []
+        return replay.purge(self._awake(), ids)
 
     # Steering.
 
@@ -349,7 +317,7 @@ class Engine:
         self.notify("exit" if cancel_futures else "drain")
         shutdown = self.runtime.shutdown
         try:
-            while cancel_futures and self._pull(shutdown.cancel_slice):
+            while cancel_futures and self._pull(shutdown.dropper.cancel_slice):
                 pass
         finally:
             shutdown.request(False, strict=True)
@@ -360,7 +328,9 @@ class Engine:
         if wait and self.may_wait():
             self.wait_closed(until)
         elif wait:  # It cannot wait for the end, but the report must cover this request.
-            while scheduler.lock.call(lambda: scheduler.admission.sealed and shutdown.drop_slice()):
+            while scheduler.lock.call(
+                lambda: scheduler.admission.sealed and shutdown.dropper.drop_slice()
+            ):
                 pass
         return shutdown.report()
 
@@ -390,14 +360,3 @@ class Engine:
 
 def _seconds(timeout: float | None) -> float | None:
     return None if timeout is None else checks.check_seconds("timeout", timeout)
-
-
-def _sort_ids(ids: Ids) -> tuple[list[int | str] | None, list[str] | None]:
-    """The ids of the pool's own letters, and those that name letters of a source."""
-    if ids is None:
-        return None, None
-    listed: list[int | str] = [ids] if isinstance(ids, int | str) else list(ids)
-    for each in listed:
-        if type(each) not in (int, str):
-            raise checks.refuse(TypeError, "ids", "ids of dead letters", each)
-    return listed, [each for each in listed if isinstance(each, str)]

@@ -1,0 +1,161 @@
+"""The waiting jobs that a shutdown drops or cancels. They go a slice at a time, under the lock."""
+
+from collections import deque
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
+from operator import attrgetter
+from typing import Any
+
+from glasspool.engine.completion import Completion
+from glasspool.engine.deadlines import SLICE
+from glasspool.engine.failures import hand_back
+from glasspool.engine.job import CANCELLED, DISCARDED, Entry
+from glasspool.engine.outbox import Ending
+from glasspool.engine.scheduler import Scheduler
+from glasspool.events import INFO, WARNING
+from glasspool.records.stats import JobRecord
+from glasspool.threads.clock import clock
+
+
+class Dropper:
+    def __init__(self, scheduler: Scheduler, completion: Completion) -> None:
+        self._scheduler = scheduler
+        self._admission = scheduler.admission
+        self._completion = completion
+        self._doomed: deque[Entry] = deque()
+        self._lost: int | None = None  # This counts them, until `pool.stopping` has told of it.
+        self._dropped: list[Entry] = []
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._doomed) or self._lost is not None
+
+    def begin(self) -> None:
+        """The pool has halted, so every waiting job is to go."""
+        self._doomed.clear()
+        self._lost = self._lost or 0
+
+    def unrun(self) -> Sequence[JobRecord]:
+        return _Records(tuple(self._dropped))
+
+    def _waiting(self) -> list[Entry]:
+        """The queued jobs, oldest first, and then the scheduled ones. Some may have ended."""
+        scheduler = self._scheduler
+        lanes = [lane for gate in scheduler.ready.gates.values() for lane in gate.lanes.values()]
+        queued = list(chain.from_iterable(lanes))
+        if len(lanes) > 1:
+            queued.sort(key=attrgetter("queued_at"))
+        return queued + scheduler.timers.scheduled.unordered()
+
+    def _next_slice(self) -> Iterable[Entry]:
+        """Each job that it yields has been won from its caller, and must be finished."""
+        doomed, claim = self._doomed, self._scheduler.claim
+        for _ in range(min(len(doomed), SLICE)):
+            job = doomed.popleft()
+            if job.waiting and claim(job):
+                yield job
+
+    def drop_slice(self) -> bool:
+        """Drop some waiting jobs of a halted pool. Returns whether more are left."""
+        scheduler = self._scheduler
+        if not self._doomed and (scheduler.ready.pool.waiting or scheduler.scheduled):
+            self._doomed.extend(self._waiting())
+        self._drop(self._next_slice())
+        if self._doomed:
+            scheduler.alarm.poke()
+        elif self._lost is not None:
+            self._announce_loss("waiting")
+        return bool(self._doomed)
+
+    def _drop(self, jobs: Iterable[Entry]) -> None:
+        """Unstarted jobs are discarded, and those between attempts die of their last error."""
+        scheduler, outbox, dropped, dead = self._scheduler, self._scheduler.outbox, [], 0
+        for job in jobs:
+            if job.spec.outside:
+                outbox.conclude(hand_back(scheduler, job))
+            elif job.details is not None and (failure := job.details.failure) is not None:
+                dead += 1
+                ending = scheduler.kill(job, failure, failure, job.failed)
+                outbox.conclude(ending._replace(expected=True))
+            else:
+                scheduler.finish(job, DISCARDED)
+                dropped.append(job)
+                if job.sink is None:
+                    outbox.owe_letter(job)
+        if dropped or dead:
+            self._lost = (self._lost or 0) + len(dropped) + dead
+            self._dropped += dropped
+        if dropped and (outbox.owed_letters or any(job.sink is not None for job in dropped)):
+            outbox.call(self._completion.conclude_unrun, dropped, self._admission.unrun_error)
+
+    def _announce_loss(self, kind: str) -> None:
+        lost, self._lost = self._lost, None
+        detail = f"{lost} {kind} job{'' if lost == 1 else 's'} will not run" if lost else None
+        level = WARNING if lost else INFO
+        self._scheduler.outbox.announce("pool.stopping", level, jobs=lost, detail=detail)
+
+    def cancel_slice(self, into: list[Ending]) -> bool:
+        """A step of `shutdown(cancel_futures=True)`. Returns whether to call it again."""
+        scheduler = self._scheduler
+        if self._admission.sealed:
+            return False
+        if not self._doomed:
+            self._admission.close(strict=True)
+            scheduler.shut()
+            spared = self._about_to_start()
+            self._doomed.extend(job for job in self._waiting() if job not in spared)
+        pushes = []
+        for job in self._next_slice():
+            if job.failed and (job.sink is None or job.sink._unclaim()):
+                continue  # It has started, so it is finished with its retries.
+            if job.sink is None or job.spec.outside:
+                pushes.append(job)  # A push has no future to cancel.
+            else:
+                scheduler.finish(job, CANCELLED)
+                into.append(Ending(job))
+        self._drop(pushes)
+        if not self._doomed and self._lost:
+            self._announce_loss("pushed")
+        return bool(self._doomed)
+
+    def _about_to_start(self) -> set[Entry]:
+        """The jobs that have a free worker, which the standard executor would have started."""
+        scheduler, now = self._scheduler, clock()
+        ready, free = scheduler.ready, scheduler.workers.free
+        if not (free and scheduler.may_start(now)):
+            return set()
+        gates = islice(ready.open_gates(), free)
+        jobs = [
+            job
+            for gate in gates
+            for job in islice(gate, 1 if gate.rules else free)
+            if gate.opens_at(job, now) <= now
+        ]
+        jobs.sort(key=lambda job: (job.spec.rank, job.queued_at))
+        return set(jobs[: 1 if ready.pool.rules else free])
+
+
+class _Records(Sequence[JobRecord]):
+    """Each job is made into a record only when it is read, since there may be millions."""
+
+    def __init__(self, jobs: tuple[Entry, ...]) -> None:
+        self._jobs = jobs
+
+    def __len__(self) -> int:
+        return len(self._jobs)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = self._jobs[index]
+        return tuple(map(Entry.record, found)) if isinstance(index, slice) else found.record()
+
+    def __add__(self, other: Iterable[JobRecord]) -> tuple[JobRecord, ...]:
+        return (*self, *other)
+
+    def __radd__(self, other: Iterable[JobRecord]) -> tuple[JobRecord, ...]:
+        return (*other, *self)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and self[:] == tuple(other)
+
+    def __repr__(self) -> str:
+        return repr(self[:])
