@@ -45,6 +45,7 @@ def _shifts(base, rng):
 
 KINDS = {
     "queues": lambda base, rng: base,
+    "unfair": lambda base, rng: replace(base, fair=False),
     "shares": lambda base, rng: replace(base, curve=lambda load: min(load, 1)),
     "slows": lambda base, rng: replace(base, curve=_slows(rng)),
     "smooth": lambda base, rng: replace(base, curve=_smooth(rng)),

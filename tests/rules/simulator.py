@@ -20,6 +20,7 @@ class Service:
     size: Callable[[random.Random], float] = lambda rng: 1.0
     #: The work done, as a share of its capacity, at a load. With none, calls queue for a place.
     curve: Callable[[float], float] | None = None
+    fair: bool = True  # Otherwise the newest call goes first, as with Python's `Semaphore`.
     refuses: Callable[[float], float] = lambda load: 0  # the chance, at a load
     refusal: float = 0.02  # how long a refusal takes, in call lengths
     kind: str = "refused"
@@ -189,13 +190,15 @@ class Simulation:
 
     def _serve(self):
         while self._line and self._calls - len(self._line) < self._capacity:
-            attempt, seconds = self._line.popleft()
+            attempt, seconds = self._line.popleft() if self.service.fair else self._line.pop()
             self.at(self.now + seconds, self._served, attempt)
 
     def _served(self, attempt):
+        self.end(attempt)
+        if not self.service.fair:
+            self._dispatch()
         self._calls -= 1
         self._serve()
-        self.end(attempt)
 
     def _speed(self):
         load = self._calls / self._capacity

@@ -110,4 +110,4 @@ def test_it_announces_few_changes_and_says_why():
     run = simulation(service).run(10**6, until=60)
     assert 2 <= len(run.events) <= 5
     assert {event for _, event, _ in run.events} == {"limit.changed"}
-    assert "little more throughput" in run.rules[0].status(run, run.now).detail
+    assert "more would add little throughput" in run.events[0][2]

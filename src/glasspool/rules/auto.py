@@ -44,17 +44,17 @@ class AutoConcurrency(Rule):
         self._proven = START  # the limit of the last whole round
         self._spread = self._spread_count = 0.0  # of the lengths of attempts, in recent rounds
         self._length = 0.0  # near the longest of the recent attempts
-        self._active_at = self._stalled_at = self._announced_at = -math.inf
+        self._active_at = self._ended_at = self._stalled_at = self._announced_at = -math.inf
         self._let_in = 0  # in the present stall
         self._stall_limit = 1
         self._announced = START
-        self._begin_round(START, math.inf)
+        self._begin_round(START)
 
-    def _begin_round(self, limit: int, now: float) -> None:
-        self.limit, self._began = limit, now
+    def _begin_round(self, limit: int) -> None:
+        self.limit = limit
         self._size = limit * math.ceil(FEWEST / limit)
         self._done = self._failures = self._full = self._peak = 0
-        self._seconds = self._squares = 0.0
+        self._busy = self._seconds = self._squares = 0.0
 
     def opens_at(self, job: JobView, load: Load, now: float) -> float:
         if load.running < self.limit or (load.blocked and _working(load) < self.limit):
@@ -66,16 +66,18 @@ class AutoConcurrency(Rule):
             self._let_in += 1
             self._stalled_at, self._stall_limit = now, self.limit + 1
             self._why = "raised because no job was ending, in case they wait for each other"
-            self._begin_round(self.limit + 1, now)
+            self._begin_round(self.limit + 1)
         elif not self._let_in:
             self._active_at = now
-            if now < self._began:
-                self._began = now
 
     def ended(
         self, job: JobView, load: Load, now: float, seconds: float, fault: Fault | None
     ) -> bool:
-        self._active_at, self._let_in = now, 0
+        working = 1 + (_working(load) if load.blocked else load.running)
+        gap = now - self._ended_at
+        self._busy += working * (gap if gap < seconds else seconds)
+        self._active_at = self._ended_at = now
+        self._let_in = 0
         longer = seconds - self._length
         self._length += longer * (0.5 if longer > 0.0 else 0.1)
         # An error that is not worth a retry is an answer, and says nothing of overload.
@@ -83,11 +85,10 @@ class AutoConcurrency(Rule):
             return self._failed(load, now, seconds, fault)
         if self._brake is not None and (limit := self._brake.succeeded(self.limit)) > self.limit:
             self._why = "jobs are succeeding again"
-            self._begin_round(limit, now)
+            self._begin_round(limit)
             return False
-        working = 1 + (_working(load) if load.blocked else load.running)
         if working > self.limit:  # A lowered limit has not yet taken effect.
-            self._begin_round(self.limit, now)
+            self._begin_round(self.limit)
             return False
         if working == self.limit and load.waiting:
             self._full += 1
@@ -108,7 +109,7 @@ class AutoConcurrency(Rule):
             limit = brake.cut(self.limit, load.running, now, seconds, fault.retries > 0)
             self._proven, self._stall_limit = limit, 1
             self._why = f"lowered because jobs were failing: {fault.summary}"
-            self._begin_round(limit, now)
+            self._begin_round(limit)
         # Neither condition lasts without successes, so no job is excused for ever.
         return fault.retries > 0 and (probing or now - seconds <= brake.quiet_at)
 
@@ -124,17 +125,17 @@ class AutoConcurrency(Rule):
                 self._why = "no more are needed at present"
         elif self._brake is None or now >= self._brake.quiet_at:
             self._curve = self._curve or Curve()
-            self._curve.learn(limit, *self._measure(now))
+            self._curve.learn(limit, *self._measure())
             limit = self._choose(self._curve, load, now)
-        self._begin_round(limit, now)
+        self._begin_round(limit)
 
-    def _measure(self, now: float) -> tuple[float, float]:
+    def _measure(self) -> tuple[float, float]:
         """The round's latency, and the variance of its relative error."""
         done, failing = self._done, self._failures / self._done
-        latency = mean = self._seconds / done
-        if self._full == done and now > self._began:
-            # Throughput shows a new limit at once. The attempts' own lengths lag behind it.
-            latency = self.limit * (now - self._began) / done
+        # The time that all attempts spent running shows a new limit at once. The lengths of those
+        # that ended lag behind it, and leave out any that the service keeps waiting.
+        mean = self._seconds / done
+        latency = self._busy / done or mean
         # Jobs are taken to be uneven, with a spread of 1, until enough of them say otherwise.
         keep = min(1, 200 / (self._spread_count + 1))
         spread = (self._squares / mean**2 - done) * (done + 2) / (done - 1)
@@ -159,13 +160,16 @@ class AutoConcurrency(Rule):
             refused = "more at once have made jobs fail"
             self._why = "max_workers allows no more" if most == load.ceiling else refused
         elif wanted >= least:
-            self._why = f"more than about {best} at once give little more throughput"
+            self._why = "more would add little throughput"
         self._announce(best, load, now)
         self._rounds += 1
         if self._rounds % TRIAL_EVERY or best <= self.limit // 2:
             return best
         trial = curve.trial(best, -1 if self._rounds // TRIAL_EVERY % 2 else 1)
-        return min(max(trial, least), most, 2 * self.limit)
+        trial = min(max(trial, least), most, 2 * self.limit)
+        if trial != best:
+            self._why = f"a brief trial, to check that {best} is still the best"
+        return trial
 
     def _announce(self, best: int, load: Load, now: float) -> None:
         low, high = sorted((best, self._announced))

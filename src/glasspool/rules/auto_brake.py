@@ -28,7 +28,7 @@ class Brake:
         return min(0.9, 2 * self._usual + 0.03)
 
     def succeeded(self, limit: int) -> int:
-        """Count a success, and return the limit, which goes most of the way back after an outage."""
+        """Count a success. Returns the limit, which goes most of the way back after an outage."""
         # A run of failures counts once, so an outage does not make failing look usual.
         self._usual += (self._after_failure - self._usual) / (30 + 8 * limit)
         self._after_failure = False
