@@ -224,6 +224,13 @@ def test_rate_does_not_report_success_while_another_limit_binds(make_pool):
     assert pool.wait_idle(10)
 
 
+def test_rate_names_a_quota_that_binds(make_pool):
+    pool = make_pool()
+    pool.task(abs, rate_limit=RateLimit(10**6, 60, cost=abs)).push_many([10**6] * 3)
+    until(lambda: pool.stats().holds)
+    assert "only the program can change" in run("rate", "100/s", code=1)
+
+
 def test_resize_takes_auto_and_a_task(make_pool, gate):
     pool = make_pool(4)
     pool.task(lambda _: gate.wait(), name="get", max_concurrency=1).push_many(range(9))
@@ -258,3 +265,25 @@ def test_a_store_counts_once_and_is_read_with_no_process(make_pool, tmp_path):
     assert "No dead letters" in run("dead", "--store", path)
     assert "replayed 0" in run("replay", "--store", path)
     assert "purged 0" in run("purge", "--store", path, "--yes")
+
+
+def test_the_letters_of_a_shared_store_are_listed_and_replayed_once(make_pool, tmp_path):
+    calls = []
+
+    def fail(item):
+        calls.append(item)
+        raise ValueError(item)
+
+    pools = [make_pool(store=str(tmp_path / "jobs.db")) for _ in range(2)]
+    tasks = [pool.task(fail) for pool in pools]
+    tasks[0].push_many("abc")
+
+    def buried(attempts):
+        return len(calls) == attempts and len(found := records("dead")) == 3 and found
+
+    until(lambda: buried(3))
+    assert sum(group.count for group in NamedPools("mail").dead_groups()) == 3
+    run("replay", "--all")
+    first = until(lambda: buried(6))[0]
+    assert run("replay", "--all", "--id", first["id"]).count("replayed") == 1
+    until(lambda: buried(7))

@@ -18,6 +18,7 @@ from glasspool.cli.targets import (
     target_argument,
     to_read,
 )
+from glasspool.control import sums
 from glasspool.control.discovery import Listed, address, survey
 from glasspool.control.wire import Selection, Snapshot
 from glasspool.observe.history import STREAM_LISTS, unlisted_letters
@@ -147,7 +148,9 @@ def dead(
     if store is not None:
         return stored.dead(store, target, selection(task, ids), tracebacks, as_json)
     wanted, pools = selection(task, ids), to_read(target)
-    found = gather(pools, lambda pool: pool.dead_letters(wanted))
+    listed = gather(pools, lambda pool: pool.dead_letters(wanted))
+    once = set(sums.letters(letter for _, letter in listed))
+    found = [(pool, letter) for pool, letter in listed if letter in once]
     for pool, shot in pools:
         if (
             (older := unlisted_letters(shot.stats))

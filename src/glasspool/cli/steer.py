@@ -21,7 +21,7 @@ from glasspool.cli.targets import (
     to_change,
     yes_option,
 )
-from glasspool.control import steering
+from glasspool.control import steering, sums
 from glasspool.control.client import RemotePool
 from glasspool.control.discovery import Listed, Survey
 from glasspool.control.errors import ControlError
@@ -167,12 +167,12 @@ def purge(
         return stored.purge(store, target, selection(task, ids), every, yes)
     wanted, found = selection(task, ids), to_change(target, every)
     if yes:
-        return _steer(found, lambda pool: pool.purge(wanted))
+        return _report(steering.each_in_turn([pool for pool, _ in found], RemotePool.purge, wanted))
     seen = {pool: pool.dead_letters(wanted) for pool, _ in found}
-    count = plural(sum(map(len, seen.values())), "dead letter")
+    count = plural(len(sums.letters(one for pool in seen for one in seen[pool])), "dead letter")
     if not ids and (older := sum(unlisted_letters(shot.stats) for _, shot in found)):
         count += f" and up to {older:,} older ones"
     confirm(f"Delete {count} of {names(found)} for good?", yes)
     # Those that died while the question waited are spared.
-    latest = {pool: max((one.time for one in seen[pool]), default=0.0) for pool in seen}
-    _steer(found, lambda pool: pool.purge(replace(wanted, until=latest[pool])))
+    latest = max((one.time for letters in seen.values() for one in letters), default=0.0)
+    _report(steering.each_in_turn(list(seen), RemotePool.purge, replace(wanted, until=latest)))

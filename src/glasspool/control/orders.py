@@ -34,11 +34,13 @@ def _binding(now: Stats, order: Order) -> list[LimitStats]:
     def binds(limit: LimitStats) -> bool:
         if order.task is not None and limit.task not in (None, order.task):
             return False
+        holding = (limit.task, limit.key) in held
+        if limit.weighted:  # beside the new limit, a hold may be the work of either
+            return holding and (limit.task != order.task or order.rate_limit is None)
         if limit.key is not None:  # many keys together may reach the rate
-            return (limit.task, limit.key) in held
+            return holding and limit.value < rate
         task = order.task or limit.task
         counts = now if task is None else now.tasks.get(task, now)
-        return counts.queued > 0
+        return counts.queued > 0 and limit.value < rate
 
-    slower = (one for one in now.limits if one.rule == "rate_limit" and one.value < rate * 0.999)
-    return list(filter(binds, slower))
+    return [limit for limit in now.limits if limit.rule == "rate_limit" and binds(limit)]

@@ -47,8 +47,16 @@ def each_in_turn(
 ) -> Iterator[tuple[RemotePool, Outcome | ControlError]]:
     """Pools may share a store's letters. One that dies again is not replayed by the next pool."""
     later = replace(letters, until=time.time()) if letters.until is None else letters
+    shared_ids = letters.ids and not any(map(str.isdecimal, letters.ids))
+    finished = set()  # the names whose shared letters have all been found
     for pool in pools:
+        if pool.name in finished:
+            continue
         try:
-            yield pool, act(pool, letters if pool is pools[0] else later)
+            outcome = act(pool, letters if pool is pools[0] else later)
         except ControlError as error:
             yield pool, error
+            continue
+        if shared_ids and outcome.complete:
+            finished.add(pool.name)
+        yield pool, outcome

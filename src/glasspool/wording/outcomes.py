@@ -45,8 +45,8 @@ def rate_set(limit: RateLimit | None, task: str | None, binding: Sequence[LimitS
     if not binding:
         return done
     still = f"{done}, but {words.held(binding[0])} still has its own limit ({binding[0].detail})"
-    if binding[0].task == task:
-        return still
+    if binding[0].weighted:
+        return f"{still}, which only the program can change"
     how = "without --task" if binding[0].task is None else f"with --task {binding[0].task}"
     return f"{still}: change that {how}"
 
