@@ -142,9 +142,10 @@ def test_a_job_that_timed_out_is_not_run_twice_at_once(make_pool, path):
     task.options(attempt_timeout=0.02).push(1)
     pool.wait_idle()
     report = task.replay_file(file)
+    kept = saved(path)  # Once the job is released, its success adds a line.
     hold.release()
     assert list(map(str, report.problems)) == ["line 1: job 1 timed out, but is still running"]
-    assert saved(path) == [1]
+    assert kept == [1]
 
 
 def test_a_record_that_the_key_rejects_is_named(make_pool, path):

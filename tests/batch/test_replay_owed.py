@@ -95,6 +95,25 @@ def test_another_function_of_the_same_name_keeps_its_records(make_pool, path):
     assert pool.task(partial(write, "moved"), name="write").replay_file(path).succeeded == 1
 
 
+def test_a_task_on_a_method_replays_its_own_objects_records(make_pool, path):
+    pool, sent = make_pool(1, on_dead_letter=DeadLetterFile(path)), {}
+
+    class Mailer:
+        def __init__(self, host):
+            self.host = host
+
+        @pool.task
+        def send(self, to):
+            sent[self.host].append(to)
+
+    Mailer("eu").send.push(1)
+    Mailer("us").send.push(2)
+    pool.wait_idle()
+    sent.update(eu=[], us=[])
+    Mailer("eu").send.replay_file(path)
+    assert (sent, saved(path)) == ({"eu": [1], "us": []}, [2])
+
+
 def test_an_annotated_argument_is_replayed_as_itself(make_pool, path):
     seen = []
 

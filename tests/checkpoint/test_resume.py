@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from glasspool import Pool
+from glasspool.records.errors import CheckpointError
 from tests.support import PATIENCE, python, run_python
 
 WORKERS, ITEMS = 8, 1000
@@ -115,6 +116,21 @@ def test_a_result_that_cannot_be_saved_is_not_paid_for_twice(pool, path):
     with pytest.raises(TypeError, match="the result is of type object"):
         list(task.imap([1], checkpoint=path))
     assert calls == [1]
+
+
+def test_one_objects_results_are_not_anothers(pool, path):
+    class Client:
+        def __init__(self, model):
+            self.model = model
+
+        @pool.task
+        def ask(self, n):
+            return self.model
+
+    for _ in range(2):
+        assert list(Client("small").ask.imap([1], checkpoint=path)) == ["small"]
+    with pytest.raises(CheckpointError, match="Use another file"):
+        list(Client("large").ask.imap([1], checkpoint=path))
 
 
 def test_the_example_rides_out_an_outage_and_resumes(tmp_path):

@@ -52,8 +52,13 @@ def renew(record: Record, letter: DeadLetter) -> bytes:
 
 
 def withdrawal(letter: DeadLetter) -> bytes:
-    """The line which says that a job, saved as dead while it still ran, has succeeded."""
-    return dumps({"version": VERSION, "task": letter.task, "withdraws": _token(letter)}).encode()
+    """The line which says that a job, saved as dead at its timeout, has succeeded.
+
+    It has every field of a record, so that a script that reads the file need not know of it.
+    """
+    call = {"version": VERSION, "task": letter.task, "args": [], "kwargs": {}}
+    mark = {"replayable": False, "reason": "the job succeeded after its timeout"}
+    return renew({**call, **mark, "withdraws": _token(letter)}, letter)
 
 
 def _token(letter: DeadLetter) -> str:

@@ -135,6 +135,8 @@ class Replay:
 
     def _is_withdrawn(self, saved: record.Record, withdrawals: Withdrawals) -> bool:
         """Whether the line is a job that succeeded late, or the note that says so."""
+        if "withdraws" in saved:
+            return True
         if "timed_out" in saved:
             # A thread is overdue until it has written its note, so the pool is asked first.
             overdue = record.ran_here(saved) and any(
@@ -145,7 +147,7 @@ class Replay:
                 return True
             if overdue and saved["task"] == self._port.name:
                 raise record.Unusable(f"job {saved['id']} timed out, but is still running")
-        return "withdraws" in saved
+        return False
 
     def _start(self, edit: Edit, line: Line, saved: record.Record) -> bool:
         """Whether the line became a job."""
