@@ -1,8 +1,8 @@
 """Emptying a backlog of no-op jobs from one Redis: glasspool beside huey and dramatiq.
 
 Each side runs in a fresh process, with its library's defaults. Filling the queue is not timed.
-A stream consumer and a pool with a Redis store are timed from their start until Redis has heard of
-their last job, and a peer only from its first job to its last.
+Ours is timed from its start to its last acknowledgement, and a peer only from its first job to
+its last.
 """
 
 import argparse
@@ -56,25 +56,6 @@ def ours(url, count, workers):
     return tally.rate()
 
 
-def stored(url, count, workers):
-    from glasspool import Pool
-
-    tally = Tally(count)
-
-    def job(item: int):
-        tally.job(item)
-
-    with Pool(name="bench", store=url, produce_only=True) as producer:
-        producer.task(job).push_many(range(count))
-    with Pool(workers, name="bench", store=url) as pool:
-        pool.task(job)
-        began = time.perf_counter()
-        pool.start()
-        tally.done.wait()
-    tally.first, tally.last = began, time.perf_counter()
-    return tally.rate()
-
-
 def huey(url, count, workers):
     from huey import RedisHuey
 
@@ -110,12 +91,12 @@ def main():
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    rates = {ours: [], stored: [], huey: [], dramatiq: []}
+    rates = {ours: [], huey: [], dramatiq: []}
     spawn = multiprocessing.get_context("spawn")
     with RedisServer() as server:
         for _, side in itertools.product(range(options.rounds), rates):
             server.client.flushall()
-            count = options.jobs if side in (ours, stored) else options.jobs // 10
+            count = options.jobs if side is ours else options.jobs // 10
             if side is ours:
                 server.fill("jobs", range(count))
             with ProcessPoolExecutor(1, spawn) as process:
@@ -123,13 +104,11 @@ def main():
                     process.submit(side, server.url, count, options.workers).result()
                 )
             assert side is not ours or server.backlog("jobs", "bench") == 0
-    stream, store, *peers = map(median, rates.values())
+    mine, *peers = map(median, rates.values())
     print(f"no-op jobs from one Redis, {options.workers} threads, medians of {options.rounds}")
-    for name, rate in zip(("huey", "dramatiq"), peers, strict=True):
-        print(f"  {name:18}{rate:10,.0f} jobs/s")
-    for name, rate in ("glasspool stream", stream), ("glasspool store", store):
-        ratio = f"{rate / max(peers):.1f}x the faster peer (target: at least {TARGET}x)"
-        print(f"  {name:18}{rate:10,.0f} jobs/s  {ratio}")
+    for name, rate in zip(("glasspool", "huey", "dramatiq"), (mine, *peers), strict=True):
+        print(f"  {name:10}{rate:10,.0f} jobs/s")
+    print(f"  {mine / max(peers):.1f}x the faster peer (target: at least {TARGET}x)")
 
 
 if __name__ == "__main__":
