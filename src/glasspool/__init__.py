@@ -8,6 +8,7 @@ from glasspool.engine.future import Job
 from glasspool.events import Event
 from glasspool.pool import Pool
 from glasspool.records.errors import (
+    CheckpointError,
     JobCancelled,
     JobCrashed,
     JobTimeout,
@@ -35,12 +36,10 @@ _ON_DEMAND = {
     "ReplayReport": "glasspool.letterfile",
     "Store": "glasspool.store",
     "StoreError": "glasspool.store",
-    "CheckpointError": "glasspool.checkpoint",
     "serve_metrics": "glasspool.observe.serve",
 }
 
 if TYPE_CHECKING:
-    from glasspool.checkpoint import CheckpointError
     from glasspool.letterfile import DeadLetterFile, ReplayReport
     from glasspool.observe.serve import serve_metrics
     from glasspool.store import Store, StoreError
