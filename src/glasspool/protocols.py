@@ -200,10 +200,12 @@ class Port(Protocol):
         attempts: Attempts = ...,
         hand_back_after: float | None = None,
         time_left: float | None = None,
+        job_id: int = 0,
     ) -> Ticket:
         """Offer a job without blocking: in a full queue it waits in line with other producers.
 
-        `time_left` is what remains of its `total_timeout`, if that began earlier.
+        `time_left` is what remains of its `total_timeout`, if that began earlier. `job_id` is the
+        id that it had in this pool before it was handed back.
         A retry whose backoff is at least `hand_back_after` ends the ticket with `HandedBack`.
         Cancelling a ticket that has not started hands the job back too. Either counts as
         `returned`. A draining pool accepts the job only while one of its sources is `busy`.

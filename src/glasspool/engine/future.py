@@ -50,8 +50,7 @@ class Job(Future[R]):
         *("attempts", "id"),
     )
 
-    id: int  # `Intake.admit` sets these three.
-    _entry: Entry | None
+    _entry: Entry | None  # `Intake.admit` sets these two, and `id`.
     _scheduler: Scheduler
 
     # Few jobs set these, so they have no slot.
@@ -60,6 +59,7 @@ class Job(Future[R]):
     _unread: Unread | None = None
 
     def __init__(self) -> None:
+        self.id = 0
         self._state = PENDING
         self._decided: str | None = None
         self._result = self._exception = None

@@ -79,7 +79,9 @@ class Intake:
         admission, workers = scheduler.admission, scheduler.workers
         if sink is not None and isinstance(sink, Job):
             sink._entry, sink._scheduler = job, scheduler
-            sink.id = job.id = job.id or next(scheduler.ids)
+            sink.id = job.id = sink.id or next(scheduler.ids)
+        elif job.details is not None and job.details.announcing is not None:
+            job.id = next(scheduler.ids)
         if detours and not spec.outside:
             self._announce(job)
             detours[-1](scheduler, job)
@@ -136,7 +138,6 @@ class Intake:
         if events.watchful and called_from_log():
             job.detail().from_log = True
         if events.verbose:
-            job.id = next(self.scheduler.ids)
             job.detail().announcing = announcing = threading.Lock()
             announcing.acquire()
 

@@ -73,9 +73,10 @@ class TaskPort:
         attempts: Attempts = _FRESH,
         hand_back_after: float | None = None,
         time_left: float | None = None,
+        job_id: int = 0,
     ) -> Job[Any]:
         job: Job[Any] = Job()
-        details = None
+        job.id, details = job_id, None
         if attempts.failed or hand_back_after is not None or time_left is not None:
             details = Details()
             details.failed, details.excused = attempts
