@@ -83,7 +83,7 @@ def _hold_key(hold: Hold) -> Hashable:
 
 def _hold(same: Sequence[Hold]) -> Hold:
     longest = max(same, key=lambda hold: hold.waiting)
-    return replace(longest, waiting=sum(h.waiting for h in same), more=any(h.more for h in same))
+    return replace(longest, waiting=sum(hold.waiting for hold in same))
 
 
 def _limit_key(limit: LimitStats) -> Hashable:
