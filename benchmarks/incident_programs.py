@@ -139,7 +139,7 @@ def cpu_bound(pool):
     def render(_):
         sum(n * n for n in range(size[0]))
 
-    pool(8).task(render).push_many(range(200_000))
+    pool(8).task(render).push_many(range(30_000))
     yield
     size[0] = 4000
 
@@ -278,6 +278,7 @@ def nobody_consumes_the_store(pool, folder):
     consumer = Pool(32, name=producer.name, store=f"{folder}/jobs.db", registry=None)
     consumer.task(Service().call)
     consumer.start()
+    yield  # so that the consumer stays alive
 
 
 @healthy

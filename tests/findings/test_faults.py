@@ -171,6 +171,7 @@ def test_a_stopped_pool_has_no_findings_and_no_rates(sim):
         ("with self._lock:", True),
         ("with locks[host], open(path) as file:", True),
         ("lock.acquire()", True),
+        ("with lock: time.sleep(1)", False),
         ("with open(path) as file:", False),
         ("time.sleep(1)", False),
     ],

@@ -117,6 +117,14 @@ def test_a_batch_that_starts_with_far_too_many(sim, workers, places):
     assert places <= int(re.search(r"resize mail (\d+)", found.remedy)[1]) <= 2 * places
 
 
+@pytest.mark.parametrize("easy", [50, 300, 3000])
+def test_a_batch_whose_first_jobs_are_easy_has_not_too_many(random_sim, easy):
+    sim = random_sim
+    times = (sim.random.uniform(0, 0.3) for _ in range(easy))
+    sim.set(workers=200, queued=50_000, takes=lambda: next(times, 2.0))
+    assert "too_many_workers" not in sim.kinds(40)
+
+
 @pytest.mark.parametrize("workers", [8, 100])
 def test_a_task_that_has_slowed_down(random_sim, workers):
     sim = random_sim.set(workers=workers, arrivals=50, takes=0.04)

@@ -29,7 +29,7 @@ FAST_SHARE = 0.01  # the most of a core that watching may use
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(linecache.__file__) + os.sep
-_WAITS = re.compile(r"^with [\w.]+:|\b(sleep|acquire|recv\w*|poll|select|connect|getaddrinfo)\(")
+_WAITS = re.compile(r"\b(sleep|wait|acquire|recv\w*|poll|select|connect|getaddrinfo)\(")
 _random = random.Random()  # the program may depend on the sequence of the shared one
 
 _Places = tuple[Place, ...]

@@ -1,9 +1,11 @@
 """The findings about what limits a pool whose jobs wait for workers."""
 
+from collections.abc import Sequence
+
 from glasspool.records.findings import Ceiling, Finding
-from glasspool.records.profile import Line
+from glasspool.records.profile import Frame, Line
 from glasspool.records.stats import Stats
-from glasspool.wording.words import command, mostly_at, name, place, plural, rate, seconds, where
+from glasspool.wording.words import command, mostly_at, name, plural, rate, seconds, where
 
 
 def saturated(
@@ -64,14 +66,16 @@ def too_few_workers(now: Stats, left: int, pace: float, line: Line | None) -> Fi
     )
 
 
-def lock_convoy(now: Stats, task: str, waiting: int, line: Line, holder: Line | None) -> Finding:
-    held = f" The others are at {place(holder.frame)}." if holder and holder.frame else ""
+def lock_convoy(
+    now: Stats, task: str, waiting: int, stack: Sequence[Frame], holder: Sequence[Frame]
+) -> Finding:
+    held = f" The others are{where(holder)}." if holder else ""
     return Finding(
         "lock_convoy",
         "warning",
         "Workers queue for a lock, so more will not help",
         f"About {waiting:,} workers of {name(task)} wait for a lock, a semaphore "
-        f"or a pooled connection{where(line.stack)}.{held}",
+        f"or a pooled connection{where(stack)}.{held}",
         "Do less while holding it, or let more threads hold it at once.",
         task,
     )

@@ -3,7 +3,6 @@
 import math
 from collections import deque
 from collections.abc import Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 from glasspool.observe.cpu import has_gil, usable_cores
@@ -18,6 +17,7 @@ from glasspool.observe.findings.case import (
 from glasspool.observe.history import Sample, latencies
 from glasspool.records.findings import Ceiling, Finding
 from glasspool.records.histogram import BOUNDS
+from glasspool.records.profile import Profile
 from glasspool.wording import load as say
 
 MEASURED_AFTER = 4  # seconds at one size, before its pace counts
@@ -126,19 +126,19 @@ class Capacity:
 
 
 def _convoy(case: Case) -> Finding | None:
-    total = sum(task.seconds for task in case.profile)
-    share = CONVOY_SHARE / 2 if case.knows("lock_convoy") else CONVOY_SHARE
-    for task in case.profile:
-        waits = [
-            line
-            for line in task.lines
-            if waits_for_lock(line.stack) and line.computing < line.seconds / 2
-        ]
-        if waits and waits[0].seconds >= share * total and case.now.max_workers > 1:
-            holder = next((line for line in task.lines if line not in waits), None)
-            waiting = round(case.now.in_flight * waits[0].seconds / total)
-            return say.lock_convoy(case.now, task.task, max(1, waiting), waits[0], holder)
-    return None
+    """By stack, since one line may both wait for a pooled connection and use it."""
+    stacks = case.profile.stacks
+    waits = [one for one in stacks if waits_for_lock(one.frames)]
+    if not waits or case.now.max_workers == 1:
+        return None
+    task = Profile(stacks=tuple(waits)).tasks()[0]
+    share = task.lines[0].seconds / sum(one.seconds for one in stacks)
+    if share < (CONVOY_SHARE / 2 if case.knows("lock_convoy") else CONVOY_SHARE):
+        return None
+    rest = (one for one in stacks if one.task == task.task and not waits_for_lock(one.frames))
+    holder = next((one.frames for one in rest), ())
+    waiting = max(1, round(case.now.in_flight * share))
+    return say.lock_convoy(case.now, task.task, waiting, task.lines[0].stack, holder)
 
 
 def _cpu_bound(case: Case) -> Finding | None:
@@ -147,9 +147,9 @@ def _cpu_bound(case: Case) -> Finding | None:
     takes_turns = has_gil() and cores <= 1.2 and case.now.max_workers > 1
     available = 1 if takes_turns else usable_cores()
     # On a crowded machine the workers get less than a core, however much they want.
-    computing = sum(task.computing for task in case.profile)
+    computing = sum(one.computing for one in case.profile.stacks)
     starved = any(use.crowded for use in uses) and (
-        computing > 0.4 * sum(task.seconds for task in case.profile)
+        computing > 0.4 * sum(one.seconds for one in case.profile.stacks)
     )
     enough = 0.6 if case.knows("cpu_bound") else 0.85
     if cores < enough * available and not (starved and cores):
@@ -163,24 +163,24 @@ def _queues_elsewhere(case: Case) -> Ceiling | None:
     When the workers first rush at it, it serves them in turn at its full pace, so that their run
     times are spread evenly from its own time up. From then on no run is quick.
     """
-    start = len(case.samples) - len(case.pressed) - 1
+    start = len(case.samples) - len(case.streak(startable)) - 1
     if start < 0 or len(case.pressed) <= MEASURED_AFTER + 1:
         return None
-    then, last = case.back(MEASURED_AFTER), case.samples[-1]
-    before, middle, after = (latencies(one.stats).run for one in (case.samples[start], then, last))
+    began, then, last = case.samples[start], case.back(MEASURED_AFTER), case.samples[-1]
+    before, middle, after = (latencies(one.stats).run for one in (began, then, last))
     first, recent = middle - before, after - middle
     if recent.count < 20:
         return None
-    rate, quickest = recent.count / (last.at - then.at), recent.quantile(0) or 0.0
-    quicker = [
-        (bound, count)
-        for bound, count in zip(BOUNDS, accumulate(first.counts), strict=False)
-        if count >= 3 and bound <= quickest
-    ]
-    bound, count = quicker[-1] if len(quicker) > 1 else (1, 0)
-    if count < 15 or not 0.5 < count / (rate * bound) < 1.5:
+    rate = recent.count / (last.at - then.at)
+    low, high = (next((at for at, n in enumerate(h.counts) if n), 0) for h in (first, recent))
+    if high - low < 2 or BOUNDS[high - 1] < recent.sum / recent.count / 8:
         return None
-    workers = math.ceil(rate * quicker[0][0])
+    # Had the first jobs only been easier, they would have left a gap below the present run times,
+    # or have ended at a higher rate than the rest.
+    spread = first.counts[high - 1] >= max(10, rate * (BOUNDS[high - 1] - BOUNDS[high - 2]) / 2)
+    if not spread or first.count > 1.1 * rate * (then.at - began.at):
+        return None
+    workers = math.ceil(rate * BOUNDS[low])
     return Ceiling(workers, rate) if 4 * workers <= case.now.max_workers else None
 
 

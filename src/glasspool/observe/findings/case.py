@@ -11,13 +11,13 @@ from typing import NamedTuple
 from glasspool.events import Event
 from glasspool.observe.history import Sample, finished
 from glasspool.observe.profile import PACKAGE
-from glasspool.records.profile import Frame, Line, Profile, TaskProfile
+from glasspool.records.profile import Frame, Line, Profile
 from glasspool.records.stats import RunningJob, Stats, TaskStats
 
 NO_TASK = TaskStats()
 
 #: A thread that rests on `with name:` waits for a lock: any other manager would show its own frame.
-_TAKES_LOCK = re.compile(r"with [\w.\[\]'\"]+(, .*)?:|.*\.acquire\(")
+_TAKES_LOCK = re.compile(r"with [\w.\[\]'\"]+(, .*)?:\s*(#|$)|.*\.acquire\(")
 _WAITS_FOR_A_TURN = ("Semaphore.acquire", "Queue.get")  # connection pools are made of these
 
 
@@ -49,12 +49,13 @@ class Case:
         return self.streak(is_pressed)
 
     @cached_property
-    def profile(self) -> list[TaskProfile]:
-        """Of the last few seconds, the heaviest task first."""
-        return self.read_profile(4).tasks()
+    def profile(self) -> Profile:
+        """Of the last few seconds."""
+        return self.read_profile(4)
 
     def heaviest_line(self, task: str | None = None) -> Line | None:
-        return next((one.lines[0] for one in self.profile if task in (None, one.task)), None)
+        tasks = self.profile.tasks()
+        return next((one.lines[0] for one in tasks if task in (None, one.task)), None)
 
     def knows(self, *kinds: str) -> bool:
         return not self.known.isdisjoint(kinds)
