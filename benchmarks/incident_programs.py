@@ -20,10 +20,13 @@ import traceback
 from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
+import redis
 from streams_redis import RedisServer
 
 from glasspool import Pool, PoolClosed, RateLimit
 from glasspool.records.histogram import Histogram
+from glasspool.store import StoreError
+from glasspool.streams import Consumer
 
 WARM = 12  # seconds of good health before trouble that is told from the past
 MEND = None  # in place of the number of a command in the remedy
@@ -245,10 +248,8 @@ def left_paused(pool):
 
 
 def consume(task, server, rate, fields=lambda: {"to": "a"}):
-    from glasspool.streams import Consumer
-
     def add():
-        with suppress(Exception):  # the server may be down
+        with suppress(redis.ConnectionError):
             server.client.xadd("jobs", fields())
 
     Consumer(task, server.url, stream="jobs", group="workers").start()
@@ -279,6 +280,21 @@ def nobody_consumes_the_store(pool, folder):
     consumer.task(Service().call)
     consumer.start()
     yield  # so that the consumer stays alive
+
+
+@incident(Step("store_disconnected", "does not answer", MEND))
+def store_goes_away(pool, server):
+    task = pool(8, store=server.url).task(Service().call)
+
+    def push():
+        with suppress(StoreError):
+            task.push()
+
+    feed(push, 30)
+    time.sleep(3)
+    server.kill()
+    yield
+    server.start()
 
 
 @healthy

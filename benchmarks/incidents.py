@@ -16,6 +16,7 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from statistics import mean
 
 import incident_programs
@@ -24,7 +25,7 @@ from incident_programs import HEALTHY, INCIDENTS, MEND
 NAMED_WITHIN = 15  # seconds
 HELPED_WITHIN = 20
 HEALTHY_FOR = 30
-BETTER = 1.3  # times, on average over three seconds
+BETTER = 1.3  # times, on average over two seconds
 AT_ONCE = 10
 ALONE = ("cpu_bound",)  # it takes a core from the others
 
@@ -50,7 +51,7 @@ class Program:
         raise Missed("the program ended")
 
     def figure(self, name):
-        return mean(line[name] for line in self.figures[-3:] or [{name: 0}])
+        return mean(line[name] for line in self.figures[-2:] or [{name: 0}])
 
     def follow(self, step, finding):
         if step.follow is MEND:
@@ -69,15 +70,17 @@ class Program:
 @contextmanager
 def running(name):
     command = [sys.executable, incident_programs.__file__, name]
-    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as process:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield Program(process)
         finally:
             process.communicate()  # it ends when its input does
 
 
-def check_incident(name):
-    story, began = [], None
+def check_incident(name, verbose):
+    story = []
     with running(name) as program:
         for line in program.lines(60):
             if "kind" in line:
@@ -90,9 +93,9 @@ def check_incident(name):
             found = early[0] if early else next(later, None)
             if not found or found["kind"] != step.kind or step.names not in found["detail"]:
                 raise Missed(f"expected {step.kind}, got {found and found['detail']}")
-            took, before = found["at"] - began, program.figure(step.figure)
-            if took > NAMED_WITHIN:
+            if (took := found["at"] - began) > NAMED_WITHIN:
                 raise Missed(f"{step.kind} took {took:.0f} s")
+            before = program.figure(step.figure)
             did, began, early = program.follow(step, found), time.monotonic(), []
             for line in program.lines(HELPED_WITHIN):
                 early += [line] * ("kind" in line)
@@ -105,7 +108,7 @@ def check_incident(name):
             story.append(
                 f"{step.kind} in {took:.0f} s; {did}; {step.figure} {before:.3g} to {after:.3g}"
             )
-            if VERBOSE:
+            if verbose:
                 story.append(found["detail"])
     return f"\n{'':39}".join(story)
 
@@ -118,12 +121,13 @@ def check_healthy(name):
     return f"no finding in {HEALTHY_FOR} s"
 
 
-def check(name):
+def check(name, verbose):
     try:
-        verdict, story = "ok", (check_healthy if name in HEALTHY else check_incident)(name)
+        story = check_healthy(name) if name in HEALTHY else check_incident(name, verbose)
+        verdict = "ok"
     except Missed as why:
         verdict, story = "MISS", why
-    print(f"{verdict:5}{name:34}{story}", flush=True)
+    print(f"{verdict:5}{name:34}{story}\n", end="", flush=True)
     return verdict == "ok"
 
 
@@ -132,11 +136,11 @@ if __name__ == "__main__":
     parser.add_argument("only", nargs="*", help="run those whose name holds one of these words")
     parser.add_argument("--verbose", action="store_true", help="print each finding in full")
     options = parser.parse_args()
-    VERBOSE = options.verbose
+    run = partial(check, verbose=options.verbose)
     names = [n for n in (*HEALTHY, *INCIDENTS) if any(word in n for word in options.only or [""])]
     with tempfile.TemporaryDirectory() as os.environ["GLASSPOOL_RUNTIME_DIR"]:
         with ThreadPoolExecutor(AT_ONCE) as threads:
-            passed = list(threads.map(check, [name for name in names if name not in ALONE]))
-        passed += [check(name) for name in names if name in ALONE]
+            passed = list(threads.map(run, [name for name in names if name not in ALONE]))
+        passed += [run(name) for name in names if name in ALONE]
     print(f"\n{sum(passed)} of {len(passed)} as they should be")
     sys.exit(not all(passed))

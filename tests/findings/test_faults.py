@@ -157,6 +157,28 @@ def test_a_blocked_subscriber_delays_no_sample_and_loses_no_event(sim):
     until(lambda: heard == ["finding.raised", "finding.cleared"])
 
 
+def test_whatever_happens_each_finding_is_raised_and_cleared_in_turn(random_sim):
+    sim, standing = random_sim, set()
+    choices = {
+        "workers": [1, 2, 8, 200],
+        "arrivals": [0, 0.2, 30, 200],
+        "takes": [0.001, 0.1, 5, 40],
+        "failing": [0, 0, 1],
+        "queued": [0, 3, 2000],
+        "state": ["running", "running", "paused", "draining"],
+    }
+    for second in range(500):
+        if second % 6 == 0:
+            name = sim.random.choice(list(choices))
+            sim.set(**{name: sim.random.choice(choices[name])})
+        (kinds,) = sim.run(1)
+        while sim.events.recent:
+            if (event := sim.events.recent.popleft()).name.startswith("finding"):
+                assert (event.kind in standing) == (event.name == "finding.cleared")
+                standing ^= {event.kind}
+        assert sorted(standing) == sorted(kinds)
+
+
 def test_a_stopped_pool_has_no_findings_and_no_rates(sim):
     sim.set(arrivals=80).first()
     history = sim.set(state="stopped").monitor.history

@@ -11,6 +11,7 @@ from glasspool.observe.history import History
 from glasspool.observe.profile import Profiler, stacks_of
 from glasspool.protocols import Watched
 from glasspool.records.findings import Finding
+from glasspool.threads.hooks import after_fork
 from glasspool.threads.identity import PoolThread
 from glasspool.wording import words
 
@@ -18,6 +19,7 @@ MAX_UNLOGGED = 100  # events that wait for a blocked log
 
 #: By the id of its pool, which a monitor keeps alive.
 _monitors: "weakref.WeakValueDictionary[int, Monitor]" = weakref.WeakValueDictionary()
+after_fork(_monitors.clear)
 
 
 class Monitor:

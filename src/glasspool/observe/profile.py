@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
-from itertools import dropwhile
 
 from glasspool.observe.cpu import thread_clocks
 from glasspool.protocols import Watched
@@ -18,7 +17,7 @@ from glasspool.records.profile import MAX_STACKS, Frame, Profile, Stack
 from glasspool.records.stats import RunningJob
 from glasspool.threads.clock import clock
 from glasspool.threads.identity import PoolThread
-from glasspool.threads.stacks import Place, read_stacks
+from glasspool.threads.stacks import Place, is_the_pools, job_part, read_stacks
 
 KEPT = 60  # seconds
 MAX_FRAMES = 60
@@ -27,9 +26,10 @@ MOMENT = 0.001  # seconds over which a sample reads the threads' CPU clocks
 FAST_GAP = 0.04  # the least mean time between samples while watched, in seconds
 FAST_SHARE = 0.01  # the most of a core that watching may use
 
-PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD = os.path.dirname(linecache.__file__) + os.sep
-_WAITS = re.compile(r"\b(sleep|wait|acquire|recv\w*|poll|select|connect|getaddrinfo)\(")
+_WAITS = re.compile(
+    r"^with [\w.]+:$|\b(sleep|wait|acquire|recv\w*|poll|select|connect|getaddrinfo)\("
+)
 _random = random.Random()  # the program may depend on the sequence of the shared one
 
 _Places = tuple[Place, ...]
@@ -152,15 +152,9 @@ def _computing(threads: set[int]) -> dict[int, float]:
     return {one: spent / span for one, spent in used.items()}
 
 
-def _is_the_pools(file: str) -> bool:
-    return file.startswith(PACKAGE) and not file.startswith(PACKAGE + "cli")
-
-
 @lru_cache(maxsize=2 * MAX_STACKS)  # equal stacks then share one tuple
 def _own_places(places: _Places) -> _Places:
-    """From the job's function inwards. Tracers may have wrapped the thread's own start."""
-    started = dropwhile(lambda place: not place[0].startswith(PACKAGE + "engine"), places)
-    own = list(dropwhile(lambda place: _is_the_pools(place[0]), started))
+    own = job_part(places)
     if (extra := len(own) - MAX_FRAMES) > 0:
         own[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = [("", 0, f"… {extra} more calls")]
     return tuple(own)
@@ -172,4 +166,4 @@ def _frame(place: Place) -> Frame:
     library = file.startswith((_STANDARD, "<frozen")) or "-packages" + os.sep in file
     source = linecache.getline(file, line).strip().expandtabs(4)
     function = function.replace(".<locals>", "")
-    return Frame(file, line, function, source, library or _is_the_pools(file) or not file)
+    return Frame(file, line, function, source, library or is_the_pools(file) or not file)

@@ -84,8 +84,8 @@ def dying(now: Stats, task: str, dead: int, ended: int, span: float, error: str 
         "error",
         "Jobs are dying",
         f"{dead:,} of {ended:,} jobs of {name(task)} in {seconds(span)} died{_most_often(error)}",
-        f"{command('pause', now)} keeps the rest queued. Fix the cause, resume, and replay the "
-        "dead letters. With breaker=True the task waits out an outage by itself.",
+        f"{_pause(now)}Replay the dead letters when jobs succeed again. With breaker=True the task "
+        "waits out an outage by itself.",
         task,
     )
 
@@ -99,8 +99,8 @@ def retry_storm(
         "Retry storm",
         f"{failed:,} of {attempts:,} attempts of {name(task)} in {seconds(span)} "
         f"failed{_most_often(error)}",
-        f"If the service is down, {command('pause', now)} saves the jobs' retries. If it is "
-        f"overloaded, {command('resize', now, 'auto', task=task)} sends it only what it can take.",
+        f"{_pause(now)}If the service is only overloaded, "
+        f"{command('resize', now, 'auto', task=task)} sends it no more than it can take.",
         task,
     )
 
@@ -127,6 +127,13 @@ def _job(job: RunningJob) -> str:
 
 def _add(now: Stats, workers: int) -> str:
     return command("resize", now, now.max_workers + workers)
+
+
+def _pause(now: Stats) -> str:
+    """A pool that is shutting down cannot be paused."""
+    if now.state != "running":
+        return ""
+    return f"{command('pause', now)} keeps the rest queued until the cause is fixed. "
 
 
 def _most_often(error: str | None) -> str:

@@ -66,7 +66,7 @@ def held(hold: Hold | LimitStats) -> str:
 
 
 def waiting(hold: Hold) -> str:
-    return f"{hold.waiting:,}{'+' * hold.more}"
+    return f"{hold.waiting:,}"
 
 
 def limit(of: Hold | LimitStats) -> str:

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from glasspool.events import Event
 from glasspool.observe.history import Sample, finished
-from glasspool.observe.profile import PACKAGE
 from glasspool.records.profile import Frame, Line, Profile
 from glasspool.records.stats import RunningJob, Stats, TaskStats
+from glasspool.threads.stacks import is_the_pools
 
 NO_TASK = TaskStats()
 
@@ -124,9 +124,9 @@ def growth(samples: Sequence[Sample], depth: Callable[[Stats], int], raised: boo
 
 
 def waits_for_lock(stack: Sequence[Frame]) -> bool:
-    """Whether a thread that is not computing waits there for another thread of its process."""
+    """Whether a thread there waits for its turn at something that others in its process hold."""
     if any(frame.library and frame.function in _WAITS_FOR_A_TURN for frame in stack):
         return True
-    if not stack or stack[-1].file.startswith((threading.__file__, PACKAGE)):
+    if not stack or stack[-1].file == threading.__file__ or is_the_pools(stack[-1].file):
         return False  # these use a lock to wait for an event, a future or a time
     return bool(_TAKES_LOCK.match(stack[-1].source))

@@ -106,12 +106,13 @@ def _slowdown(case: Case, name: str, enough: int, raised: bool) -> tuple[float, 
     recent, usual = runs[-1] - runs[start], runs[max(0, start - 3)] - runs[0]
     if usual.count < 20:
         return None
+    means = usual.sum / usual.count, recent.sum / recent.count
+    if means[1] < 1.5 * means[0]:  # this is far cheaper to learn than a median
+        return None
     was, now = usual.quantile(0.5) or 0.0, recent.quantile(0.5) or 0.0
     apart = raised or (recent.quantile(0.2) or 0.0) > (usual.quantile(0.8) or 0.0)
     factor = SLOWER_FACTOR - raised
-    if apart and now > max(factor * was, was + SLOWER_BY):
-        return usual.sum / usual.count, recent.sum / recent.count
-    return None
+    return means if apart and now > max(factor * was, was + SLOWER_BY) else None
 
 
 def _tasks(jobs: Sequence[RunningJob]) -> set[str]:

@@ -31,7 +31,7 @@ def store(case: Case) -> Finding | None:
         if _explained(case) or one.oldest_ready_age < STALLED_AFTER:
             continue
         growing = growth(case.samples, in_stores, case.knows("store_backlog"))
-        if growing or (one.ready and not one.taken):
+        if growing or (one.ready and not one.taken) or one.stalled_for > STALLED_AFTER:
             return say.store_backlog(case.now, one, growing.rate if growing else 0.0)
     return None
 
