@@ -48,7 +48,7 @@ async def test_it_waits_for_a_pool_then_outlives_its_freeze_and_its_death(progra
         child = program(GATED)
         await top.sees("RUNNING")
         child.freeze()
-        await top.sees("NOT ANSWERING", "last figures")
+        await top.sees("NOT ANSWERING", "last figures", "x stop")
         await top.press("3")
         await top.sees("bounce")
         child.thaw()

@@ -50,7 +50,7 @@ async def test_a_rule_that_it_has_never_heard_of_is_shown_in_its_own_words(make_
 
     async with dashboard(reader=Staged("mail", {})) as top:
         await top.sees("▲ moon", "the moon is full", "30 more")
-        assert re.search(r"get for host9 +tide +7 +12 .*the tide is in", top.text)
+        assert re.search(r"get for host9 +tide +(7 +)?12 .*the tide is in", top.text)
         await top.press("4", "enter")
         await top.sees("dusk", without=["host29"])
         await top.press("end")
@@ -70,8 +70,8 @@ async def test_auto_and_a_tasks_own_limits_are_set_and_shown(make_pool):
         await top.press("plus", "6", "enter")
         await top.sees("6 workers")
         await top.press("3", "w", "4", "enter", "l", *"9/s", "enter", "4")
-        await top.until(lambda: re.search(r"get +concurrency +4 ", top.text))
-        await top.until(lambda: re.search(r"get +rate limit +9 ", top.text))
+        await top.until(lambda: re.search(r"get +concurrency .* 1 of 4 running", top.text))
+        await top.until(lambda: re.search(r"get +rate limit .* of 9 starts", top.text))
     assert (pool.stats().max_workers, pool.stats().rate_limit) == (6, None)
 
 

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 from textual.app import ComposeResult
-from textual.containers import Grid, Horizontal
+from textual.containers import Horizontal
 
 from glasspool.control.wire import Snapshot
 from glasspool.observe.history import stored_letters
@@ -20,7 +20,7 @@ from glasspool_dashboard.panes.tables import (
 )
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.bars import Bar
-from glasspool_dashboard.widgets.chart import Chart
+from glasspool_dashboard.widgets.chart import Chart, Charts
 from glasspool_dashboard.widgets.detail import Detail, note
 from glasspool_dashboard.widgets.tile import Tile
 
@@ -28,10 +28,10 @@ _HEALTHY = Text.assemble(("✓ ", GOOD), ("Nothing looks wrong.", MUTED))
 _CHARTS = (
     ("Throughput, jobs/s", GOOD, lambda point: point.succeeded, short, 2, ""),
     ("Queue depth", CALM, lambda point: point.queued, short, 2, ""),
-    ("Jobs in flight", ACCENT, lambda point: point.in_flight, short, 2, "second"),
-    ("Failed attempts/s", BAD, lambda point: point.failed, short, 2, "second"),
-    ("Wait p95", WARN, lambda point: point.wait_p95, seconds, 0.0001, "third"),
-    ("Run p95", OTHER, lambda point: point.run_p95, seconds, 0.0001, "third"),
+    ("Jobs in flight", ACCENT, lambda point: point.in_flight, short, 2, "third"),
+    ("Failed attempts/s", BAD, lambda point: point.failed, short, 2, "fourth"),
+    ("Wait p95", WARN, lambda point: point.wait_p95, seconds, 0.0001, "last"),
+    ("Run p95", OTHER, lambda point: point.run_p95, seconds, 0.0001, "last"),
 )
 
 
@@ -63,7 +63,7 @@ class Overview(Pane):
         yield Horizontal(*self.tiles.values(), id="tiles")
         yield self.detail
         yield from self._strips
-        yield Grid(*self._charts, id="charts")
+        yield Charts(*self._charts, id="charts")
         yield Horizontal(*self._tables, id="tables")
         yield self._latency
 
@@ -75,6 +75,7 @@ class Overview(Pane):
         if snapshot.stats.state == "stopped":
             self._verdict = note("The pool has stopped.")
         self._show_findings()
+        self._charts[1].border_title = "Queue depth" + " in memory" * bool(snapshot.stats.stores)
         for chart in self._charts:
             chart.show(snapshot.points, "now" if scene.live else clock(snapshot.time))
         for table in (*self._strips, *self._tables):

@@ -16,7 +16,7 @@ class Pane(Widget):
     TITLE = ""
 
     table: Table | None = None  # takes the arrow keys and the filter
-    detail: Detail | Table | None = None  # fills the pane on Enter
+    detail: Detail | None = None  # fills the pane on Enter
 
     class Stale(Message):
         """The pane wants `read` called now."""
@@ -31,7 +31,7 @@ class Pane(Widget):
         """What was shown before may no longer be true."""
         if self.table is not None:
             self.table.show_unknown(f"These cannot be read now: {reason}")
-        if isinstance(self.detail, Detail):
+        if self.detail is not None:
             self.detail.show("Why", Text(reason, WARN))
 
     def show(self, scene: Scene) -> None:

@@ -42,8 +42,8 @@ class LimitTable(Table):
 
     def __init__(self) -> None:
         columns = [
-            *(Column("OF"), Column("RULE"), Column("ALLOWS", True, optional=True)),
-            *(Column("HOLDS", True), Column("OPENS", spare=3), Column("WHY", optional=True)),
+            *(Column("OF"), Column("RULE"), Column("ALLOWS", True, 3, optional=True)),
+            *(Column("HOLDS", True), Column("OPENS", spare=4), Column("WHY", optional=True)),
         ]
         super().__init__("Limits", columns, "No limit is at work now.", cursor=False)
 
@@ -53,8 +53,11 @@ class LimitTable(Table):
         limits = snapshot.stats.limits
         pairs = [(one, holds.pop((one.task, one.key, one.rule), None)) for one in limits]
         pairs += [(LimitStats(*which, 0, hold.detail), hold) for which, hold in holds.items()]
+        pairs.sort(key=lambda pair: not pair[0].value)
         pairs.sort(key=lambda pair: (not pair[0].alarming, -pair[1].waiting if pair[1] else 0))
-        self.show([Row((one.task, one.key, one.rule), _limit(one, hold)) for one, hold in pairs])
+        self.show(
+            [Row((one.task, one.key, one.rule), _limit(one, hold), one) for one, hold in pairs]
+        )
 
 
 def _limit(limit: LimitStats, hold: Hold | None) -> tuple[str | Text, ...]:

@@ -15,6 +15,7 @@ from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import LimitTable
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.timeline import Scene
+from glasspool_dashboard.widgets.detail import Detail
 from glasspool_dashboard.widgets.table import PID, Column, Row, Table
 
 _COLOURS = {"queued": CALM, "limit": WARN, "delay": OTHER, "backoff": BAD}
@@ -32,24 +33,36 @@ class Waiting(Pane):
         key("c", "screen.steer_cancel", "c cancel"),
     ]
     table: Table
+    detail: Detail
 
     def __init__(self) -> None:
         super().__init__()
         self.table = self._jobs = Table("Waiting", _COLUMNS, "No job is waiting.")
-        self.detail = self._limits = LimitTable()
+        self._limits = LimitTable()
+        self.detail = Detail("Why")
         self._many = False
 
     def compose(self) -> ComposeResult:
-        yield self._jobs
-        yield self._limits
+        yield from (self._jobs, self._limits, self.detail)
+
+    @property
+    def chosen(self) -> list[Job]:
+        return [self._jobs.selected] if self.table is self._jobs and self._jobs.rows else []
 
     async def read(self, pool: Reader) -> None:
         self._list(await ask(pool.waiting))
 
     def show(self, scene: Scene) -> None:
         now, self._many = scene.snapshot.stats, bool(scene.snapshot.members)
-        self._jobs.border_title = f"Next of {now.queued:,} queued and {now.scheduled:,} scheduled"
+        title = f"Next of {now.queued:,} queued and {now.scheduled:,} scheduled"
+        stored = sum(store.ready + store.scheduled for store in now.stores)
+        self._jobs.border_title = title + f" · {stored:,} more are stored" * bool(stored)
         self._limits.update(scene.snapshot)
+        self.show_selected()
+
+    def show_selected(self) -> None:
+        limit = self._limits.selected
+        self.detail.show("Why", Text(limit.detail if limit else ""))
 
     def drill(self) -> None:
         self.filter("")
@@ -60,7 +73,7 @@ class Waiting(Pane):
         """Once the limits fill the pane, they take the cursor and the filter."""
         self._limits.can_focus = zoomed = self.has_class("zoomed")
         self.table = self._limits if zoomed else self._jobs
-        super().take_focus()
+        self.screen.set_focus(self.table)
 
     def show_ending(self, ending: Ending) -> None:
         self._list([])

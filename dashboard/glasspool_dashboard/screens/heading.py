@@ -42,7 +42,7 @@ def settings(snapshot: Snapshot | None, read_only: bool) -> Text:
     facts = ["read-only" * read_only]
     if snapshot:
         now, each = snapshot.stats, " each" * bool(snapshot.members)
-        size = "auto" if now.auto else words.plural(now.max_workers, "worker")
+        size = "auto-sized" if now.auto else words.plural(now.max_workers, "worker")
         facts[:0] = size, f"limit {now.rate_limit}{each}" if now.rate_limit else ""
     return Text(" · ".join(filter(None, facts)))
 

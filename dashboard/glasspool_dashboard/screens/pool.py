@@ -59,6 +59,7 @@ class PoolScreen(Steering):
         self._read_only = read_only
         self._scene: Scene | None = None
         self._state = ""
+        self._lost = False  # nothing can be read now, and the panes keep what they had
         self._back = 0  # how many of the record's moments before the present the user wants
         self._heading, self._notice = Bar(id="heading"), Static(id="notice", markup=False)
         labels = (Content(f"{n + 1} {pane.TITLE}") for n, pane in enumerate(PANES))
@@ -83,11 +84,13 @@ class PoolScreen(Steering):
                 try:
                     if self.is_current:
                         scene = await self._look(timeline)
-                        answered = time.monotonic()
+                        answered, self._lost = time.monotonic(), False
                         await self._show(scene)
                 except ControlError as error:
                     state, why = heading.trouble(error, time.monotonic() - answered)
-                    self._show_frame(state, [why])
+                    # A process that is too busy to answer in time may still be steered.
+                    self._show_frame(state, [why], self.can_steer and not isinstance(error, Gone))
+                    self._lost = True
                     self.pane.show_lost()
                     if isinstance(error, Gone):
                         self.post_message(self.Ended())
@@ -148,7 +151,7 @@ class PoolScreen(Steering):
         self.pane.take_focus()
         if self._scene:
             self.pane.show(self._scene)
-        if self._state == "not answering":  # its next reading is a long way off
+        if self._lost:
             self.pane.show_lost()
         self.poked.set()
 

@@ -161,14 +161,12 @@ class Steering(FilteredScreen):
         self._confirm(f"{how.capitalize()} {self.pool.name}{self._scope}?", then, action)
 
     def action_steer_cancel(self) -> None:
-        if isinstance(self.pane, Workers) and len(self.pane.chosen) > 1:
+        if not (isinstance(self.pane, Workers | Waiting) and (jobs := self.pane.chosen)):
+            return self.notify("Choose a job in Workers or Waiting, then press c.", timeout=2)
+        if len(jobs) > 1:
             self.pane.drill()
             return self.notify("Choose one of these jobs, then press c.", timeout=2)
-        job = self.pane.table.selected if isinstance(self.pane, Waiting) else None
-        if isinstance(self.pane, Workers):
-            job = next(iter(self.pane.chosen), None)
-        if job is None:
-            return self.notify("Choose a job in Workers or Waiting, then press c.", timeout=2)
+        job = jobs[0]
         then = "It will be withdrawn, and will not run."
         if isinstance(job, RunningJob):
             then = "It will be asked to cancel, and not be retried. Its thread is not killed."

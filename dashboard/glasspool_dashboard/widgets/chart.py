@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from rich.color import Color as RichColor
 from rich.text import Text
 from textual.color import Color
+from textual.containers import Grid
 from textual.widget import Widget
 
 from glasspool.observe.history import KEPT
@@ -38,6 +39,14 @@ def resample(series: Sequence[tuple[float, float | None]], span: int, width: int
             for column in range(max(0, round(first)), round(last)) or [math.ceil(last) - 1]:
                 columns[column].append(value)
     return [sum(values) / len(values) if values else math.nan for values in columns]
+
+
+class Charts(Grid):
+    """Two rows of charts, one or none, as the panels above them leave room."""
+
+    def on_resize(self) -> None:
+        self.set_class(self.size.height < 12, "-one-row")
+        self.set_class(self.size.height < 4, "-no-row")
 
 
 class Chart(Widget):
