@@ -58,6 +58,7 @@ class PoolScreen(Steering):
         self._panes: dict[type[Pane], Pane] = {Overview: self.pane}  # each is made on first use
         self._read_only = read_only
         self._scene: Scene | None = None
+        self._present: Scene | None = None  # the latest that was not history
         self._state = ""
         self._lost = False  # nothing can be read now, and the panes keep what they had
         self._back = 0  # how many of the record's moments before the present the user wants
@@ -87,13 +88,7 @@ class PoolScreen(Steering):
                         answered, self._lost = time.monotonic(), False
                         await self._show(scene)
                 except ControlError as error:
-                    state, why = heading.trouble(error, time.monotonic() - answered)
-                    # A process that is too busy to answer in time may still be steered.
-                    self._show_frame(state, [why], self.can_steer and not isinstance(error, Gone))
-                    self._lost = True
-                    self.pane.show_lost()
-                    if isinstance(error, Gone):
-                        self.post_message(self.Ended())
+                    self._show_trouble(error, time.monotonic() - answered)
                 await rest(self.poked)
 
     async def _look(self, timeline: Timeline) -> Scene:
@@ -105,25 +100,44 @@ class PoolScreen(Steering):
             except ControlError as error:
                 self._back = 0
                 self.notify(f"There is no history: {error}.", markup=False)
-        return await ask(timeline.present)
+        self._present = await ask(timeline.present)
+        return self._present
 
     async def _show(self, scene: Scene) -> None:
-        if self._scene and scene.reader is not self._scene.reader:
-            for pane in self._panes.values():
-                pane.forget()
-        self._scene, self.snapshot, pane = scene, scene.snapshot, self.pane
+        self._adopt(scene)
         self._show_frame(heading.state(scene), heading.notices(scene, self.size.width), scene.live)
-        pane.show(scene)
-        if scene.ending:
-            pane.show_ending(scene.ending)
+        if not (scene.live or scene.back):
             self.post_message(self.Ended())
-            return
+        pane = self.pane
+        if scene.ending:
+            return pane.show_ending(scene.ending)
         try:
             await pane.read(scene.reader)
         except Refused as refusal:
             pane.show_refusal(str(refusal))
         except ControlError:  # the next snapshot will tell what is wrong
             pane.show_lost()
+
+    def _show_trouble(self, error: ControlError, lasted: float) -> None:
+        """A process that is too busy to answer in time may still be steered."""
+        self._lost, gone = True, isinstance(error, Gone)
+        if self._present:
+            self._adopt(self._present)
+        state, why = heading.trouble(error, lasted)
+        self._show_frame(state, [why], bool(self._present and self._present.live) and not gone)
+        self.pane.show_lost()
+        if gone:
+            self.post_message(self.Ended())
+
+    def _adopt(self, scene: Scene) -> None:
+        """Rows of another moment stay only on the pane that is about to be read again."""
+        if self._scene and scene.reader is not self._scene.reader:
+            for pane in self._panes.values():
+                pane.forget()
+                if pane.table is not None and (self._lost or scene.ending or not pane.display):
+                    pane.table.show_unknown("Reading…")
+        self._scene, self.snapshot = scene, scene.snapshot
+        self.pane.show(scene)
 
     def _show_frame(self, state: str, notices: list[Text], live: bool = False) -> None:
         steerable = live and not (self._read_only or self._back)
