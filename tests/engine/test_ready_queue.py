@@ -61,7 +61,7 @@ def test_the_next_job_is_the_most_urgent_that_its_limits_allow(seed):
             ready.end(gate, job, now, 1.0, HOLD if held else None)
         else:
             job = min(filter(allowed, queued), key=lambda job: job.spec.rank, default=None)
-            gate = ready.peek(now)
+            gate = ready.peek(now, False)
             assert (gate and gate.front[0]) is job
             if job is not None:
                 queued.remove(job)

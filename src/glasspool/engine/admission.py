@@ -11,6 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures.thread import BrokenThreadPool
 from dataclasses import dataclass
+from itertools import repeat, starmap
 from math import inf
 from weakref import ref
 
@@ -100,17 +101,16 @@ class Admission:
 
     # The rest is used only under the lock.
 
-    def collect(self, unfinished: int) -> Iterator[Entry]:
-        """Empty the inbox, and yield the jobs that there is room for, which must be accepted."""
+    def collect(self, unfinished: int) -> list[Entry]:
+        """Empty the inbox, and return the jobs that fit. The caller accepts them and recounts."""
         count, take = len(self.inbox), self.inbox.popleft
         self.pending += count  # This comes first, so that a producer never counts too few.
         room = 0 if self.shut else self.capacity - unfinished
         fit = count if count <= room else max(int(room), 0)
-        for _ in range(fit):
-            yield take()
+        fitting = [take()] if fit == 1 else list(starmap(take, repeat((), fit)))
         for _ in range(count - fit):
             self.undecided.add(take())
-        self.recount()
+        return fitting
 
     def recount(self) -> None:
         self.pending = len(self.line) + len(self.undecided)

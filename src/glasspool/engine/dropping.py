@@ -75,8 +75,7 @@ class Dropper:
                 outbox.conclude(hand_back(scheduler, job))
             elif job.details is not None and (failure := job.details.failure) is not None:
                 dead += 1
-                ending = scheduler.kill(job, failure, failure, job.failed)
-                outbox.conclude(ending._replace(expected=True))
+                outbox.conclude(scheduler.kill(job, failure.error, failure, job.failed, True))
             else:
                 scheduler.finish(job, DISCARDED)
                 dropped.append(job)

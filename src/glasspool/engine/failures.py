@@ -5,6 +5,7 @@ the lock and acts on that verdict, through the scheduler's operations.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import inf
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -69,7 +70,9 @@ def judge(job: Entry, failure: Failure, events: Events, auto: bool, final: bool 
             outage = retryable if policy.breaker.on is None else matches(policy.breaker.on, error)
     except BaseException as raised:
         events.fault(asking, raised, job.from_log, **job.describe())
-    fault = Fault(_kind(error), failure.summary, retryable, outage, policy.retries, left, hold)
+    fault = Fault(
+        _kind(type(error)), failure.summary, retryable, outage, policy.retries, left, hold
+    )
     needs_copy = retryable or job.sink is None
     return Verdict(failure, failure.kept() if needs_copy else failure, fault, delay)
 
@@ -78,13 +81,14 @@ def unretried(job: Entry, failure: Failure) -> Verdict:
     """The verdict on an attempt that the pool itself ends for good, which asks no user code."""
     policy, timeout = job.spec.policy, isinstance(failure.error, JobTimeout)
     outage = timeout and policy.breaker is not None
-    fault = Fault(_kind(failure.error), failure.summary, False, outage, policy.retries, 0)
+    fault = Fault(_kind(type(failure.error)), failure.summary, False, outage, policy.retries, 0)
     return Verdict(failure, failure, fault)
 
 
-def _kind(error: BaseException) -> Literal["error", "refused", "timeout"]:
+@lru_cache(256)
+def _kind(error: type) -> Literal["error", "refused", "timeout"]:
     """Client libraries each have classes of their own, which only their names have in common."""
-    names = " ".join([kind.__name__ for kind in type(error).__mro__])
+    names = " ".join([kind.__name__ for kind in error.__mro__])
     if "Timeout" in names:
         return "timeout"
     refusals = ("RetryAfter", "Connect", "RateLimit", "URLError")
@@ -111,8 +115,8 @@ def attempt_failed(
     halted = scheduler.admission.sealed and not job.spec.outside
     wanted = verdict.fault.retryable and (excused or job.retries_left) and not (withdrawn or halted)
     if not wanted or (job.sink is not None and not job.sink._unclaim()):
-        ending = scheduler.kill(job, verdict.failure, verdict.kept, worker.attempt)
-        return ending._replace(expected=obeyed and asked == "stop")
+        stopped = obeyed and asked == "stop"
+        return scheduler.kill(job, error, verdict.kept, worker.attempt, expected=stopped)
     delay = verdict.delay
     if excused and not isinstance(error, RetryAfter):
         delay = min(delay * 2 ** min(job.excused, 10), _EXCUSED_BACKOFF)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures.thread import ThreadPoolExecutor
 from functools import partial
+from math import inf
 from queue import SimpleQueue
 from typing import Any, Literal
 
@@ -109,7 +110,7 @@ class Intake:
         except BaseException:  # After a Ctrl-C the job is either in or out, and nobody is stuck.
             scheduler.lock.post(partial(admission.retract, job))
             raise
-        if job.details is not None:
+        if job.details is not None and job.details.announcing is not None:
             self._announce(job)
         return job
 
@@ -118,21 +119,18 @@ class Intake:
         if self.careful:
             self._wake()
         spec, events, pool_limits = job.spec, self._events, self.scheduler.ready.pool.limits
-        policy = spec.policy
-        if spec.detailed:
-            details = job.detail()
-            if policy.total_timeout:
-                details.deadline = min(details.deadline, job.queued_at + policy.total_timeout)
-        if policy.label is not None:
+        if spec.total_timeout and job.detail().deadline == inf:
+            job.detail().deadline = job.queued_at + spec.total_timeout
+        if (label := spec.policy.label) is not None:
             try:
-                job.detail().label = redact(str(job.apply(policy.label)))
+                job.detail().label = redact(str(job.apply(label)))
             except Exception as error:
                 events.fault("label", error, task=spec.name)
         if spec.limits.weighted or pool_limits.weighted:
             job.detail().costs = _costs(job, (*spec.limits.rates, *pool_limits.rates))
         # A replay brings its job's own context, and a source's thread has none worth carrying.
         if not (spec.outside or (job.details and job.details.carrier)) and (
-            carrier := capture(policy.copy_context, self.follows_patch)
+            carrier := capture(spec.policy.copy_context, self.follows_patch)
         ):
             job.detail().carrier = carrier
         if events.watchful and called_from_log():

@@ -62,10 +62,12 @@ class TaskSpec:
         policy = self.policy
         #: Jobs of a lower rank start first.
         self.rank = -policy.priority
+        self.total_timeout, self.delay = policy.total_timeout, policy.delay
+        self.around = policy.around
         self.timed = bool(policy.total_timeout or policy.delay)
         self.longest_attempt = policy.attempt_timeout or policy.total_timeout or inf
-        #: Each of its jobs has `Details` from the start.
-        self.detailed = bool(self.timed or policy.copy_context or policy.label or policy.around)
+        #: Each of its jobs has `Details` to work out.
+        self.detailed = bool(self.timed or policy.copy_context or policy.label)
 
 
 class Sink(Protocol):
@@ -97,24 +99,25 @@ class Sink(Protocol):
         """Whether a caller that waits on this sink has something to wake up to."""
 
 
+@dataclass(slots=True)
 class Details:
     """What only some jobs need: the results of their options, and the history of their retries."""
 
     # The producer sets these.
     label: str | None = None
     carrier: Carrier | None = None
-    costs: Mapping[Callable[..., float], float] = {}
-    deadline = inf  # This is when `total_timeout` runs out.
+    costs: Mapping[Callable[..., float], float] | None = None
+    deadline: float = inf  # This is when `total_timeout` runs out.
     announcing: LockType | None = None  # It is held until `job.submitted` has gone out.
-    from_log = False  # A log handler submitted it, so to log its events would start a loop.
-    hand_back_after = inf  # A longer backoff is spent in the job's source.
+    from_log: bool = False  # A log handler submitted it, so to log its events would start a loop.
+    hand_back_after: float = inf  # A longer backoff is spent in the job's source.
 
     # The scheduler sets these.
-    due = inf  # This is when a scheduled job joins the queue.
-    failed = 0  # This many attempts have ended in an error.
-    excused = 0  # This many of those spent no retry.
+    due: float = inf  # This is when a scheduled job joins the queue.
+    failed: int = 0  # This many attempts have ended in an error.
+    excused: int = 0  # This many of those spent no retry.
     failure: Failure | None = None  # This is a light copy of the last of them.
-    overdue = 0  # This many threads are still in attempts that timed out.
+    overdue: int = 0  # This many threads are still in attempts that timed out.
 
 
 class Entry:
@@ -180,7 +183,7 @@ class Entry:
 
     @property
     def costs(self) -> Mapping[Callable[..., float], float]:
-        return (self.details or Details).costs
+        return (self.details and self.details.costs) or {}
 
     def describe(self) -> dict[str, Any]:
         """The fields that name this job in an event."""

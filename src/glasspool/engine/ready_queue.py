@@ -57,19 +57,21 @@ class ReadyQueue:
         if gate.ticket is None or rank < gate.ticket[0]:
             self._issue_ticket(gate)
 
-    def peek(self, now: float, past_pool_rules: bool = False) -> Gate | None:
+    def peek(self, now: float, past_pool_rules: bool) -> Gate | None:
         """The gate whose first job may start now. That job is left at the head of its `front`."""
         tickets = self._tickets
         while tickets:
-            rank, queued_at, _, gate = ticket = tickets[0]
+            ticket = tickets[0]
+            gate = ticket[3]
             if ticket is not gate.ticket or not gate.waiting:
                 if heappop(tickets) is gate.ticket:
                     gate.ticket = None
                 continue
-            job = gate.front[0] if gate.front and gate.front[0].state is QUEUED else gate.first()
+            if not gate.front or (job := gate.front[0]).state is not QUEUED:
+                job = gate.first()
             # A ticket is brought up to date only here, and only when it has rivals. Until then it
             # stands for an earlier job of its gate, so it can be too early but never too late.
-            if len(tickets) > 1 and (job.queued_at != queued_at or gate.rank != rank):
+            if len(tickets) > 1 and (job.queued_at != ticket[1] or gate.rank != ticket[0]):
                 gate.ticket = (gate.rank, job.queued_at, next(self._order), gate)
                 heapreplace(tickets, gate.ticket)
             elif gate.rules and (opens_at := gate.opens_at(job, now)) > now:

@@ -73,17 +73,17 @@ class Scheduler:
         spec.tally.submitted += 1
         self.unfinished += 1
         if spec.timed:
-            if spec.policy.total_timeout:
+            if spec.total_timeout:
                 self.timers.add_deadline(job)
-            if spec.policy.delay:
-                self._schedule(job, job.queued_at + spec.policy.delay)
+            if spec.delay:
+                self._schedule(job, job.queued_at + spec.delay)
                 return
         job.state = QUEUED
         self.ready.put(job)
 
     def start(self, worker: Worker, now: float) -> Entry | None:
         """Give the worker the next job, if one may start."""
-        while (gate := self.ready.peek(now)) is not None:
+        while (gate := self.ready.peek(now, False)) is not None:
             job = gate.front[0]
             if job.details is not None and job.details.deadline <= now:
                 self.expire(job)
@@ -99,9 +99,9 @@ class Scheduler:
         self.ready.take(gate, now)
         worker.job, worker.gate, worker.started = job, gate, now
         worker.waited = now - job.queued_at
-        spec = job.spec
-        spec.tally.waits.append(worker.waited)
-        if len(spec.tally.waits) >= FOLD_AT:
+        spec, waits = job.spec, job.spec.tally.waits
+        waits.append(worker.waited)
+        if len(waits) >= FOLD_AT:
             spec.tally.fold()
         worker.attempt = 1 if job.details is None else job.details.failed + 1
         if spec.longest_attempt < inf:
@@ -196,11 +196,11 @@ class Scheduler:
         """Time the worker's attempt and tell its rules. Returns whether one excuses its failure."""
         job, gate = worker.job, worker.gate
         assert job is not None and gate is not None  # noqa: PT018
-        worker.ran = now - worker.started
-        job.spec.tally.runs.append(worker.ran)
+        worker.ran = ran = now - worker.started
+        job.spec.tally.runs.append(ran)
         worker.job = worker.gate = worker.asked = None
         worker.expires = inf
-        return self.ready.end(gate, job, now, worker.ran, fault)
+        return self.ready.end(gate, job, now, ran, fault)
 
     def _rest(self, worker: Worker) -> None:
         workers = self.workers
@@ -213,7 +213,9 @@ class Scheduler:
 
     def may_start(self, now: float) -> bool:
         """Whether a free worker would get a job now."""
-        return not (self.paused or self.admission.sealed) and self.ready.peek(now) is not None
+        return (
+            not (self.paused or self.admission.sealed) and self.ready.peek(now, False) is not None
+        )
 
     def needs_worker(self, now: float) -> bool:
         """Whether to start a thread: more jobs may start than there are workers free for them."""
@@ -231,6 +233,8 @@ class Scheduler:
         workers = self.workers
         if self.admission.line:
             self.collect()
+        if not self.ready.pool.waiting:
+            return
         if workers.idle:
             if not workers.rung and self.may_start(now):
                 workers.ring()
@@ -248,7 +252,8 @@ class Scheduler:
         """Collect the inbox and run the commands. Returns the time after that."""
         commands = self.lock.commands
         count = len(commands)
-        self.collect()  # A command comes after the jobs that its sender submitted before it.
+        if self.admission.inbox or self.admission.line:
+            self.collect()  # A command comes after the jobs that its sender submitted before it.
         if count:
             for _ in range(count):
                 commands.popleft()()
@@ -289,6 +294,7 @@ class Scheduler:
         if admission.inbox:
             for job in admission.collect(self.unfinished):
                 self.accept(job)
+            admission.recount()
 
     def decide(self, offer: Offer) -> None:
         """Answer a producer that could not be sure of its job, or leave it waiting in line."""
@@ -339,14 +345,16 @@ class Scheduler:
 
     # Ends other than success.
 
-    def kill(self, job: Entry, failure: Failure, kept: Failure, attempts: int) -> Ending:
-        """Finish a job as dead. Its caller is to get `failure`, and its letter keeps `kept`."""
+    def kill(
+        self, job: Entry, error: BaseException, kept: Failure, attempts: int, expected: bool = False
+    ) -> Ending:
+        """Finish a job as dead. Its caller is to get `error`, and its letter keeps `kept`."""
         self.finish(job, DEAD)
         self.dead += 1
         death = Death(job, kept, attempts)
         evicted = None if job.spec.outside else self.letters.add(death)
         self.outbox.owe_letter(job)
-        return Ending(job, failure.error, death, evicted=evicted)
+        return Ending(job, error, death, expected, evicted)
 
     def claim(self, job: Entry) -> bool:
         """Win a waiting job in order to end it. If its caller was first, it is withdrawn."""
@@ -376,8 +384,7 @@ class Scheduler:
         if self.claim(job):
             job.spec.tally.timeouts += 1
             error = JobTimeout(f"no result within total_timeout={job.spec.policy.total_timeout}")
-            failure = after_attempts(job, error)
-            self.outbox.conclude(self.kill(job, failure, failure, job.failed))
+            self.outbox.conclude(self.kill(job, error, after_attempts(job, error), job.failed))
 
 
 def after_attempts(job: Entry, error: Exception, stack: str = "") -> Failure:

@@ -26,14 +26,14 @@ class Timers:
         self._first_expiry = inf
 
     def add_deadline(self, job: Entry) -> None:
-        limit = job.spec.policy.total_timeout
+        limit = job.spec.total_timeout
         if not (group := self._groups.get(limit)):
             group = self._groups[limit] = {}
             self._group_deadlines.add(job.detail().deadline, group)
         group[job] = None
 
     def drop_deadline(self, job: Entry) -> None:
-        limit = job.spec.policy.total_timeout
+        limit = job.spec.total_timeout
         if (group := self._groups.get(limit)) is not None:
             group.pop(job, None)
             if not group:

@@ -68,8 +68,10 @@ class WorkerLoop:
                     return
                 continue
             try:
-                if job.details is not None or events.verbose:
-                    value = job.carrier(attempt, job, worker, events)
+                if job.details is not None and job.details.carrier is not None:
+                    value = job.details.carrier(attempt, job, worker, events)
+                elif events.verbose or job.spec.around:
+                    value = attempt(job, worker, events)
                 elif job.kwargs is None:
                     value = job.fn(*job.args)
                 else:
@@ -135,10 +137,10 @@ def attempt(job: Entry, worker: Worker, events: Events) -> Any:
         if announcing is not None and worker.attempt == 1:
             announcing.acquire(timeout=0.1)  # This lets `job.submitted` go first.
         job.trace(events, "job.started", worker.attempt, worker.waited)
-    if not job.spec.policy.around:
-        return job.fn(*job.args, **job.kwargs or {})
+    if not job.spec.around:
+        return job.fn(*job.args) if job.kwargs is None else job.fn(*job.args, **job.kwargs)
     with ExitStack() as stack:
-        for make in job.spec.policy.around:
+        for make in job.spec.around:
             stack.enter_context(make())
         return job.fn(*job.args, **job.kwargs or {})
     return None  # A context manager suppressed the error.
