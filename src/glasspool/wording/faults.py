@@ -25,7 +25,10 @@ def stuck(
     elif job.overdue:
         remedy = f"Neither a timeout nor a cancel can interrupt a thread. {_TIMEOUT}"
     else:
-        remedy = f"A cancel cannot interrupt that call. {_TIMEOUT}"
+        remedy = (
+            "A cancel cannot interrupt a blocked call, and ends only a job that checks "
+            f"current_job(). {_TIMEOUT}"
+        )
         if now.queued and not now.holds:
             remedy += f" Meanwhile {_add(now, count)} gives the queue fresh workers."
     return Finding(
