@@ -36,6 +36,7 @@ from glasspool.records.options import (
 from glasspool.records.stats import DeadLetter, JobRecord, RunningJob, ShutdownReport, Stats
 from glasspool.records.text import clean
 from glasspool.rules.limits import Limits
+from glasspool.rules.rule import Rule
 from glasspool.task import StoredTask, Task
 from glasspool.threads import hooks
 from glasspool.threads.clock import clock
@@ -221,6 +222,9 @@ class Pool(ExecutorInsides):
         rates = check_rate_limits(options.pop("rate_limit", None))
         rules = check_functions("rules", options.pop("rules", None))
         concurrency = options.pop("max_concurrency", None)
+        for make in rules:  # A mistake must raise here, and not later under the scheduler's lock.
+            if not isinstance(rule := make(), Rule):
+                raise checks.refuse(TypeError, "rules", "functions that make a Rule", rule)
         if name is not None:
             checks.check_name("name", name)
         if key is not None:

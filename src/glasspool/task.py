@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
-from types import FunctionType, MethodType
+from types import MethodType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -27,6 +27,7 @@ from glasspool.engine.intake import detours
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.port import TaskPort
 from glasspool.protocols import Port
+from glasspool.records.naming import is_method
 from glasspool.records.options import (
     Concurrency,
     PolicyOptions,
@@ -101,9 +102,7 @@ class Task(Generic[P, R]):
 
     def __get__(self, instance: object, owner: type | None = None) -> "Task[..., R]":
         """A task that decorates a method binds as the method would. Any other stays as it is."""
-        home = self._fn.__qualname__.rpartition(".")[0] if type(self._fn) is FunctionType else None
-        is_method = any(kind.__qualname__ == home for kind in (owner or type(instance)).__mro__)
-        if instance is None or not is_method:
+        if instance is None or not is_method(self._fn, owner or type(instance)):
             return self
         view = self._view()
         view._fn = MethodType(self._fn, instance)

@@ -81,4 +81,5 @@ def make_pool(log):
         pool.stop(PATIENCE)
         stats = pool.stats()
         assert (stats.state, stats.queued, stats.scheduled, stats.in_flight) == ("stopped", 0, 0, 0)
-        assert stats.submitted == stats.succeeded + stats.dead + stats.cancelled + stats.discarded
+        ended = stats.succeeded + stats.dead + stats.cancelled + stats.discarded + stats.returned
+        assert stats.submitted == ended

@@ -126,3 +126,26 @@ def test_a_key_shows_no_secret(make_pool, latch, key):
     pool.task(latch, key=same, max_concurrency=1).push_many([key, key])
     until(lambda: pool.stats().holds, PATIENCE)
     assert "s3cret" not in repr(pool.stats())
+
+
+def test_a_live_change_keeps_the_history_of_the_longest_window(make_pool):
+    pool, hourly = make_pool(2), RateLimit(30, per=3600)
+    task = pool.task(same, rate_limit=[RateLimit(2, per=0.001), hourly])
+    task.push_many(range(100))
+    until(lambda: pool.stats().succeeded == 30)
+    task.set_rate_limit(hourly)
+    assert pool.stats().holds[0].waiting == 70
+
+
+def test_a_live_change_reaches_more_keys_than_one_slice(make_pool):
+    pool = make_pool(2)
+    task = pool.task(same, key=same, rate_limit=RateLimit(1, per=3600))
+    task.push_many([*range(5000), *range(5000)])
+    until(lambda: pool.stats().succeeded == 5000)
+    task.set_rate_limit(None)
+    assert pool.wait_idle(PATIENCE)
+
+
+def test_a_rule_that_cannot_be_made_is_refused_when_its_task_is_declared(make_pool):
+    with pytest.raises(TypeError, match="functions that make a Rule"):
+        make_pool(1).task(same, rules=[dict])

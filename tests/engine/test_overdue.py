@@ -136,3 +136,32 @@ def test_letters_that_a_stuck_handler_never_got_are_counted(make_pool, latch, lo
     assert [(name, fields["jobs"]) for name, fields in log.at("error")] == [
         ("pool.letters_undelivered", 12)
     ]
+
+
+def test_an_overdue_thread_does_not_hide_a_jam_among_the_others(make_pool, latch):
+    pool = make_pool(2, max_queue=2)
+    pool.task(latch, attempt_timeout=SOON).submit().exception(PATIENCE)
+    visit = pool.task(lambda depth: depth and visit.push_many([depth - 1] * 4))
+    visit.push(3)
+    assert pool.wait_idle(PATIENCE)
+    assert pool.stats().succeeded == 85
+
+
+def test_a_dead_idempotent_job_is_not_replayed_if_its_first_attempt_succeeds(make_pool, latch):
+    pool = make_pool(2, attempt_timeout=0.2, retries=1, backoff=0, idempotent=True)
+    pool.task(lambda: latch() if current_job().attempt == 1 else int("x")).push()
+    assert until(pool.dead_letters)[0].still_running
+    latch.open()
+    until(lambda: not pool.stats().overdue)
+    assert pool.replay() == 0
+
+
+def test_a_timeout_that_retry_on_refuses_says_so(make_pool, latch):
+    pool = make_pool(2, attempt_timeout=SOON, retries=1, retry_on=OSError, idempotent=True)
+    assert "retry_on does not accept JobTimeout" in str(pool.submit(latch).exception(PATIENCE))
+
+
+def test_a_job_that_comes_with_less_time_than_those_before_it_runs_out_first(make_pool):
+    port = make_pool(1, paused=True).task(same, total_timeout=600).port()
+    port.submit((1,))
+    assert type(port.submit((2,), time_left=SOON).exception(PATIENCE)) is JobTimeout

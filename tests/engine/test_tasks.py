@@ -3,6 +3,7 @@
 import contextvars
 import copy
 import dataclasses
+import functools
 import json
 import pickle
 from contextlib import contextmanager, nullcontext
@@ -26,7 +27,18 @@ def test_a_task_on_a_method_binds_self_for_every_verb(make_pool):
         def send(self, to):
             return self, to, current_job().label
 
+        @pool.task
+        @functools.cache  # noqa: B019
+        def cached(self, to):
+            return self, to
+
+        @pool.task
+        @(lambda fn: lambda *args: fn(*args))
+        def wrapped(self, to):
+            return self, to
+
     mailer = Mailer()
+    assert mailer.cached.call(1) == mailer.wrapped.call(1) == (mailer, 1)
     assert mailer.send.call("ada") == Mailer.send.call(mailer, "ada") == (mailer, "ada", "ada")
     assert mailer.send.options(priority=1).submit(to="bo").result() == (mailer, "bo", "bo")
     assert list(mailer.send.imap("a", with_inputs=True)) == [("a", (mailer, "a", "a"))]

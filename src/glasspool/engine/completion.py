@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from glasspool.engine.job import CANCELLED, Entry, Sink
+from glasspool.engine.job import CANCELLED, Entry, Sink, declared
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
 from glasspool.engine.unread import Unread
 from glasspool.events import DEBUG, ERROR, WARNING, Event, Events
-from glasspool.records.failure import Failure
 from glasspool.records.lazy import check_ran
 from glasspool.threads.clock import clock
 
@@ -91,8 +90,7 @@ class Completion:
             job.sink, self.progress_at = None, clock()
         for job in pushes:
             error = make_error()
-            failure = Failure(error, f"{type(error).__name__}: {error}", "")
-            self._hand_over(job, Death(job, failure, 0), error)
+            self._hand_over(job, Death(job, declared(error), 0), error)
             self.progress_at = clock()
 
     def _hand_over(self, job: Entry, death: Death, error: BaseException | None) -> None:

@@ -47,7 +47,12 @@ class DeadlockDetector:
             self.waits.popitem()[1].waker.put(DEADLOCKED)
 
     def _jammed(self, now: float, scheduled: int) -> bool:
-        if len(self._offers) + len(self.waits) < self._workers.busy:
+        # An overdue thread may never return, so nobody can count on it to free a worker.
+        blocked, able = (
+            len(self._offers) + len(self.waits),
+            self._workers.busy - self._workers.overdue,
+        )
+        if blocked < able or sum(not each.overdue for each in (*self._offers, *self.waits)) < able:
             return False
         if any(wait.sink._ready() for wait in self.waits.values()):
             return False

@@ -9,7 +9,7 @@ from functools import lru_cache
 from math import inf
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from glasspool.engine.job import CANCELLED, RETURNED, RUNNING, SUCCEEDED, Entry, Late
+from glasspool.engine.job import CANCELLED, RETURNED, RUNNING, SUCCEEDED, Entry
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.unread import Carrier
@@ -71,7 +71,7 @@ def judge(job: Entry, failure: Failure, events: Events, auto: bool, final: bool 
     except BaseException as raised:
         events.fault(asking, raised, job.from_log, **job.describe())
     fault = Fault(
-        _kind(type(error)), failure.summary, retryable, outage, policy.retries, left, hold
+        _kind(type(error).__mro__), failure.summary, retryable, outage, policy.retries, left, hold
     )
     needs_copy = retryable or job.sink is None
     return Verdict(failure, failure.kept() if needs_copy else failure, fault, delay)
@@ -81,14 +81,16 @@ def unretried(job: Entry, failure: Failure) -> Verdict:
     """The verdict on an attempt that the pool itself ends for good, which asks no user code."""
     policy, timeout = job.spec.policy, isinstance(failure.error, JobTimeout)
     outage = timeout and policy.breaker is not None
-    fault = Fault(_kind(type(failure.error)), failure.summary, False, outage, policy.retries, 0)
+    fault = Fault(
+        _kind(type(failure.error).__mro__), failure.summary, False, outage, policy.retries, 0
+    )
     return Verdict(failure, failure, fault)
 
 
 @lru_cache(256)
-def _kind(error: type) -> Literal["error", "refused", "timeout"]:
+def _kind(classes: tuple[type, ...]) -> Literal["error", "refused", "timeout"]:
     """Client libraries each have classes of their own, which only their names have in common."""
-    names = " ".join([kind.__name__ for kind in error.__mro__])
+    names = " ".join([kind.__name__ for kind in classes])
     if "Timeout" in names:
         return "timeout"
     refusals = ("RetryAfter", "Connect", "RateLimit", "URLError")
@@ -102,7 +104,7 @@ def attempt_failed(
     job, asked, error = worker.job, worker.asked, verdict.failure.error
     assert job is not None
     if worker.overdue:
-        _overdue_returned(scheduler, worker, "failed")
+        _overdue_returned(scheduler, worker, succeeded=False)
         return None
     excused = scheduler.end_attempt(worker, clock(), verdict.fault)
     withdrawn = asked == "caller" or (job.sink is not None and job.sink._asked_to_cancel())
@@ -146,23 +148,27 @@ def give_up(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> Retrying 
     if not isinstance(outcome, Ending):
         return outcome
     worker.death = outcome.death
-    _note_late(worker, "running")
     scheduler.outbox.conclude(outcome)
     return None
 
 
-def _overdue_returned(scheduler: Scheduler, worker: Worker, late: Late) -> None:
-    _note_late(worker, late)
+def _overdue_returned(scheduler: Scheduler, worker: Worker, succeeded: bool) -> None:
+    job, death = worker.job, worker.death
+    assert job is not None
     _count_overdue(scheduler, worker, -1)
-    worker.overdue = False
-    worker.telling, worker.job, worker.gate, worker.asked = worker.job, None, None, None
+    if death is not None and death.late == "succeeded":
+        worker.death = None  # Another of its attempts has withdrawn the letter.
+    elif death is not None and (succeeded or not job.overdue):
+        death.note_late(job, "succeeded" if succeeded else "failed")
+    worker.telling, worker.job, worker.gate = job, None, None
+    worker.overdue, worker.asked = False, None
 
 
 def late_value_wins(scheduler: Scheduler, worker: Worker) -> bool:
     """An overdue thread has a value. If its job is being retried, that ends it as a success."""
     job = worker.job
     assert job is not None
-    _overdue_returned(scheduler, worker, "succeeded")
+    _overdue_returned(scheduler, worker, succeeded=True)
     if job.state is RUNNING:
         rival = next(each for each in scheduler.workers.all if each.job is job and not each.overdue)
         _leave_running(scheduler, rival, lambda: scheduler.end_attempt(rival, clock(), None))
@@ -187,10 +193,3 @@ def _count_overdue(scheduler: Scheduler, worker: Worker, change: int) -> None:
     worker.job.detail().overdue += change
     scheduler.workers.count_overdue(change, clock())
     scheduler.ready.count_overdue(worker.gate, change, clock())
-
-
-def _note_late(worker: Worker, late: Late) -> None:
-    if worker.death is not None and worker.job is not None:
-        worker.death.late = late
-        if worker.job.sink is not None:
-            worker.job.sink._note_late(late)

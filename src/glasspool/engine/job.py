@@ -114,6 +114,7 @@ class Details:
 
     # The scheduler sets these.
     due: float = inf  # This is when a scheduled job joins the queue.
+    deadline_group: "dict[Entry, None] | None" = None  # See `Timers`.
     failed: int = 0  # This many attempts have ended in an error.
     excused: int = 0  # This many of those spent no retry.
     failure: Failure | None = None  # This is a light copy of the last of them.
@@ -208,6 +209,24 @@ class Entry:
         if self.details is not None:
             self.details.carrier = self.details.failure = None
         self.fn, self.args, self.kwargs = _ended, (), None
+
+
+def declared(error: Exception, stack: str = "") -> Failure:
+    """A failure that the pool declares, with the stack at which the job's thread stands."""
+    summary = f"{type(error).__name__}: {error}"
+    if stack:
+        error.add_note(stack.rstrip())
+    return Failure(error, summary, f"{stack}{summary}\n")
+
+
+def after_attempts(job: Entry, error: Exception, stack: str = "") -> Failure:
+    """As `declared`, and caused by the error of the job's last attempt, if it has had one."""
+    failure = declared(error, stack)
+    if job.details is None or (earlier := job.details.failure) is None:
+        return failure
+    error.__cause__ = earlier.error
+    text = f"{earlier.traceback}\nAfter that attempt:\n\n{failure.traceback}"
+    return failure._replace(traceback=text)
 
 
 def _ended() -> None:

@@ -37,6 +37,11 @@ class Death:
     def replayable(self) -> bool:
         return self.call is not None and self.late in (None, "failed")
 
+    def note_late(self, job: Entry, late: Late) -> None:
+        self.late = late
+        if job.sink is not None:
+            job.sink._note_late(late)
+
     def letter(self, job: Entry | None = None, error: BaseException | None = None) -> DeadLetter:
         """The letter to keep, or with `job` and `error` the whole one that a handler gets."""
         call = self.call if job is None else job.record()

@@ -5,7 +5,7 @@ from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from math import inf
 
-from glasspool.engine.deadlines import DeadlineHeap, in_order
+from glasspool.engine.deadlines import SLICE, DeadlineHeap, in_order
 from glasspool.engine.gate import Gate, Ticket
 from glasspool.engine.job import QUEUED, Entry
 from glasspool.rules.hold import RetryAfterHold
@@ -38,6 +38,7 @@ class ReadyQueue:
         self.held_jobs = 0
         self._alarm = alarm
         self._tickets: list[Ticket] = []
+        self._outdated: list[Gate] = []  # These still have the rules from before a live change.
         self._order = count()
         self._wakes: DeadlineHeap[Gate] = DeadlineHeap(
             lambda gate, when: gate.wake_at == when, alarm
@@ -138,6 +139,7 @@ class ReadyQueue:
 
     def tick(self, now: float) -> None:
         """Ask the rules of held gates again, and forget gates that are no different from new."""
+        self._renew_slice(now)
         for gate in self._wakes.pop_due(now):
             gate.wake_at = inf
             if gate.held:
@@ -149,10 +151,17 @@ class ReadyQueue:
         """Apply a live change to the limits of the pool or of a task. None means of every task."""
         if changed is self.pool.limits:
             self.pool.rules = changed.renew_rules(self.pool.rules, False)
-        for gate in list(self.gates.values()):
-            if changed in (None, gate.limits):
-                gate.rules = gate.limits.renew_rules(gate.rules, self.auto)
-                self._review(gate, now)
+        self._outdated += [each for each in self.gates.values() if changed in (None, each.limits)]
+        self._renew_slice(now)
+
+    def _renew_slice(self, now: float) -> None:
+        for _ in range(min(len(self._outdated), SLICE)):
+            gate = self._outdated.pop()
+            gate.rules = gate.limits.renew_rules(gate.rules, self.auto)
+            if gate.held:
+                self._issue_ticket(gate)
+        if self._outdated:
+            self._alarm(now)
 
     def waits_for_time(self, now: float) -> bool:
         """Whether time alone will open some gate that is held."""

@@ -25,6 +25,7 @@ from glasspool.engine.job import (
     SUCCEEDED,
     Entry,
     State,
+    after_attempts,
 )
 from glasspool.engine.letters import Death, Letters
 from glasspool.engine.lock import Lock, try_lock
@@ -352,6 +353,11 @@ class Scheduler:
         self.finish(job, DEAD)
         self.dead += 1
         death = Death(job, kept, attempts)
+        if job.overdue:  # Until those threads return, nobody knows whether its work is done.
+            death.note_late(job, "running")
+            for worker in self.workers.all:
+                if worker.job is job:
+                    worker.death = death
         evicted = None if job.spec.outside else self.letters.add(death)
         self.outbox.owe_letter(job)
         return Ending(job, error, death, expected, evicted)
@@ -385,13 +391,3 @@ class Scheduler:
             job.spec.tally.timeouts += 1
             error = JobTimeout(f"no result within total_timeout={job.spec.policy.total_timeout}")
             self.outbox.conclude(self.kill(job, error, after_attempts(job, error), job.failed))
-
-
-def after_attempts(job: Entry, error: Exception, stack: str = "") -> Failure:
-    """A failure that the pool declares, after the job's last error and where its thread stands."""
-    summary = f"{type(error).__name__}: {error}"
-    text = f"{stack}{summary}\n"
-    if job.details is None or (earlier := job.details.failure) is None:
-        return Failure(error, summary, text)
-    error.__cause__ = earlier.error
-    return Failure(error, summary, f"{earlier.traceback}\nAfter that attempt:\n\n{text}")

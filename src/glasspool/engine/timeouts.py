@@ -6,12 +6,11 @@ from math import inf
 from typing import NamedTuple
 
 from glasspool.engine.failures import Verdict, give_up, judge, unretried
-from glasspool.engine.job import Entry
-from glasspool.engine.scheduler import Scheduler, after_attempts
+from glasspool.engine.job import Entry, after_attempts, declared
+from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.workers import Worker
 from glasspool.events import ERROR
 from glasspool.records.errors import JobTimeout
-from glasspool.records.failure import Failure
 from glasspool.records.text import clean_block
 from glasspool.threads.stacks import Place, job_part, read_stacks
 
@@ -121,19 +120,19 @@ class Timeouts:
         stacks = read_stacks([each.worker.ident for each in overruns])
         for each in overruns:
             stack = _format(job_part(stacks[each.worker.ident]))
-            if stack:
-                each.error.add_note(stack.rstrip())
-            failure = after_attempts(each.job, each.error, stack)
             if each.may_retry:  # Its backoff and `retry_on` are user code, which no timer runs.
-                failure.error.__cause__ = None  # Each retry would add a link to the chain.
-                failure = failure._replace(traceback=f"{stack}{failure.summary}\n")
-                scheduler.lock.send(partial(scheduler.outbox.call, self._retry, each, failure))
+                scheduler.lock.send(partial(scheduler.outbox.call, self._retry, each, stack))
             else:
-                scheduler.lock.send(partial(self._give_up, each, unretried(each.job, failure)))
+                verdict = unretried(each.job, after_attempts(each.job, each.error, stack))
+                scheduler.lock.send(partial(self._give_up, each, verdict))
 
-    def _retry(self, overrun: Overrun, failure: Failure) -> None:
-        scheduler = self._scheduler
-        verdict = judge(overrun.job, failure, scheduler.events, scheduler.ready.auto)
+    def _retry(self, overrun: Overrun, stack: str) -> None:
+        scheduler, job = self._scheduler, overrun.job
+        verdict = judge(job, declared(overrun.error, stack), scheduler.events, scheduler.ready.auto)
+        if not verdict.fault.retryable:
+            why = "; it was not retried, as retry_on does not accept JobTimeout"
+            error = attempt_timed_out(job, overrun.attempt, why)
+            verdict = unretried(job, after_attempts(job, error, stack))
         scheduler.lock.send(partial(self._give_up, overrun, verdict))
 
     def _give_up(self, overrun: Overrun, verdict: Verdict) -> None:

@@ -8,6 +8,9 @@ from glasspool.engine.deadlines import SLICE, DeadlineHeap
 from glasspool.engine.job import SCHEDULED, Entry
 from glasspool.engine.workers import Worker
 
+#: A job joins a group only if that makes its timeout no more than this late.
+_DISORDER = 0.02
+
 
 class Timers:
     def __init__(self, alarm: Callable[[float], None]) -> None:
@@ -15,9 +18,9 @@ class Timers:
         self.scheduled: DeadlineHeap[Entry] = DeadlineHeap(
             lambda job, when: job.state is SCHEDULED and job.detail().due == when, alarm
         )
-        # Jobs with the same `total_timeout` run out in the order they came, so one item in the
-        # heap serves them all, and a job leaves its group at the cost of one `pop`.
-        self._groups: dict[float | None, dict[Entry, None]] = {}
+        # Jobs with the same `total_timeout` nearly always run out in the order they came. So one
+        # item in the heap serves a whole group, and a job leaves it at the cost of one `pop`.
+        self._groups: dict[float | None, tuple[dict[Entry, None], float]] = {}
         self._group_deadlines: DeadlineHeap[dict[Entry, None]] = DeadlineHeap(
             lambda group, _: bool(group), alarm
         )
@@ -26,17 +29,19 @@ class Timers:
         self._first_expiry = inf
 
     def add_deadline(self, job: Entry) -> None:
-        limit = job.spec.total_timeout
-        if not (group := self._groups.get(limit)):
-            group = self._groups[limit] = {}
-            self._group_deadlines.add(job.detail().deadline, group)
-        group[job] = None
+        details, limit = job.detail(), job.spec.total_timeout
+        group, latest = self._groups.get(limit) or ({}, -inf)
+        if not group or details.deadline < latest - _DISORDER:
+            group, latest = {}, -inf
+            self._group_deadlines.add(details.deadline, group)
+        self._groups[limit] = group, latest if latest > details.deadline else details.deadline
+        group[job], details.deadline_group = None, group
 
     def drop_deadline(self, job: Entry) -> None:
-        limit = job.spec.total_timeout
-        if (group := self._groups.get(limit)) is not None:
-            group.pop(job, None)
-            if not group:
+        if job.details is not None and (group := job.details.deadline_group) is not None:
+            del group[job]
+            job.details.deadline_group, limit = None, job.spec.total_timeout
+            if not group and limit in self._groups and not self._groups[limit][0]:
                 del self._groups[limit]
 
     def past_deadline(self, now: float) -> Iterator[Entry]:

@@ -108,14 +108,15 @@ class WorkerLoop:
 
     def _returned_late(self, value: Any) -> None:
         scheduler, worker = self._scheduler, self._worker
-        job, death = worker.job, worker.death
+        job = worker.job
         assert job is not None
         if scheduler.lock.hold(partial(late_value_wins, scheduler, worker)):
             if job.sink is not None:
                 job.sink._succeed(job, value)
             self._tell_success(job)
-        elif death is not None:
-            self._completion.withdraw_letter(job, death)
+            job.empty()
+        elif worker.death is not None:
+            self._completion.withdraw_letter(job, worker.death)
         worker.telling = worker.death = None
 
     def _failed(self, job: Entry, failure: Failure, final: bool) -> None:

@@ -2,8 +2,10 @@
 
 import functools
 from contextvars import Context
-from types import BuiltinMethodType
+from types import BuiltinMethodType, MethodType
 from typing import Any
+
+_WRAPPERS = (("args",), ("self",))
 
 
 def innermost(fn: Any, args: tuple[Any, ...]) -> Any:
@@ -28,3 +30,15 @@ def name_of(fn: Any) -> str:
     if isinstance(qualified, str) and qualified.endswith(f".{name}"):
         return qualified.rpartition(">.")[2]
     return name
+
+
+def is_method(fn: Any, owner: type) -> bool:
+    """Whether `fn` was written as a method of `owner`, and not merely stored on that class."""
+    if isinstance(fn, staticmethod | MethodType | functools.partial | type):
+        return False
+    home = str(getattr(fn, "__qualname__", "")).rpartition(".")[0]
+    if any(kind.__qualname__ == home for kind in owner.__mro__):
+        return True
+    # A decorator that does not use `functools.wraps` leaves only its own wrapper to go by.
+    code = getattr(fn, "__code__", None)
+    return home.endswith("<locals>") and code is not None and code.co_varnames[:1] in _WRAPPERS

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from glasspool.records.options import Breaker, Concurrency, RateLimit
 from glasspool.rules.concurrency import MaxConcurrency
+from glasspool.rules.hold import RetryAfterHold
 from glasspool.rules.rate import RateWindow
 from glasspool.rules.rule import Rule
 
@@ -52,16 +53,14 @@ class Limits:
 
     def renew_rules(self, old: Iterable[Rule], auto: bool) -> list[Rule]:
         """The rules after a live change. Each keeps what its forerunner had counted or learned."""
-        spare = [rule for rule in old if not isinstance(rule, MaxConcurrency)]
+        old = list(old)
+        # The others are made from the options alone, and so are replaced whole.
+        spare = [rule for rule in old if not isinstance(rule, MaxConcurrency | RateWindow)]
         rules = []
         for rule in self.new_rules(auto):
-            if kept := next((each for each in spare if _kind(each) == _kind(rule)), None):
-                spare.remove(kept)
-                if isinstance(kept, RateWindow) and isinstance(rule, RateWindow):
-                    kept.limit = rule.limit
-            rules.append(kept or rule)
-        return rules + [rule for rule in spare if rule.name == "retry_after"]
-
-
-def _kind(rule: Rule) -> object:
-    return type(rule), isinstance(rule, RateWindow) and rule.limit.cost
+            if isinstance(rule, RateWindow):
+                rule.carry_on_from([each for each in old if isinstance(each, RateWindow)])
+            elif kept := next((each for each in spare if type(each) is type(rule)), None):
+                spare.remove(rule := kept)
+            rules.append(rule)
+        return [rule for rule in spare if isinstance(rule, RetryAfterHold)] + rules

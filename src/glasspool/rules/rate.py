@@ -19,12 +19,18 @@ class RateWindow(Rule):
     name = "rate_limit"
 
     def __init__(self, limit: RateLimit) -> None:
-        #: It may be replaced while the pool runs, and the recent starts then count against it.
         self.limit = limit
         self._starts: list[float] = []
         self._spent_before: list[float] = []  # This is `_spent` as it was before each start.
         self._spent: float = 0
         self._trim_at = 8
+
+    def carry_on_from(self, earlier: list["RateWindow"]) -> None:
+        """After a live change, the starts that the longest like window remembers still count."""
+        alike = [each for each in earlier if each.limit.cost == self.limit.cost]
+        if longest := max(alike, key=lambda each: each.limit.per, default=None):
+            self._starts, self._spent_before = list(longest._starts), list(longest._spent_before)
+            self._spent = longest._spent
 
     def _cost(self, job: JobView) -> float:
         """A job that was queued before this limit was set has no cost worked out, and counts 1."""

@@ -1,7 +1,8 @@
 """The seam for limits: a rule says when a job may start, and hears how each attempt went.
 
 Every method runs under the scheduler's lock, so a rule needs no lock of its own, must be quick,
-and must call no user code. It reads no clock either: the time is an argument.
+and must call no user code. It reads no clock either: the time is an argument, in the
+seconds of `time.monotonic`.
 """
 
 import math
@@ -68,10 +69,10 @@ class Fault(NamedTuple):
 class Status(NamedTuple):
     """A rule's state for people. It becomes a `LimitStats`."""
 
-    value: float
+    value: float  # This is the number that metrics show, such as the concurrency allowed.
     detail: str
-    alarming: bool = False
-    weighted: bool = False
+    alarming: bool = False  # This raises a grave finding, which quotes `detail`.
+    weighted: bool = False  # Its value counts units of cost, and not starts.
 
 
 class Rule:

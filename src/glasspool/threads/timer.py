@@ -1,6 +1,7 @@
 """The process's one timer thread. It keeps time for every pool and never runs a job or handler."""
 
 import threading
+import traceback
 from collections.abc import Callable
 from functools import partial
 from math import inf
@@ -71,15 +72,14 @@ class Timer:
         self.soon(partial(self._tick, alarm))
 
     def forget(self, alarm: Alarm) -> None:
-        """Drop the booking of a pool that has ended, so that the pool can be freed."""
+        """Drop a booking. That of a pool which has ended would keep it from being freed."""
         self._due.pop(alarm, None)
 
     def _tick(self, alarm: Alarm) -> None:
         alarm.poked = False
+        self.forget(alarm)
         alarm.tick()
-        if alarm.at == inf:
-            self.forget(alarm)
-        else:
+        if alarm.at < inf:
             self._due[alarm] = alarm.at
 
     def _run(self) -> None:
@@ -98,7 +98,10 @@ class Timer:
         while True:
             end = clock() + PERIOD
             while clock() < end:
-                self._step(end)
+                try:
+                    self._step(end)
+                except Exception:  # This is a fault in one pool, and the others need their timer.
+                    traceback.print_exc()
             if not self.regular:
                 self._due.clear()
                 return
