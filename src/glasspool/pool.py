@@ -132,7 +132,7 @@ class Pool(ExecutorInsides):
         process.engines.add(engine)
         if handle_signals:
             process.sigterm.install()
-        if not hooks.forks_in_secret():  # Such a fork is safe only while there are no threads.
+        if not hooks.awaits_secret_fork():
             engine.wake()
         weakref.finalize(self, _release, weakref.ref(engine)).atexit = False
 
@@ -249,8 +249,9 @@ class Pool(ExecutorInsides):
 
     def start(self) -> None:
         """Take up stored jobs now, and not only from the first push, wait or drain."""
-        self._engine.wake()
-        if self._engine.store is not None:
+        if self._engine.store is None:
+            self._engine.wake()
+        else:
             self._engine.store.start()
 
     def wait_idle(self, timeout: float | None = None) -> bool:

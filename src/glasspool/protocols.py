@@ -106,6 +106,10 @@ class Host(Watched, Protocol):
     @property
     def max_workers(self) -> int: ...
 
+    @property
+    def inline(self) -> bool:
+        """A test has asked that jobs run where they are submitted, and touch no store."""
+
     def review(self) -> None:
         """Have the pool read `Source.busy` again."""
 

@@ -23,7 +23,6 @@ from typing import (
 from glasspool import batches
 from glasspool.engine.engine import Engine
 from glasspool.engine.future import Job
-from glasspool.engine.intake import detours
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.port import TaskPort
 from glasspool.protocols import Port
@@ -262,9 +261,12 @@ class StoredTask(Task[P, R]):
             raise TypeError(
                 f"{self.name} is a method, and its self cannot be stored: use a function"
             )
-        if detours:  # A test has asked that no job touch a store.
-            return len([self._admit(self._spec, self._fn, *call) for call in calls])
-        self._engine.wake()
+        if self._engine.inline:  # No job touches the store, but arguments must still suit it.
+            from glasspool.codec import CallCodec
+
+            codec = CallCodec(self._fn)
+            decoded = (codec.decode(codec.encode(*call)) for call in calls)
+            return len([self._admit(self._spec, self._fn, *call) for call in decoded])
         if self._port is None:
             self._port = self.port()
         assert self._engine.store is not None

@@ -28,11 +28,11 @@ class JobContext:
         worker, job = self._worker, self._job
         if worker is None or job is None:
             return False
-        asked, sink = worker.asked, job.sink
+        asked = worker.asked
         if worker.job is not job or worker.attempt != self.attempt:
             # A thread that the job started may outlive the attempt, and should end if that failed.
             return job.failed >= self.attempt or (job.ended and job.state is not SUCCEEDED)
-        return asked is not None or (sink is not None and sink._asked_to_cancel())
+        return asked is not None or job.withdrawn
 
     @property
     def remaining(self) -> float | None:

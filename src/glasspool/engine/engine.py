@@ -9,7 +9,7 @@ from math import inf
 from typing import Any, Literal, TypeVar
 
 from glasspool.engine import replay, snapshot, steering
-from glasspool.engine.intake import Intake
+from glasspool.engine.intake import Intake, detours
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.outbox import Ending, Loan
 from glasspool.engine.runtime import Runtime
@@ -157,6 +157,10 @@ class Engine:
     @property
     def max_workers(self) -> int:
         return self.runtime.scheduler.workers.size
+
+    @property
+    def inline(self) -> bool:
+        return bool(detours)
 
     def stats(self) -> Stats:
         lock, tallies, max_queue = self._awake().lock, self.tasks.tallies, self.settings.max_queue

@@ -107,7 +107,7 @@ def attempt_failed(
         _overdue_returned(scheduler, worker, succeeded=False)
         return None
     excused = scheduler.end_attempt(worker, clock(), verdict.fault)
-    withdrawn = asked == "caller" or (job.sink is not None and job.sink._asked_to_cancel())
+    withdrawn = asked == "caller" or job.withdrawn
     obeyed = isinstance(error, JobCancelled)
     if scheduler.admission.sealed and job.spec.outside and (obeyed or type(error) is PoolClosed):
         return hand_back(scheduler, job)

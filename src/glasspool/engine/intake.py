@@ -8,7 +8,7 @@ from math import inf
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from glasspool.engine.admission import Offer
+from glasspool.engine.admission import BUSY_SOURCE, Offer
 from glasspool.engine.future import Job
 from glasspool.engine.instrumentation import STANDARD_SUBMIT, capture
 from glasspool.engine.job import OFFERED, Details, Entry, Sink, TaskSpec
@@ -182,9 +182,8 @@ class Intake:
 
 
 def _sender(scheduler: Scheduler, job: Entry) -> object:
-    """A source's jobs count as the pool's own for as long as a drain waits for that source."""
-    own = job.spec.outside and any(source.busy for source in list(scheduler.sources))
-    return scheduler if own else current.pool
+    awaited = job.spec.outside and any(source.busy for source in list(scheduler.sources))
+    return BUSY_SOURCE if awaited else current.pool
 
 
 def _costs(job: Entry, rates: tuple[RateLimit, ...]) -> dict[Callable[..., float], float]:

@@ -154,6 +154,12 @@ class Entry:
         return self.state < OFFERED
 
     @property
+    def withdrawn(self) -> bool:
+        """Its caller has cancelled it, although the scheduler may not have heard yet."""
+        sink = self.sink
+        return sink is not None and sink._asked_to_cancel()
+
+    @property
     def label(self) -> str | None:
         return self.details.label if self.details else None
 

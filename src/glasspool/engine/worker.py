@@ -161,7 +161,8 @@ def examine(job: Entry, worker: Worker, error: BaseException) -> tuple[Failure, 
     if isinstance(error, JobCancelled) and worker.asked == "timeout":
         outer: Exception = attempt_timed_out(job, worker.attempt)
     elif isinstance(error, Exception):
-        return failure, isinstance(error, JobCrashed)
+        obeyed = isinstance(error, JobCancelled) and (worker.asked is not None or job.withdrawn)
+        return failure, obeyed or isinstance(error, JobCrashed)
     else:
         outer = JobCrashed(f"the job raised {describe(error)}")
     outer.__cause__ = error

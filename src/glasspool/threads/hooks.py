@@ -35,6 +35,12 @@ def forks_in_secret() -> bool:
     return "uwsgi" in sys.modules
 
 
+def awaits_secret_fork() -> bool:
+    """This is uWSGI's master. A thread that wants the GIL at its fork can hang the new worker."""
+    uwsgi = sys.modules.get("uwsgi")
+    return hasattr(uwsgi, "mule_id") and not (uwsgi.worker_id() or uwsgi.mule_id())  # type: ignore[union-attr]
+
+
 def notice_fork() -> None:
     """Run the fork hooks if this is a new process and they have not run."""
     global _pid
