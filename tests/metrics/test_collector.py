@@ -147,6 +147,15 @@ def test_an_ended_pool_and_its_dead_letters_are_let_go(registry):
     assert Scrape(registry)("dead_letters_total") == 1
 
 
+def test_an_ended_pool_that_nobody_has_scraped_is_let_go_and_still_counted(registry):
+    with Pool(1, registry=registry) as pool:
+        pool.task(int).push("x")
+    watcher = weakref.ref(pool.host)
+    del pool
+    until(lambda: gc.collect() is not None and watcher() is None)
+    assert Scrape(registry)("dead_letters_total") == 1
+
+
 def test_an_unused_registry_is_let_go():
     registry = CollectorRegistry()
     one_job(registry)
@@ -176,6 +185,7 @@ def test_counters_never_dip_or_double_while_pools_end(registry):
 def test_a_finalizer_may_run_a_pool_and_scrape_in_the_middle_of_a_scrape(registry, monkeypatch):
     totals = totals_of(registry)
     one_job(registry)
+    totals.read()
     record = totals._ledger.record
 
     def interrupted(*args):

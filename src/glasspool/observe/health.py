@@ -69,7 +69,7 @@ def _is_missed(ended: Ended | None) -> bool:
     if ended is None or (pool := ended.pool()) is None:
         return False
     stats = pool.stats()
-    if stats.discarded or stats.rejected > ended.rejected:
+    if stats.discarded or stats.rejected > ended.stats.rejected:
         return True
     return any(
         event.name == "pool.stopping" or (event.name, event.kind) == ("pool.steered", "drain")

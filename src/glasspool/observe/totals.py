@@ -1,26 +1,31 @@
 """The totals of this process's pools by name, those that have ended included.
 
 A pool may be made, and may end, inside a finalizer or a signal handler that interrupted a reading,
-so neither ever waits for the lock: an end that finds it taken is left for its holder.
+so neither ever waits for the lock. An end only leaves its last figures in an inbox, which the next
+reading adds up. That also keeps a short-lived pool cheap.
 """
 
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from glasspool.observe.ledger import Account, Ledger, Total
 from glasspool.protocols import Watched
+from glasspool.records.stats import Stats
 from glasspool.threads.hooks import after_fork
+
+MAX_UNSETTLED = 32  # When nobody reads, the end that fills the inbox this far adds it up.
 
 
 class Ended(NamedTuple):
-    """The last pool of a name to end. While it exists it can still refuse jobs and be purged."""
+    """A pool that has ended. While it exists it can still refuse jobs and be purged."""
 
     pool: "weakref.ref[Watched]"
     account: Account
-    rejected: int  # at its end
+    stats: Stats  # at its end
 
 
 class Totals:
@@ -35,81 +40,98 @@ class Totals:
         self._busy = False  # tells a re-entrant call that its own thread is mid-update
         self._ledger = Ledger()
         self._live: dict[Watched, Account] = {}
-        self._inbox: deque[Watched] = deque()  # stopped, and not yet settled
         self._lingering: deque[Watched] = deque()  # stopped, with a thread or consumer left
-        self._ended: dict[str, Ended] = {}
+        self._inbox: deque[Ended] = deque()  # not yet in the ledger
+        self._ended: dict[str, Ended] = {}  # the last of each name
 
     def watch(self, pool: Watched) -> None:
-        account = Account(pool.name)
-        if self._live.setdefault(pool, account) is account:
-            pool.on_end(partial(self._on_end, pool))
+        self._live.setdefault(pool, Account(pool.name))
+        first = [self]
+        if (followers := _followers.setdefault(pool, first)) is first:
+            pool.on_end(partial(_on_end, pool))
+        else:
+            followers.append(self)
 
     def read(self) -> list[Total]:
         """One for each name."""
         with self._lock:
-            if not self._busy:
-                try:
-                    self._busy = True
-                    self._record_all()
-                    self._settle(len(self._lingering))
-                finally:
-                    self._busy = False
+            self._update(self._record_all)
             return self._ledger.totals()
 
     def ended(self, name: str) -> Ended | None:
+        """The last pool of that name to end, as of the last reading."""
         return self._ended.get(name)
+
+    def _update(self, step: Callable[[], None]) -> None:
+        """Call it with the lock held."""
+        if not self._busy:
+            try:
+                self._busy = True
+                step()
+            finally:
+                self._busy = False
 
     def _record_all(self) -> None:
         from glasspool.observe.monitor import findings_of  # Only a program that is read needs it.
 
-        for pool in list(self._live):
+        self._look_again(len(self._lingering))
+        for pool, account in self._live.copy().items():
             kinds = [finding.kind for finding in findings_of(pool)]
-            self._ledger.record(self._live[pool], pool.stats(), kinds)
-        for name in list(self._ended):
-            ended = self._ended[name]
+            self._ledger.record(account, pool.stats(), kinds)
+        self._settle()
+        for name, ended in list(self._ended.items()):
             if (survivor := ended.pool()) is None:
                 self._ledger.close(self._ended.pop(name).account)
             else:
                 self._ledger.record(ended.account, survivor.stats())
 
-    def _on_end(self, pool: Watched) -> None:
-        self._inbox.append(pool)
-        lock = self._lock
-        if not lock.acquire(blocking=False):
-            return
-        try:
-            if not self._busy:
-                try:
-                    self._busy = True
-                    self._settle(2)  # more than an end can add, so stragglers cannot pile up
-                finally:
-                    self._busy = False
-        finally:
-            lock.release()
+    def _on_end(self, pool: Watched, stats: Stats) -> None:
+        if self._lingering:
+            self._look_again(2)  # more than an end can add, so stragglers cannot pile up
+        self._retire(pool, stats)
+        if len(self._inbox) >= MAX_UNSETTLED and (lock := self._lock).acquire(blocking=False):
+            try:
+                self._update(self._settle)
+            finally:
+                lock.release()
 
-    def _settle(self, stragglers: int) -> None:
-        """Let go of the pools that have just stopped, and look again at some earlier ones."""
+    def _look_again(self, stragglers: int) -> None:
         for _ in range(min(stragglers, len(self._lingering))):
-            self._retire(self._lingering.popleft())
-        while self._inbox:
-            self._retire(self._inbox.popleft())
+            try:
+                pool = self._lingering.popleft()
+            except IndexError:  # Another thread has taken the last one.
+                return
+            self._retire(pool, pool.stats())
 
-    def _retire(self, pool: Watched) -> None:
-        account = self._live.get(pool)
-        if account is None:  # a parent's pool, seen from its forked child
-            return
-        ledger, stats = self._ledger, pool.stats()
-        ledger.record(account, stats)
+    def _retire(self, pool: Watched, stats: Stats) -> None:
+        """Let go of a stopped pool, unless its counts may still change. It needs no lock."""
         if stats.in_flight or stats.overdue or not all(each.closed for each in stats.streams):
             self._lingering.append(pool)
-            return
-        del self._live[pool]
-        if not ledger.keep(account.name):
-            ledger.close(account)
-            return
-        if previous := self._ended.get(account.name):
-            ledger.close(previous.account)
-        self._ended[account.name] = Ended(weakref.ref(pool), account, stats.rejected)
+        elif account := self._live.pop(pool, None):
+            self._inbox.append(Ended(weakref.ref(pool), account, stats))
+
+    def _settle(self) -> None:
+        ledger = self._ledger
+        while self._inbox:
+            _, account, stats = ended = self._inbox.popleft()
+            ledger.record(account, stats)
+            if not ledger.keep(account.name):
+                ledger.close(account)
+                continue
+            if previous := self._ended.get(account.name):
+                ledger.close(previous.account)
+            self._ended[account.name] = ended
+
+
+#: The totals that follow each live pool, which share one last reading of it.
+_followers: dict[Watched, list[Totals]] = {}
+
+
+def _on_end(pool: Watched) -> None:
+    if followers := _followers.pop(pool, None):  # A forked child has none for its parent's pools.
+        stats = pool.stats()
+        for totals in followers:
+            totals._on_end(pool, stats)
 
 
 _everyone: "weakref.WeakSet[Totals]" = weakref.WeakSet()
@@ -117,6 +139,7 @@ _everyone: "weakref.WeakSet[Totals]" = weakref.WeakSet()
 
 @after_fork
 def _forget_the_parent() -> None:
+    _followers.clear()
     for totals in list(_everyone):
         totals._reset()
 
