@@ -9,11 +9,11 @@ from itertools import pairwise
 
 import pytest
 
-from glasspool.control import folder, recording, server
+from glasspool.control import folder, opening, recording, server
 from glasspool.control.errors import ControlError, Refused
 from glasspool.control.named import NamedPools
 from glasspool.control.wire import Cursor
-from glasspool.recorder import file, opening, shelf
+from glasspool.recorder import file, shelf
 from glasspool.recorder.file import Entry
 from tests.cli.test_commands import records, run
 from tests.control.harness import GATED, HASTY, bury, remote

@@ -18,11 +18,10 @@ from glasspool.cli.targets import (
     target_argument,
     to_read,
 )
-from glasspool.control import sums
+from glasspool.control import opening, sums
 from glasspool.control.discovery import Listed, address, survey
 from glasspool.control.wire import Selection, Snapshot
 from glasspool.observe.history import STREAM_LISTS, unlisted_letters
-from glasspool.recorder import opening
 from glasspool.records.text import clean
 from glasspool.wording import outcomes, words
 

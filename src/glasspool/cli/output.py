@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from glasspool.control.client import RemotePool
 from glasspool.control.codec import plain
-from glasspool.recorder.reading import Past
+from glasspool.control.past import Past
 from glasspool.records.text import clip
 
 MAX_CELL = 60

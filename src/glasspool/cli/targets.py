@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import click
 
 from glasspool.cli.output import Single, warn
+from glasspool.control import opening
 from glasspool.control.discovery import Listed, Survey, address, survey
 from glasspool.control.errors import ControlError
 from glasspool.control.folder import runtime_folder
 from glasspool.control.wire import Snapshot
-from glasspool.recorder import opening
 from glasspool.records.text import clean
 from glasspool.wording import outcomes, words
 from glasspool.wording.words import plural

@@ -8,10 +8,10 @@ import click
 
 from glasspool.cli.output import warn
 from glasspool.cli.targets import Command, target_argument
+from glasspool.control import opening
 from glasspool.control.discovery import processes
+from glasspool.control.past import Record
 from glasspool.control.reader import Reader
-from glasspool.recorder import opening
-from glasspool.recorder.reading import Record
 from glasspool.records.text import clean
 
 

@@ -1,1 +1,1 @@
-"""The flight recorder: a file for each pool that outlives its process, and the ways to read it."""
+"""A flight record on disk: its format, its thinning with age, and how many are kept."""
