@@ -1,5 +1,7 @@
 """Beside the libraries that patch the standard executor or threading, in a process of their own."""
 
+import os
+import signal
 import subprocess
 import sys
 import urllib.request
@@ -84,7 +86,7 @@ def application(environ, start):
 """)
     address = f"127.0.0.1:{free_port()}"
     uwsgi = Path(sys.executable).with_name("uwsgi")
-    options = ["--master", "--processes=2", "--enable-threads", "--die-on-term"]
+    options = ["--master", "--processes=2", "--enable-threads"]
     command = [uwsgi, *options, f"--http-socket={address}", "--wsgi-file=app.py"]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -92,8 +94,10 @@ def application(environ, start):
         with suppress(OSError), opener.open(f"http://{address}/", timeout=PATIENCE) as reply:
             return reply.read()
 
-    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.DEVNULL) as server:
+    with subprocess.Popen(
+        command, cwd=tmp_path, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as server:
         try:
             assert until(get) == b"True"
         finally:
-            server.terminate()
+            os.killpg(server.pid, signal.SIGKILL)
