@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.color import Color
 from textual.theme import Theme
 
-from glasspool.control.wire import Snapshot
+from glasspool.control.wire import Snapshot, pid_of
 
 MUTED = "bright_black"
 GOOD, WARN, BAD, ACCENT, CALM, OTHER = "green", "yellow", "red", "cyan", "blue", "magenta"
@@ -44,6 +44,11 @@ def state(name: str, badge: bool = False) -> Text:
 def count(value: int, colour: str = "") -> Text:
     """A zero recedes."""
     return Text(f"{value:,}", colour if value else MUTED)
+
+
+def pid(origin: str, many: bool) -> Text:
+    """Which process a row is of, if there is more than one."""
+    return Text(str(pid_of(origin)) if many else "", MUTED)
 
 
 def _theme(name: str, surfaces: str, hues: str) -> tuple[Theme, TerminalTheme]:

@@ -33,7 +33,8 @@ class Driver:
     @property
     def tiles(self):
         """At 80 columns: queued, in flight, scheduled, succeeded and dead."""
-        return re.findall(r"│ ([\d,]+) ", self.text.split("Queued")[1].split("\n")[1])
+        row = re.search(r"Queued.*\n(.*)", self.text)
+        return re.findall(r"│ ([\d,]+) ", row[1] if row else "")
 
     async def until(self, condition):
         deadline = time.monotonic() + PATIENCE

@@ -6,11 +6,11 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from glasspool.control.reader import Reader
-from glasspool.control.wire import MAX_GROUPS, Group, Letter, Selection, pid_of
+from glasspool.control.wire import MAX_GROUPS, Group, Letter, Selection
 from glasspool.observe.history import stored_letters, unlisted_letters
 from glasspool.wording.words import plural, seconds
 from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.palette import BAD, GOOD, MUTED
+from glasspool_dashboard.palette import BAD, GOOD, MUTED, pid
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.timeline import Scene
@@ -168,5 +168,5 @@ def _group_cells(group: Group, now: float) -> tuple[str | Text, ...]:
 def _letter_cells(letter: Letter, now: float, many: bool) -> tuple[str | Text, ...]:
     can = Text("yes", GOOD) if letter.replayable else Text("no", MUTED)
     name, tries = Text(str(letter.id), MUTED), str(letter.attempts)
-    pid = Text(str(pid_of(letter.origin)) if many else "", MUTED)
-    return pid, name, _ago(letter, now), tries, can, letter.label or "", _error(letter)
+    where = pid(letter.origin, many)
+    return where, name, _ago(letter, now), tries, can, letter.label or "", _error(letter)

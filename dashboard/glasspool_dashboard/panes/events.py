@@ -8,11 +8,11 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from glasspool.control.reader import Reader
-from glasspool.control.wire import Cursor, Ending, Tail, pid_of
+from glasspool.control.wire import Cursor, Ending, Tail
 from glasspool.events import ERROR, INFO, RECENT, WARNING, Event
 from glasspool.wording import words
 from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
+from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN, pid
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.timeline import Scene
@@ -105,7 +105,7 @@ def _cells(event: Event, many: bool) -> tuple[str | Text, ...]:
     what = words.story(event._replace(task=None, job_id=None))
     return (
         Text(words.clock(event.time), MUTED),
-        Text(str(pid_of(event.pool)) if many else "", MUTED),
+        pid(event.pool, many),
         Text(event.name, colour),
         event.task or "",
         job,

@@ -6,11 +6,11 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from glasspool.control.reader import Reader
-from glasspool.control.wire import Ending, pid_of
+from glasspool.control.wire import Ending
 from glasspool.control.wire import Waiting as Job
 from glasspool.wording.words import seconds
 from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN
+from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN, pid
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import LimitTable
 from glasspool_dashboard.reading import ask
@@ -91,7 +91,7 @@ class Waiting(Pane):
 
 def _cells(job: Job, many: bool) -> tuple[str | Text, ...]:
     return (
-        Text(str(pid_of(job.origin)) if many else "", MUTED),
+        pid(job.origin, many),
         Text(str(job.id), MUTED),
         job.task,
         Text(job.reason, _COLOURS[job.reason]),

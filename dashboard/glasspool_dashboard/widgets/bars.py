@@ -27,13 +27,23 @@ class Bar(Widget):
 class KeyBar(Footer):
     """A footer whose last two keys, help and quit, always show. The last of the rest give way."""
 
-    def compose(self) -> ComposeResult:
-        keys = list(super().compose())
+    _drawn: object = None
+
+    def _hints(self) -> list[str]:
         shown = {one.binding.action: one.binding for one in self.screen.active_bindings.values()}
-        widths = [len(f"{b.key_display} {b.description}  ") for b in shown.values() if b.show]
-        while len(keys) > 2 and sum(widths) > self.screen.size.width:
-            del keys[-3], widths[-3]
+        return [f"{one.key_display} {one.description}  " for one in shown.values() if one.show]
+
+    def compose(self) -> ComposeResult:
+        keys, hints = list(super().compose()), self._hints()
+        while len(keys) > 2 and len("".join(hints)) > self.screen.size.width:
+            del keys[-3], hints[-3]
         return keys
+
+    async def recompose(self) -> None:
+        """Textual asks for this at each move of the focus, and it is as slow as a whole screen."""
+        if self._drawn != (wanted := (self._hints(), self.screen.size.width)):
+            self._drawn = wanted
+            await super().recompose()
 
     def on_resize(self) -> None:
         self.refresh_bindings()
