@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from glasspool.control.errors import ControlError, Gone
 from glasspool.control.reader import Following, Reader
 from glasspool.control.wire import Ending, Snapshot
 from glasspool.observe.history import KEPT
-from glasspool.recorder.opening import ended, record_of
+from glasspool.recorder.opening import find, record_of
 from glasspool.recorder.reading import Record
 from glasspool.records.trends import Point
 from glasspool_dashboard import reading
@@ -18,9 +19,15 @@ from glasspool_dashboard import reading
 NEWS = 300.0  # seconds for which the killing of one of the processes is mentioned
 
 
-def records() -> list[tuple[Reader, Snapshot]]:
-    """The last moment of each pool that has ended and left a record."""
-    return [(last, last.snapshot()) for last in ended()]
+def records(target: str | None, silent: Collection[int] = ()) -> list[tuple[Reader, Snapshot]]:
+    """The last moment on record of each pool that has ended, or whose pid is `silent`."""
+    found: list[tuple[Reader, Snapshot]] = []
+    for last in find(target, ended=not silent).each():
+        if (shot := last.snapshot()).fate != "live":
+            found.append((last, shot))
+        elif shot.pid in silent:
+            found.append((last, replace(shot, silent_for=time.time() - shot.time)))
+    return found
 
 
 class Scene(NamedTuple):
@@ -68,7 +75,7 @@ class Timeline:
     def _lately_killed(self, now: Snapshot) -> Snapshot | None:
         before, self._origins = self._origins, {one.origin for one in now.members or [now]}
         if gone := before - self._origins:
-            killed = (last for _, last in records() if last.fate == "killed")
+            killed = (last for _, last in records(self._pool.name) if last.fate == "killed")
             self._killed = next((last for last in killed if last.origin in gone), self._killed)
         return self._killed if self._killed and now.time - self._killed.time < NEWS else None
 

@@ -6,6 +6,7 @@ from glasspool.control.discovery import survey
 from glasspool.recorder.opening import find, load
 from tests.control.harness import GATED, glasspool, remote
 from tests.dashboard.driver import dashboard, in_loop
+from tests.support import until
 
 
 def each(name="mail"):
@@ -121,3 +122,15 @@ async def test_a_killed_process_opens_by_its_pid_and_from_a_file(program, home, 
             await top.sees(word)
         await top.press("x", "R", "question_mark")
         await top.sees("leave the pool running")
+
+
+@in_loop
+async def test_a_process_that_was_frozen_before_the_start_is_read_from_its_record(program):
+    child = program(GATED)
+    until(lambda: recorded(bool))
+    child.freeze()
+    async with dashboard("mail") as top:
+        await top.sees("? not answering", "did not answer")
+        await top.press("enter")
+        await top.sees("RECORD", "Not live")
+        assert top.tiles[:2] == ["18", "2"]

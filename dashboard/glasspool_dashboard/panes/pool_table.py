@@ -1,6 +1,6 @@
 """A table with a row for each pool, from which one can be opened."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rich.text import Text
@@ -14,6 +14,7 @@ from glasspool_dashboard.palette import BAD, GOOD, MUTED, OTHER, WARN, count
 from glasspool_dashboard.widgets.table import Column, Row, Table
 
 _COLUMNS = (
+    Column("POOL", optional=True),
     *(Column("PID", True), Column("PROGRAM", spare=3), Column("STATE"), Column("BUSY", True)),
     *(Column("QUEUED", True), Column("SCHED", True), Column("RATE", True, 1)),
     *(Column("DEAD", True, 2), Column("UP", True, 4), Column("FINDINGS")),
@@ -27,13 +28,13 @@ class Open(Message):
 
 class PoolTable(Table):
     def __init__(self, title: str, named: bool) -> None:
-        super().__init__(title, (Column("POOL"),) * named + _COLUMNS)
+        super().__init__(title, _COLUMNS)
         self._named = named
 
-    def update(self, pools: Iterable[tuple[Reader | None, Snapshot]]) -> None:
-        rows = []
+    def update(self, pools: Sequence[tuple[Reader | None, Snapshot]]) -> None:
+        rows, named = [], self._named or len({shot.stats.name for _, shot in pools}) > 1
         for pool, shot in pools:
-            cells = (Text(shot.stats.name, "bold"),) * self._named + _cells(shot)
+            cells = (Text(shot.stats.name * named, "bold"), *_cells(shot))
             rows.append(Row((shot.stats.name, shot.origin), cells, pool))
         self.show(rows)
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 from textual.app import ComposeResult
 
 from glasspool.control.reader import Reader
-from glasspool.control.wire import Snapshot
+from glasspool.control.wire import Ending, Snapshot
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.pool_table import PoolTable
@@ -36,10 +36,12 @@ class Processes(Pane):
     async def read(self, pool: Reader) -> None:
         origins = {one.origin for one in self._members}
         if origins != self._origins:  # only then can another record have ended
-            self._origins, self._ended = origins, await ask(records) if pool.live else []
-        ended = [pair for pair in self._ended if pair[0].name == pool.name]
+            self._origins, self._ended = origins, await ask(records, pool.name) if pool.live else []
         members = [(pool.member(one.origin), one) for one in self._members]
-        self.table.update([*members, *ended])
+        self.table.update([*members, *self._ended])
+
+    def show_ending(self, ending: Ending) -> None:
+        self.table.update([(None, one) for one in self._members])
 
     def drill(self) -> None:
         if len(self.table.rows) > 1 or self.table.needle:  # a lone process is on the screen already

@@ -54,8 +54,8 @@ def notices(scene: Scene, width: int) -> list[Text]:
         return [Text(f"{verb}: {outcomes.ending(ending)}.", f"bold {colour}")]
     lines = [] if scene.live else [_not_live(scene, width)]
     if snapshot.fate != "live":
-        colour = BAD if snapshot.fate == "killed" else MUTED
-        lines.append(Text(f"It was {outcomes.fate(snapshot)}.", f"bold {colour}"))
+        it, colour = ("It was", BAD) if snapshot.fate == "killed" else ("It", MUTED)
+        lines.append(Text(f"{it} {outcomes.fate(snapshot)}.", f"bold {colour}"))
     if last := scene.killed:
         told = f"{words.clock(last.time)} Pid {last.pid} was {outcomes.fate(last)}."
         lines.append(Text(told, BAD))

@@ -58,7 +58,7 @@ class PoolsScreen(FilteredScreen):
 
     @work
     async def _follow(self) -> None:
-        patience, live, ended = reading.GLANCE, None, []
+        patience, known, ended = reading.GLANCE, None, []
         while True:
             try:
                 found = await ask(survey, self._target, patience)
@@ -66,9 +66,11 @@ class PoolsScreen(FilteredScreen):
                     self._waiting = False
                     if (only := await ask(open_target, self._target, patience)) and self.is_active:
                         self.post_message(Open(only))
-                if live != (live := {listed.pool for listed in found.pools}):
-                    ended = await ask(records)  # only now can another record have ended
-                self._show(found, [one for one in ended if self._target in (None, one[0].name)])
+                named = self._by_name(found)
+                unseen = {one.pid for one, _ in found.silent} - {one.pid for one in self._seen}
+                if known != (now := (set(self._seen), unseen)):  # else no record can have ended
+                    known, ended = now, await ask(records, self._target, unseen)
+                self._show(found, named, ended)
             except ControlError as error:
                 self.table.show_unknown("They cannot be listed.")
                 self._note("Cannot look for pools", Text(str(error), BAD))
@@ -88,9 +90,10 @@ class PoolsScreen(FilteredScreen):
             for name in sorted({pool.name for pool in self._seen})
         }
 
-    def _show(self, found: Survey, ended: list[tuple[Reader, Snapshot]]) -> None:
+    def _show(
+        self, found: Survey, named: dict[str, Snapshot], ended: list[tuple[Reader, Snapshot]]
+    ) -> None:
         """A name that has gone and left no record stays listed too, but cannot be opened."""
-        named = self._by_name(found)
         self._names = dict([*(self._names | named).items()][-KEEP_NAMES:])
         listed = {*named, *(record.name for record, _ in ended)}
         gone = [replace(s, fate="ended") for name, s in self._names.items() if name not in listed]

@@ -41,7 +41,7 @@ class KeyBar(Footer):
 
     async def recompose(self) -> None:
         """Textual asks for this at each move of the focus, and it is as slow as a whole screen."""
-        if self._drawn != (wanted := (self._hints(), self.screen.size.width)):
+        if self.is_attached and self._drawn != (wanted := (self._hints(), self.screen.size.width)):
             self._drawn = wanted
             await super().recompose()
 
