@@ -287,3 +287,24 @@ def test_the_letters_of_a_shared_store_are_listed_and_replayed_once(make_pool, t
     first = until(lambda: buried(6))[0]
     assert run("replay", "--all", "--id", first["id"]).count("replayed") == 1
     until(lambda: buried(7))
+
+
+def test_stats_adds_up_a_name_and_gives_a_remedy_that_reaches_all_of_it(make_pool):
+    pools = [make_pool(paused=True), make_pool(paused=True)]
+    for pool in pools:
+        pool.task(abs).push_many(range(3))
+    until(lambda: "Paused with work waiting" in run("stats", "mail"))
+    shown = run("stats", "mail")
+    assert "mail (2 pools added up)" in shown
+    assert "queued     6" in shown
+    assert len(records("stats", "mail")) == 2
+    run(*re.search("`glasspool (.*?)`", shown)[1].split())
+    assert [pool.state for pool in pools] == ["running", "running"]
+
+
+def test_a_draining_pool_refuses_a_pause_and_takes_a_rate(make_pool, gate):
+    pool = make_pool()
+    pool.submit(gate.wait)
+    pool.drain(wait=False)
+    assert "a rate limit slows a drain" in run("pause", "mail", code=1)
+    assert "rate limit set" in run("rate", "mail", "1/min")

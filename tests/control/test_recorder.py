@@ -10,6 +10,7 @@ from itertools import pairwise
 import pytest
 
 from glasspool.control import folder, opening, recording, server
+from glasspool.control.discovery import survey
 from glasspool.control.errors import ControlError, Refused
 from glasspool.control.named import NamedPools
 from glasspool.control.wire import Cursor
@@ -68,6 +69,29 @@ def test_a_killed_process_says_what_ran_where_and_what_was_lost(killed, home):
     with pytest.raises(Refused, match="a record"):
         opening.open_target(str(killed)).pause()
     assert [stat.S_IMODE(os.stat(path).st_mode) for path in files(home)] == [0o600]
+
+
+def test_a_frozen_process_is_read_from_its_record_and_holds_up_no_other_pid(killed, program):
+    frozen = program(HASTY + HUNG)
+    recorded(frozen.pid, lambda past: len(past.running()) == 2)
+    frozen.freeze()
+    assert survey(str(killed)).silent == ()
+    shown = run("jobs", "mail", "--stacks", code=1)
+    assert f"process {frozen.pid} did not answer" in shown
+    assert "2 jobs of wait_for_ever" in shown
+
+
+def test_a_password_in_a_source_line_reaches_no_record(program, tmp_path):
+    script = tmp_path / "fetch.py"
+    script.write_text('def get(wait): "https://bob:hunter2@a.test/?token=hunter2" and wait()')
+    child = program(f"""{HASTY}
+import runpy
+pool = Pool(1); pool.submit(runpy.run_path({str(script)!r})["get"], sys.stdin.readline)
+print("ready"); threading.Event().wait()""")
+    recorded(child.pid, lambda past: past.profile().stacks)
+    dumped = run("dump")
+    assert "bob:***@a.test" in dumped
+    assert "hunter2" not in dumped
 
 
 def test_a_dump_reads_as_the_record_does_and_a_bad_file_says_why(killed, home, tmp_path):

@@ -201,3 +201,8 @@ def test_a_stopped_pool_has_no_findings_and_no_rates(sim):
 def test_which_lines_wait_for_a_lock(sim, source, convoy):
     sim.set(arrivals=80, stack=(Frame("/srv/app.py", 7, "save", source, library=False),))
     assert sim.first().kind == ("lock_convoy" if convoy else "saturated")
+
+
+def test_a_draining_pool_is_not_told_to_pause(sim):
+    found = sim.set(arrivals=20, failing=1, more={"state": "draining"}).first()
+    assert "`glasspool rate mail 1/min`" in found.remedy

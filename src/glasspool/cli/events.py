@@ -63,7 +63,7 @@ def _print(pairs: Iterable[tuple[output.Single, Event]], as_json: bool, named: b
             click.echo(json.dumps(output.record(pool, event)))
             continue
         colour = "red" if event.level >= ERROR else "yellow" if event.level >= WARNING else None
-        name = click.style(f"{event.name:<14}", fg=colour)
+        name = click.style(f"{event.name:<15}", fg=colour)
         where = f"{pool}  " if named else ""
         click.echo(f"{words.clock(event.time)}  {where}{name}  {words.story(event)}".rstrip())
 

@@ -1,9 +1,12 @@
 """`stats`."""
 
+from collections.abc import Iterable, Iterator
+
 import click
 
 from glasspool.cli import output, stored
 from glasspool.cli.targets import Command, each, json_option, target_argument, to_read
+from glasspool.control import sums
 from glasspool.control.wire import Snapshot
 from glasspool.observe.history import stored_letters
 from glasspool.records.trends import Percentiles
@@ -35,9 +38,9 @@ def stats(target: str | None, store: str | None, as_json: bool) -> None:
             )
             for pool, shot in found
         )
-    for index, (pool, shot) in enumerate(found):
+    for index, (title, shot) in enumerate(_by_name(found)):
         click.echo("\n" * bool(index), nl=False)
-        _print_counts(pool, shot)
+        _print_counts(title, shot)
         _print_tables(shot)
         for finding in shot.findings:
             colour = "red" if finding.severity == "error" else "yellow"
@@ -45,14 +48,27 @@ def stats(target: str | None, store: str | None, as_json: bool) -> None:
             click.echo(f"    {finding.evidence}\n    {finding.remedy}")
 
 
+def _by_name(found: Iterable[tuple[output.Single, Snapshot]]) -> Iterator[tuple[str, Snapshot]]:
+    """The live pools of one name are added up. A record is of another time, and stays apart."""
+    groups: dict[object, list[tuple[output.Single, Snapshot]]] = {}
+    for pool, shot in found:
+        groups.setdefault(pool.name if pool.live else pool, []).append((pool, shot))
+    for (pool, shot), *others in groups.values():
+        if others:
+            every = [shot, *(other for _, other in others)]
+            yield f"{pool.name} ({len(every)} pools added up)", sums.snapshots(every, None)
+        else:
+            yield str(pool), shot
+
+
 def _spread(of: Percentiles) -> str:
     return f"p50 {seconds(of.p50)}, p95 {seconds(of.p95)}, p99 {seconds(of.p99)}"
 
 
-def _print_counts(pool: output.Single, shot: Snapshot) -> None:
+def _print_counts(title: str, shot: Snapshot) -> None:
     now, trend = shot.stats, shot.trend
     state = output.state("killed" if shot.fate == "killed" else now.state)
-    name = click.style(str(pool), bold=True)
+    name = click.style(title, bold=True)
     click.echo(f"{name}  {state}  {shot.program}, up {seconds(shot.uptime)}")
     room = "" if now.max_queue is None else f" of {now.max_queue:,}"
     oldest = f", the oldest for {seconds(now.oldest_queued_age)}" if now.queued else ""

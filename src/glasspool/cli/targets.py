@@ -85,13 +85,17 @@ def _listing(found: Sequence[Listed]) -> str:
     return "".join(lines)
 
 
+def _unknown(target: str | None) -> str:
+    if target is None:
+        return no_pools()
+    unknown, others = f"no pool matches '{clean(target, 80)}'", survey().pools
+    if others:
+        return f"{unknown}. These are running:{_listing(others)}"
+    return f"{unknown}: {no_pools()}"
+
+
 def _no_match(target: str | None, found: Survey) -> click.ClickException:
-    if found.silent:
-        return click.ClickException("\n".join(str(error) for _, error in found.silent))
-    others = survey().pools if target is not None else ()
-    rest = f"These are running:{_listing(others)}" if others else no_pools()
-    unknown = "" if target is None else f"no pool matches '{clean(target, 80)}'"
-    message = (". " if others else ": ").join(filter(None, [unknown, rest]))
+    message = "\n".join(str(error) for _, error in found.silent) or _unknown(target)
     if ended := opening.find(target, ended=True).each()[:5]:
         message += "\nThese have ended, and can be read by their pid:"
         message += "".join(f"\n  {one}  ({outcomes.fate(one.snapshot())})" for one in ended)
@@ -108,25 +112,24 @@ def live_pools(target: str | None) -> Sequence[Listed]:
 
 
 def to_read(target: str | None) -> Sequence[tuple[Single, Snapshot]]:
-    """The live pools or, for the pid of a process that has ended or is frozen, its record."""
-    if not opening.has_pid(target):
-        return live_pools(target)
+    """The live pools. A record stands in for a frozen process, and for the pid of an ended one."""
     found = survey(target)
-    if found.pools:
-        return found.pools
-    record = opening.find(target)
-    for fault in record.faults:
-        (warn if record.tracks else fail)(fault)
-    if not record.tracks:
+    by_pid = opening.has_pid(target) and not found.pools
+    pids = [target] if by_pid else [str(process.pid) for process, _ in found.silent]
+    recorded = []
+    for record in map(opening.find, pids):
+        for fault in record.faults:
+            (warn if record.tracks or not by_pid else fail)(fault)
+        pools = [pool for pool in record.each() if pool.track.matches(target)]
+        recorded += [(x, x.snapshot()) for x in pools if by_pid or x.track.fate == "live"]
+    if not (found.pools or recorded):
         raise _no_match(target, found)
-    recorded = [(pool, pool.snapshot()) for pool in record.each()]
     for process, error in found.silent:
-        if any(pool.pid == process.pid for pool, _ in recorded):
-            fail(str(error))
+        (fail if any(pool.pid == process.pid for pool, _ in recorded) else warn)(str(error))
     for pool, shot in recorded:
         ago = words.seconds(max(0, round(time.time() - shot.time)))
         click.echo(f"{pool}: from its record of {ago} ago: {outcomes.fate(shot)}", err=True)
-    return recorded
+    return [*found.pools, *recorded]
 
 
 def to_change(target: str | None, every: bool) -> Sequence[Listed]:

@@ -11,6 +11,7 @@ from glasspool.control.client import Process, RemotePool
 from glasspool.control.errors import ControlError, Gone, NotAnswering
 from glasspool.control.reader import TIMEOUT
 from glasspool.control.wire import Snapshot, origin_of
+from glasspool.recorder.shelf import Shelved
 from glasspool.records.text import clean
 
 T = TypeVar("T")
@@ -30,9 +31,18 @@ class Survey:
 
 def processes() -> list[Process]:
     """Sockets left by killed processes are removed. Raises `UnsafeFolder`."""
+    return [Process(*found) for found in _in_folder(folder.sockets)]
+
+
+def records() -> list[Shelved]:
+    """Newest first. Those that are too old or too many are removed. Raises `UnsafeFolder`."""
+    return _in_folder(folder.sweep)
+
+
+def _in_folder(find: Callable[[str], list[T]]) -> list[T]:
     home = folder.runtime_folder()
     try:
-        return [Process(*found) for found in folder.sockets(home)]
+        return find(home)
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -73,7 +83,8 @@ def survey(
     """The pools that `target` names: a name, a pid, `pid/name` or `pid/#id`. All for None."""
     among = processes() if among is None else among
     pid = (target or "").partition("/")[0]
-    if owners := [process for process in among if str(process.pid) == pid]:
+    owners = [process for process in among if str(process.pid) == pid]
+    if owners or (pid.isdecimal() and any(str(one.pid) == pid for one in records())):
         among = owners  # so that no other process can hold this up
     pools, silent = [], []
     for process, answer in ask_each(among, lambda one: one.pools(timeout), timeout).items():

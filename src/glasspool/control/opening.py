@@ -7,8 +7,8 @@ from typing import Any
 from glasspool.control import folder
 from glasspool.control.client import RemotePool
 from glasspool.control.codec import typed
-from glasspool.control.discovery import survey
-from glasspool.control.errors import ControlError, Gone
+from glasspool.control.discovery import records, survey
+from glasspool.control.errors import Gone
 from glasspool.control.named import NamedPools
 from glasspool.control.past import SERIES, BadRecord, Past, Pasts, Record, Track
 from glasspool.control.reader import TIMEOUT, Reader
@@ -69,14 +69,8 @@ def record_of(reader: Reader) -> Record:
 def _from_folder(
     may_match: Callable[[Shelved], bool], does_match: Callable[[Track], bool], ended: bool = False
 ) -> Record:
-    try:
-        shelved = folder.sweep(folder.runtime_folder())
-    except FileNotFoundError:
-        shelved = []
-    except OSError as error:
-        raise ControlError(f"cannot read the runtime folder: {error}") from None
     tracks, faults = [], []
-    for one in filter(may_match, shelved):
+    for one in filter(may_match, records()):
         fate: Fate = "ended" if one.closed else "live" if folder.is_listening(one) else "killed"
         if ended and fate == "live":
             continue

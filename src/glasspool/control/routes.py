@@ -168,6 +168,8 @@ def _order(served: Served, exchange: Exchange) -> Outcome:
     order = typed(_Steering, {**body, "verb": verb} if isinstance(body, dict) else body)
     if verb == "rate" and "rate_limit" not in body:
         raise Refused("give a rate_limit, which is null for none")
+    if verb == "pause" and served.pool.state == "draining":
+        raise Refused(outcomes.CANNOT_PAUSE, 409)
     outcome = orders.carry_out(served.pool, order)
     served.forget(order)
     if order.hold:

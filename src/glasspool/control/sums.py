@@ -15,7 +15,7 @@ from glasspool.records.findings import KINDS, Finding
 from glasspool.records.histogram import Histogram
 from glasspool.records.stats import Hold, LimitStats, Stats
 from glasspool.records.trends import Estimate, Percentiles, Point, Trend
-from glasspool.wording import outcomes
+from glasspool.wording import outcomes, words
 
 T = TypeVar("T")
 
@@ -102,7 +102,7 @@ def _findings(every: Sequence[Snapshot]) -> tuple[Finding, ...]:
     for same in _grouped((found for one in every for found in one.findings), lambda f: f.kind):
         first = min(same, key=lambda finding: (finding.severity != "error", finding.since))
         title = outcomes.in_processes(first.title, len(same), len(every))
-        merged.append(replace(first, title=title))
+        merged.append(replace(first, title=title, remedy=words.for_all(first.remedy)))
     order = {kind: place for place, kind in enumerate(KINDS)}
     return tuple(sorted(merged, key=lambda finding: order.get(finding.kind, len(order))))
 

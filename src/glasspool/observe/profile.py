@@ -15,6 +15,7 @@ from glasspool.observe.cpu import thread_clocks
 from glasspool.protocols import Watched
 from glasspool.records.profile import MAX_STACKS, Frame, Profile, Stack
 from glasspool.records.stats import RunningJob
+from glasspool.records.text import redact
 from glasspool.threads.clock import clock
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.stacks import Place, is_the_pools, job_part, read_stacks
@@ -164,6 +165,6 @@ def _own_places(places: _Places) -> _Places:
 def _frame(place: Place) -> Frame:
     file, line, function = place
     library = file.startswith((_STANDARD, "<frozen")) or "-packages" + os.sep in file
-    source = linecache.getline(file, line).strip().expandtabs(4)
+    source = redact(linecache.getline(file, line).strip().expandtabs(4))
     function = function.replace(".<locals>", "")
     return Frame(file, line, function, source, library or is_the_pools(file) or not file)

@@ -10,6 +10,7 @@ from glasspool.wording.words import plural
 
 NOT_REPLAYABLE = "only a pushed job that is still stored and no longer running can be replayed"
 SHUTTING_DOWN = "the pool is shutting down"
+CANNOT_PAUSE = "a pool that is shutting down cannot be paused, but a rate limit slows a drain"
 QUEUE_FULL = "the queue is full, so try again once it has room"
 NOT_STORED = "they are no longer stored"
 

@@ -1,6 +1,7 @@
 """Numbers and records in words, the same in findings, commands and the dashboard."""
 
 import os
+import re
 import shlex
 import time
 from collections.abc import Sequence
@@ -154,6 +155,11 @@ def command(verb: str, pool: Stats, *values: object, task: str | None = None) ->
     """A command that can be pasted into a shell."""
     option = () if task is None else ("--task", task)
     return f"`{shlex.join(['glasspool', verb, pool.name, *map(str, values), *option])}`"
+
+
+def for_all(remedy: str) -> str:
+    """A remedy whose commands reach every process with the pool's name."""
+    return re.sub(r"`glasspool (pause|resume|resize|rate) ", r"\g<0>--all ", remedy)
 
 
 def finding(of: Finding) -> str:

@@ -69,7 +69,7 @@ class Capacity:
             return say.saturated(now, *growing, self._advice(*growing), case.heaviest_line())
         if ceiling := _queues_elsewhere(case):
             self._ceiling, self._learnt_at = ceiling, case.samples[-1].at
-        return _too_few(case, steady)
+        return None if case.knows("stuck") else _too_few(case, steady)
 
     def _advice(self, growth: float, ended: float) -> int | None:
         """How many workers would keep up. None until the last resize has been judged."""
