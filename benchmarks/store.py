@@ -4,6 +4,7 @@ Each job is pushed, run and removed. The word `millions` adds a run that takes s
 """
 
 import itertools
+import logging
 import resource
 import subprocess
 import sys
@@ -208,6 +209,7 @@ def main():
 
 
 if __name__ == "__main__":
+    logging.getLogger("glasspool").setLevel(logging.ERROR)
     if sys.argv[1:2] == ["--child"]:
         globals()[sys.argv[2]](*sys.argv[3:])
     else:

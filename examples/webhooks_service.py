@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from dataclasses import dataclass
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -54,8 +55,9 @@ def take_orders(url: str) -> None:
 
 
 def catch_up() -> None:
-    with pool:  # Leaving the block runs the stored jobs.
-        pass
+    with pool:
+        while pool.wait_idle() and pool.stats().stores[0].taken:
+            time.sleep(0.5)  # Redis takes some seconds to notice that a process has died.
 
 
 # The rest plays the customer and the bad day.

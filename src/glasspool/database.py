@@ -138,7 +138,9 @@ class Database:
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
         if os.path.getsize(self.path) == 1:  # SQLite would take it for empty, and overwrite it.
             raise self.error("file is not a database", sqlite3.SQLITE_NOTADB)
-        connection = sqlite3.connect(self.path, 0, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            self.path, timeout=0, isolation_level=None, check_same_thread=False
+        )
         try:
             if self._is_empty(connection):
                 self._create(connection)
@@ -167,7 +169,7 @@ class Database:
         if application != self._format.application_id and (application or tables):
             raise self.error("it is another program's database", sqlite3.SQLITE_NOTADB)
         if tables and version > self._format.version:
-            why = f"its format is version {version}, and this glasspool reads up to {self._format.version}"
+            why = f"its format is version {version}, which is newer than this glasspool"
             raise self.error(f"{why}. Upgrade glasspool")
         return not tables
 

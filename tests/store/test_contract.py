@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from glasspool.store.protocol import Change, NewJob, Want
+from glasspool.store.protocol import Change, NewJob, Retry, Want
 from tests.support import PATIENCE, python, until
 
 PLENTY = 1 << 30
@@ -91,6 +91,20 @@ def test_a_job_that_is_given_back_keeps_its_place(backend):
     backend.settle([], [Change(first.id, "", "again"), Change(second.id, "", "", 3600)])
     assert places(backend) == (3, 1, 0, 0)
     assert take(backend, 1) == [first._replace(notes="again")]
+
+
+@pytest.mark.parametrize("address", ["sqlite"], indirect=True)  # @only_sqlite
+def test_a_retry_goes_to_the_back(backend):
+    backend.push([job("a"), job("b")])
+    (first,) = take(backend, 1)
+    backend.push([job("c")])
+    backend.settle([], [Retry(first.id, "", "again")])
+    b, c, a = take(backend)
+    assert (b.payload, c.payload, a[1:]) == ("b", "c", first._replace(notes="again")[1:])
+    backend.settle([a.id, b.id, c.id], [])
+    backend.push([job("d")])
+    assert take(backend)[0].id > a.id > c.id
+    assert places(backend) == (0, 0, 1, 0)
 
 
 def test_a_limit_counts_the_jobs_that_wait(backend, connect):

@@ -17,6 +17,7 @@ from glasspool import (
     current_job,
 )
 from glasspool.store import Store, StoreError, feeder, letters
+from glasspool.testing import inline
 from tests.support import PATIENCE, until
 
 
@@ -245,6 +246,21 @@ def test_a_breaker_waits_out_an_outage_and_no_job_dies(pools, address):
     assert (sorted(ran), stored(pool).dead) == (list(range(300)), 0)
 
 
+@pytest.mark.parametrize("address", ["sqlite"], indirect=True)  # @only_sqlite
+def test_bad_jobs_at_the_front_do_not_keep_a_breaker_open(pools, address):
+    pool = pools(address)
+    task = pool.task(lambda n: n < 30 and fails(), retries=1, backoff=0, breaker=True, name="job")
+    task.push_many(range(100))
+    until(lambda: pool.stats().succeeded == 70)
+
+
+def test_a_retry_keeps_its_id_in_one_pool(pools, address):
+    ids = []
+    with pools(address) as pool:
+        pool.task(lambda: fails(ids.append(current_job().id)), retries=2, backoff=0).push()
+    assert ids == ids[:1] * 3
+
+
 def test_retry_after_is_obeyed(pools, address):
     def job():
         raise RetryAfter(3600)
@@ -333,6 +349,38 @@ def test_a_take_whose_answer_is_lost_loses_no_job(pools, address):
         pool.task(ran.append).push_many(range(20))
     assert Counter(ran) == Counter(range(20))
     assert (len(failures), stored(pool).connected) == (1, True)
+
+
+def test_shutdown_finishes_the_stored_jobs(pools, address):
+    ran, pool = [], pools(address)
+    pool.task(ran.append).push_many(range(200))
+    pool.shutdown()
+    assert sorted(ran) == list(range(200))
+
+
+def test_a_job_that_meets_another_closed_pool_is_dead(pools, address):
+    with Pool() as other:
+        pass
+    with pools(address) as pool:
+        pool.task(lambda: other.submit(print)).push()
+    assert stored(pool).dead == 1
+
+
+def test_a_pool_whose_initializer_fails_leaves_its_jobs_stored(pools, address):
+    pools(address, produce_only=True).task(print).push_many(range(20))
+    with pools(address, initializer=fails) as pool:
+        pool.task(print)
+    assert (stored(pool).ready, stored(pool).dead) == (20, 0)
+
+
+def test_inline_touches_no_store(pools, path, tmp_path):
+    ran = []
+    with inline(), pools(path) as pool:
+        pool.start()
+        pool.task(ran.append).push(1)
+        pool.store.put("key", "value", 60)
+        assert (ran, pool.store.get("key")) == ([1], "value")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_a_store_needs_a_name(path):

@@ -80,6 +80,16 @@ def test_an_exit_waits_only_for_running_jobs(app, connect):
     assert connect().count()["say"][:4] == (20, 1, 0, 0)
 
 
+def test_another_pool_may_push_while_the_program_exits(app, connect):
+    ended = app(
+        "def late():\n"
+        "    while not pool.closed: time.sleep(0.01)\n"
+        "    say.push('late')\n"
+        "plain.task(late).push()"
+    )
+    assert (ended.stderr, connect().count()["say"].ready) == ("", 1)
+
+
 @pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
 def test_a_forked_child_is_an_owner_of_its_own(app, fork):
     ended = app(

@@ -74,12 +74,43 @@ def consume(
     SIGTERM or Ctrl-C finishes the jobs in hand, and a second one gives them back.
     """
     found = _load(target)
+    if isinstance(found, Pool):
+        source_of = click.get_current_context().get_parameter_source
+        for name in stream:
+            if source_of(name) is click.core.ParameterSource.COMMANDLINE:
+                raise click.UsageError(f"--{name.replace('_', '-')} is for a stream, not a pool")
+        return run_stored(found, workers, metrics_port, metrics_host)
     try:
-        work = _stored_work(found) if isinstance(found, Pool) else _stream_work(found, **stream)
-        if workers is not None:
-            work.host.resize(workers)
+        work = _stream_work(found, **stream)
     except (TypeError, ValueError) as error:
         raise click.UsageError(str(error)) from None
+    _run(work, workers, metrics_port, metrics_host)
+
+
+def run_stored(
+    pool: Pool, workers: int | None, metrics_port: int | None, metrics_host: str
+) -> None:
+    """Run the pool's stored jobs until a signal or a command ends it."""
+    if not (stores := pool.stats().stores):
+        raise click.UsageError(f"pool {pool.name!r} has no store: give it store=PATH or store=URL")
+    if not stores[0].consuming:
+        raise click.UsageError(
+            f"pool {pool.name!r} has produce_only=True, so it runs no stored job: "
+            "set that from the environment, and only in the producers"
+        )
+    work = _Work(pool.host, pool.start, f"the jobs of {pool.name} from {stores[0].address}")
+    _run(work, workers, metrics_port, metrics_host)
+
+
+class _Work(NamedTuple):
+    host: Host
+    start: Callable[[], object]
+    what: str
+
+
+def _run(work: _Work, workers: int | None, metrics_port: int | None, metrics_host: str) -> None:
+    if workers is not None:
+        work.host.resize(workers)
     signals = _Signals(work.host)
     with ExitStack() as stack:
         try:
@@ -97,27 +128,6 @@ def consume(
         work.host.wait_closed()
     if len(signals.received) > 1:
         sys.exit(128 + signals.received[-1])
-
-
-class _Work(NamedTuple):
-    host: Host
-    start: Callable[[], object]
-    what: str
-
-
-def _stored_work(pool: Pool) -> _Work:
-    context = click.get_current_context()
-    for name in ("url", "stream", "group", "retries", "claim_after", "max_deliveries", "name"):
-        if context.get_parameter_source(name) is click.core.ParameterSource.COMMANDLINE:
-            raise ValueError(f"--{name.replace('_', '-')} is for a stream, and this is a pool")
-    if not (stores := pool.stats().stores):
-        raise ValueError(f"pool {pool.name!r} has no store: give it store=PATH or store=URL")
-    if not stores[0].consuming:
-        raise ValueError(
-            f"pool {pool.name!r} has produce_only=True, so it runs no stored job: "
-            "set that from the environment, and only in the producers"
-        )
-    return _Work(pool.host, pool.start, f"the jobs of {pool.name} from {stores[0].address}")
 
 
 def _stream_work(found: Any, retries: int | None, **options: Any) -> _Work:

@@ -32,13 +32,14 @@ class Attachment:
         self._limit = None if max_queue is None else max(max_queue, 1)
         self._tasks: dict[str, StoredTask] = {}
         self._finders: list[Callable[[str], object]] = []
+        self._inline_values: dict[str, str] = {}  # `testing.inline` touches no store.
         self.after_fork()
 
     def after_fork(self) -> None:
         """Make this process's feeder, which opens nothing and starts no thread until it is used."""
         host, backend = self._host, self._store.open(self._host.name)
         report = Report(host.events, backend.address, self._tasks, self._finders, self._consuming)
-        self._feeder = Feeder(host, backend, self._tasks, report, self._consuming)
+        self._feeder = Feeder(host, backend, self._tasks, report, self._consuming, self._limit)
         host.sources.append(self._feeder)
 
     def _own_feeder(self) -> Feeder:
@@ -63,14 +64,20 @@ class Attachment:
         """Take up stored jobs from now on. Raises `StoreError` if the store cannot be read."""
         feeder = self._own_feeder()
         self._check_open()
-        feeder.backend.count()
-        feeder.start()
+        if not self._host.inline:
+            feeder.backend.count()
+            feeder.start()
 
     def put(self, key: str, value: str, seconds: float) -> None:
         """Keep a small value for this long, where every process of this pool can read it."""
-        self._own_feeder().backend.put(key, value, seconds)
+        if self._host.inline:
+            self._inline_values[key] = value
+        else:
+            self._own_feeder().backend.put(key, value, seconds)
 
     def get(self, key: str) -> str | None:
+        if self._host.inline:
+            return self._inline_values.get(key)
         return self._own_feeder().backend.get(key)
 
     def push(self, port: Port, calls: Iterable[Call], block: bool = True) -> int:
@@ -112,9 +119,13 @@ class Attachment:
             time.sleep(RETRY)
 
     def _check_open(self) -> None:
-        """A running job may push to the last, since what it pushes is safe in the store."""
+        """Its own jobs may push to the last. So may anyone at exit, as other pools finish then."""
         host = self._host
-        if host.closed and host.may_wait():
+        if (
+            host.closed
+            and host.may_wait()
+            and (host.state == "stopped" or not self._feeder.exiting)
+        ):
             kind = PoolDraining if host.state == "draining" else PoolClosed
             raise kind(f"cannot schedule new futures after shutdown of pool {host.name!r}")
 

@@ -17,13 +17,14 @@ from glasspool.store.protocol import Backend, StoreError
 from glasspool.store.report import Report
 from glasspool.store.tasks import StoredTask
 from glasspool.threads.clock import clock
+from glasspool.threads.hooks import awaits_secret_fork
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.waker import Waker
 
 #: How often it renews its place, looks for dead owners, flushes and counts.
 UPKEEP = 0.5
 
-#: It rests this long after each turn, so that quick jobs are taken and removed in batches.
+#: It rests this long after a short turn, so that quick jobs are taken and removed in batches.
 PACE = 0.003
 
 #: A wait or a drain finishes the jobs that are due within this time.
@@ -35,7 +36,7 @@ PATIENCE = 10.0
 #: This many held keys keep a job waiting in memory. The jobs of others are scheduled in the store.
 MAX_HELD = 1000
 
-#: A job that has waited this long here is offered to the other processes, if they have no other.
+#: A job that has waited this long for a worker is offered to other processes that have no job.
 STALE = 1.0
 
 
@@ -49,6 +50,7 @@ class Feeder:
         tasks: Mapping[str, StoredTask],
         report: Report,
         consuming: bool,
+        max_queue: int | None,
     ) -> None:
         self.pid = os.getpid()
         self.backend = backend
@@ -56,6 +58,8 @@ class Feeder:
         self._tasks = tasks
         self._report = report
         self._consuming = consuming
+        # Held jobs count against `max_queue` in the pool too, and must leave room for the rest.
+        self._max_held = MAX_HELD if max_queue is None else min(MAX_HELD, max_queue // 4)
         self._hand = Hand(host, tasks, self.wake)
         self._appetite = Appetite()
         self._waker = Waker()
@@ -64,7 +68,7 @@ class Feeder:
 
         # Other threads set these. Each push and each wait replaces `_asked`.
         self._asked = object()
-        self._draining = False
+        self._draining = self.exiting = False
         self._ending = False
         self._ended = False
 
@@ -81,11 +85,13 @@ class Feeder:
     def start(self) -> None:
         """Start unless it has, and have it look at the store again before the pool is idle."""
         self._asked = object()
-        if self._unstarted and not self._ending:
+        # A thread in uWSGI's master can hang its workers, and a stored job needs none to be safe.
+        if self._unstarted and not (self._ending or self._host.inline or awaits_secret_fork()):
             with suppress(IndexError):  # Another thread was first.
                 self._unstarted.pop()
                 self._start_thread()
-        self.wake()
+        if self._consuming:
+            self.wake()
 
     def _start_thread(self) -> None:
         self._host.wake()
@@ -110,6 +116,7 @@ class Feeder:
 
     def notify(self, request: Request) -> None:
         self._ending |= request in ("exit", "stop")
+        self.exiting |= request == "exit"
         self._draining |= request == "drain"
         self.start()
 
@@ -142,20 +149,17 @@ class Feeder:
     # The feeder's own thread.
 
     def _run(self) -> None:
-        """It outlives a pool that left jobs running, as they must not be taken from the process."""
         if self._consuming:
             with suppress(RuntimeError):  # With no thread to listen, it looks at each upkeep.
                 PoolThread("glasspool-store-listener", self._listen).start()
         while True:
-            ended = self._ended
+            ended, began = self._ended, clock()
             self._waker.messages.clear()
             rest = self._attempt_turn()
             if ended and not self._hand.jobs:
                 break
-            if ended and not self._flushed.is_set():
-                self._report.ended(len(self._hand.done))
-                self._flushed.set()
-            sleep(PACE)
+            if clock() < began + PACE:
+                sleep(PACE)
             if rest > 0:
                 self._hand.watch()
                 self._waker.get(rest)
@@ -178,12 +182,17 @@ class Feeder:
         except Exception as error:
             self._upkeep_at = -math.inf
             if self._report.failed(error) > PATIENCE and self._draining and not self._ending:
-                self._ending = True
-                self._host.review()
+                self._give_up()
             sleep(0 if self._ended else UPKEEP / 5)
             return UPKEEP
         now = clock()
         return UPKEEP / 5 if now < self._shy_until else min(self._upkeep_at, self._due_at) - now
+
+    def _give_up(self) -> None:
+        """Take no more jobs, and let the pool end without them."""
+        self._ending = True
+        self._host.review()
+        self.wake()
 
     def _turn(self) -> bool:
         """Returns whether to turn again at once."""
@@ -207,8 +216,8 @@ class Feeder:
             if self._answered is not asked and not took and self._nothing_soon(held):
                 self._answer(asked)
         if upkeep:
-            self._tidy(now)
-        return bool(took or ran or hand.changes)
+            self._tidy(now, held)
+        return bool(took or (ran and hand.jobs) or hand.changes)
 
     def _settle(self) -> None:
         hand = self._hand
@@ -243,10 +252,12 @@ class Feeder:
         if jobs := self.backend.take(wants, MAX_BYTES):
             self._answered = None
             hand.admit(jobs, now)
+            if hand.refused:
+                self._give_up()
         return [want.task for want in wants], bool(jobs), held
 
     def _schedule_surplus(self, held: list[Held]) -> None:
-        for line in held[MAX_HELD:]:
+        for line in held[self._max_held :]:
             if line.opens_in < math.inf:
                 for taken in line.jobs:
                     self._hand.recall(taken, line.opens_in)
@@ -270,14 +281,13 @@ class Feeder:
 
     def _answer(self, asked: object) -> None:
         if self._draining and self._hand.jobs:  # Only they would keep the pool from ending.
-            self._ending = True
-            self.wake()
+            self._give_up()
         self._answered = asked
         self._host.review()
 
-    def _tidy(self, now: float) -> None:
+    def _tidy(self, now: float, held: list[Held]) -> None:
         """It comes last, so that the jobs of a deleted file still run."""
-        for taken in self._hand.jobs.values():
+        for taken in set(self._hand.jobs.values()).difference(*[line.jobs for line in held]):
             count = self._report.counts.get(taken.job.task)
             spare = count and count.consumers > 1 and not count.ready and now > taken.since + STALE
             if spare and self._hand.recall(taken):
@@ -300,6 +310,5 @@ class Feeder:
         finally:
             self._left = True
             self.backend.close()
-            if not self._flushed.is_set():
-                self._report.ended(len(self._hand.done))
+            self._report.ended(len(self._hand.done))
             self._flushed.set()

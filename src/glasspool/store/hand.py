@@ -3,7 +3,7 @@
 Only the feeder's thread calls these methods.
 """
 
-import time
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
@@ -17,8 +17,9 @@ from glasspool.records.failure import Failure
 from glasspool.records.text import clean
 from glasspool.store.letters import read_letter, write_letter
 from glasspool.store.notes import ALONE, BLANK, SUSPECT, SUSPECTS, Notes, label_of
-from glasspool.store.protocol import Change, StoredJob
+from glasspool.store.protocol import Change, Retry, StoredJob
 from glasspool.store.tasks import StoredTask
+from glasspool.threads.wall import wall
 
 
 @dataclass(slots=True, eq=False)
@@ -34,11 +35,15 @@ class Taken:
 
 class Hand:
     def __init__(self, host: Host, tasks: Mapping[str, StoredTask], wake: Callable[[], object]):
+        self._name = os.urandom(6).hex()
         self._host = host
         self._tasks = tasks
         self._wake = lambda _: wake()
         self._timed_out: dict[Ticket, int] = {}  # dead, but their threads may yet succeed
         self.jobs: dict[Ticket, Taken] = {}
+
+        #: The pool has closed to stored jobs.
+        self.refused = False
 
         #: A job on its last chance waits here until the process has no other.
         self.lone: StoredJob | None = None
@@ -89,8 +94,11 @@ class Hand:
             notes = Notes.read(job.notes) if job.notes else BLANK
             args, kwargs = task.codec.decode(job.payload)
             key = task.port.key and task.port.key(*args, **kwargs)
-            ticket = task.submit(job.priority, notes, args, kwargs)
-        except PoolClosed:
+            # A retry that comes back to this pool keeps its id, by which rules and logs know it.
+            job_id = notes.id if notes.hand == self._name else 0
+            ticket = task.submit(job.priority, notes, job_id, args, kwargs)
+        except (PoolClosed, BrokenExecutor):
+            self.refused = True
             self.give_back(job)
         except BaseException as error:  # A class has changed, or the task's key or a cost raised.
             self._bury_unrun(job, error)
@@ -156,18 +164,27 @@ class Hand:
         if isinstance(error, HandedBack):
             # It has been through an attempt without killing the process, so it is no suspect.
             after = Notes(*error.attempts, expires=notes.expires, options=notes.options)
-            delay = error.retry_in
+            after, delay = after._replace(hand=self._name, id=ticket.id), error.retry_in
             if notes.expires is not None:
-                delay = min(delay, max(notes.expires - time.time(), 0))
-            self.changes.append(Change(job.id, _own_line(job, notes), after.text(), delay))
+                delay = min(delay, max(notes.expires - wall(), 0))
+            # At the front, a few bad jobs would be all that an open breaker ever probed with.
+            line = _own_line(job, notes)
+            self.changes.append(Retry(job.id, line, after.text(), delay))
         elif taken.back_in is not None:
             self.give_back(job, taken.back_in)
-        elif self._host.closed and isinstance(error, PoolClosed | JobCancelled | BrokenExecutor):
+        elif self._turned_away(taken, error):
             self.give_back(job)
         else:
             self._bury(job, Failure.of(error), max(ticket.attempts, notes.failed))
             if ticket.late is not None:
                 self._timed_out[ticket] = job.id
+
+    def _turned_away(self, taken: Taken, error: BaseException) -> bool:
+        """Whether the pool's end, and not the job, is to blame. A job may raise these too."""
+        if self._host.state in ("stopping", "stopped"):
+            return isinstance(error, PoolClosed | JobCancelled | BrokenExecutor)
+        unrun = taken.ticket.attempts == taken.notes.failed
+        return unrun and self._host.closed and isinstance(error, PoolClosed | JobCancelled)
 
     def late_successes(self) -> list[int]:
         """Jobs that died of a timeout and then succeeded. Replaying one would run it twice."""

@@ -2,7 +2,6 @@
 
 import json
 import re
-import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -13,6 +12,7 @@ from glasspool.records.stats import DeadLetter
 from glasspool.records.stores import StoreStats
 from glasspool.records.text import clean
 from glasspool.store.protocol import Backend, StoredJob, TaskCount
+from glasspool.threads.wall import wall
 
 #: How many letters are listed, and how many are replayed or purged in one step.
 PAGE = 1000
@@ -24,7 +24,7 @@ KEEP_LETTERS = 10_000
 
 
 def write_letter(failure: Failure, attempts: int, label: str | None) -> str:
-    letter = {"summary": failure.summary, "traceback": failure.traceback, "time": time.time()}
+    letter = {"summary": failure.summary, "traceback": failure.traceback, "time": wall()}
     return json.dumps({**letter, "attempts": attempts, "label": label})
 
 
@@ -68,7 +68,7 @@ def _pages(backend: Backend, ids: Iterable[str] | None) -> Iterable[list[int]]:
 
 def drop_old(backend: Backend, dead: int) -> int:
     def old(limit: int) -> list[int]:
-        page, cutoff = backend.letters(limit, newest=False), time.time() - KEEP_SECONDS
+        page, cutoff = backend.letters(limit, newest=False), wall() - KEEP_SECONDS
         return [job.id for job, letter in page if json.loads(letter)["time"] < cutoff]
 
     if dead <= KEEP_LETTERS or not old(1):

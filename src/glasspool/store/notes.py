@@ -28,6 +28,8 @@ class Notes(NamedTuple):
     key: str | None = None  # its own line, while it waits among the suspects
     expires: float | None = None  # when its `total_timeout` passes, in seconds since the epoch
     options: dict[str, Any] | None = None  # those of its view that differ from its task's
+    hand: str | None = None  # who made its last attempt
+    id: int = 0  # what that pool called it
 
     def text(self) -> str:
         defaults = self._field_defaults

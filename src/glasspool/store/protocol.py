@@ -48,6 +48,10 @@ class Change(NamedTuple):
     letter: str | None = None  # with one, the job is dead
 
 
+class Retry(Change):
+    """A change after which the job has a new id, and so is at the back of its line."""
+
+
 class Want(NamedTuple):
     """Asks for up to `limit` ready jobs of one task."""
 

@@ -99,8 +99,8 @@ class Report:
             self._events.emit("store.letters_dropped", WARNING, jobs=jobs, detail=detail)
 
     def ended(self, unsettled: int) -> None:
-        stats = self._stats = replace(self._stats, consuming=False)
-        if left := stats.ready + stats.scheduled + unsettled:
+        stats, self._stats = self._stats, replace(self._stats, consuming=False)
+        if stats.consuming and (left := stats.ready + stats.scheduled + unsettled):
             detail = (
                 f"{stats.ready} ready and {stats.scheduled} scheduled jobs stay in {stats.address}"
             )

@@ -13,9 +13,10 @@ from typing import Any
 from glasspool.database import Database
 from glasspool.store import tables
 from glasspool.store.owners import Owners
-from glasspool.store.protocol import Change, NewJob, StoredJob, TaskCount, Want
+from glasspool.store.protocol import Change, NewJob, Retry, StoredJob, TaskCount, Want
 from glasspool.store.tables import AMONG
 from glasspool.threads.clock import clock
+from glasspool.threads.wall import wall
 
 #: A producer empties the inbox once it has this many jobs, if no consumer has.
 INBOX = 500
@@ -51,7 +52,7 @@ class SqliteBackend:
     def _push_one(self, db: Connection, job: NewJob) -> None:
         """One statement needs no transaction around it, which makes it much cheaper."""
         self._database.check_in_place()
-        row = (self._pool, time.time(), *job)
+        row = (self._pool, wall(), *job)
         self._inbox = db.execute("INSERT INTO inbox VALUES (?,?,?,?,?,?,?,?)", row).lastrowid or 0
 
     def _push(self, db: Connection, jobs: Sequence[NewJob], limit: int | None) -> int:
@@ -108,24 +109,18 @@ class SqliteBackend:
 
     def settle(self, done: Sequence[int], changes: Sequence[Change]) -> None:
         def settle(db: Connection) -> None:
-            me, now = self._owners.me, time.time()
+            me, now = self._owners.me, wall()
             db.execute(f"DELETE FROM jobs WHERE {AMONG} AND +owner = ?", (json.dumps(done), me))
+            fresh = iter(tables.new_ids(db, sum(isinstance(each, Retry) for each in changes)))
+            ids = [next(fresh) if isinstance(each, Retry) else each.id for each in changes]
             sql = f"""UPDATE jobs
-                SET state = ?, owner = NULL, at = ?, key = ?, notes = ?, letter = ?
+                SET id = ?, state = ?, owner = NULL, at = ?, key = ?, notes = ?, letter = ?
                 WHERE id = ? AND {_MINE}"""
             values = [
-                (
-                    _state_after(each),
-                    now + each.delay,
-                    each.key,
-                    each.notes,
-                    each.letter,
-                    each.id,
-                    me,
-                )
-                for each in changes
+                (new, _state_after(c), now + c.delay, c.key, c.notes, c.letter, c.id, me)
+                for new, c in zip(ids, changes, strict=True)
             ]
-            tables.move(db, [each.id for each in changes], sql, values)
+            tables.move(db, ids, sql, values)
 
         self._run(settle)
 
@@ -173,7 +168,7 @@ class SqliteBackend:
 
     def tidy(self) -> None:
         def tidy(db: Connection) -> object:
-            now = time.time()
+            now = wall()
             expired = "SELECT rowid FROM kept WHERE expires <= ? LIMIT 20000"
             if db.execute(expired, (now,)).fetchone():
                 db.execute(f"DELETE FROM kept WHERE rowid IN ({expired})", (now,))
@@ -191,7 +186,7 @@ class SqliteBackend:
         return self._run(self._count, begin="BEGIN")
 
     def _count(self, db: Connection) -> dict[str, TaskCount]:
-        now, jobs = time.time(), defaultdict[str, Counter[str]](Counter)
+        now, jobs = wall(), defaultdict[str, Counter[str]](Counter)
         first: dict[tuple[str, str], float] = {}
         for task, state, count, at in tables.rows(db, "task, state, n, at", _COUNT, self._pool):
             jobs[task][state] += count
@@ -224,7 +219,7 @@ class SqliteBackend:
 
     def replay(self, ids: Sequence[int]) -> int:
         revive = "UPDATE jobs SET state = 'ready', letter = NULL, at = ?"
-        return self._run(self._change_dead, ids, revive, time.time())
+        return self._run(self._change_dead, ids, revive, wall())
 
     def purge(self, ids: Sequence[int]) -> int:
         return self._run(self._change_dead, ids, "DELETE FROM jobs")
@@ -236,12 +231,12 @@ class SqliteBackend:
         return len(dead)
 
     def put(self, key: str, value: str, seconds: float) -> None:
-        row = (self._pool, key, time.time() + seconds, value)
+        row = (self._pool, key, wall() + seconds, value)
         self._fetch("REPLACE INTO kept VALUES (?, ?, ?, ?)", *row)
 
     def get(self, key: str) -> str | None:
         query = "SELECT value FROM kept WHERE pool = ? AND key = ? AND expires > ?"
-        found = self._fetch(query, self._pool, key, time.time())
+        found = self._fetch(query, self._pool, key, wall())
         return found[0][0] if found else None
 
     def pools(self) -> list[str]:

@@ -5,14 +5,15 @@ it holds the file's write lock. So batches travel as one JSON value, in one step
 """
 
 import json
-import time
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from itertools import chain
 from sqlite3 import Connection
 from typing import Any
 
 from glasspool.database import Format
 from glasspool.store.protocol import NewJob, StoredJob, StoreError, Want
+from glasspool.threads.wall import wall
 
 _SCHEMA = """
 -- A push appends here, which writes one page. Jobs then move on to `jobs` many at a time.
@@ -54,6 +55,8 @@ PROMOTED = 2000
 #: SQLite before 3.32 takes 999 parameters in a statement.
 _ROWS = 100
 
+_as_job = partial(tuple.__new__, StoredJob)
+
 
 def rows(db: Connection, columns: str, query: str, *values: Any) -> list[Any]:
     """The `columns` of each row of `query`. Its ORDER BY only serves its LIMIT."""
@@ -64,7 +67,7 @@ def rows(db: Connection, columns: str, query: str, *values: Any) -> list[Any]:
 
 def append(db: Connection, pool: str, jobs: Sequence[NewJob]) -> int:
     """Add jobs to the inbox, and return how many it now has."""
-    now, length = time.time(), 0
+    now, length = wall(), 0
     for start in range(0, len(jobs), _ROWS):
         some = jobs[start : start + _ROWS]
         sql = f"INSERT INTO inbox VALUES {','.join(['(?1,?2,?,?,?,?,?,?)'] * len(some))}"
@@ -82,6 +85,16 @@ def empty_inbox(db: Connection) -> None:
     if filed.rowcount:
         db.execute("DELETE FROM inbox")
         account(db, [], _places(db, "id > ?", (filed.lastrowid or 0) - filed.rowcount))
+
+
+def new_ids(db: Connection, count: int) -> range:
+    """Ids above that of every job that has been pushed."""
+    if not count:
+        return range(0)
+    empty_inbox(db)
+    (last,) = db.execute("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'").fetchone()
+    db.execute("UPDATE sqlite_sequence SET seq = ? WHERE name = 'jobs'", (last + count,))
+    return range(last + 1, last + 1 + count)
 
 
 def move(db: Connection, ids: Collection[int], sql: str, values: Iterable[Sequence[Any]]) -> None:
@@ -143,7 +156,7 @@ def ids_where(db: Connection, where: str, *values: Any) -> list[int]:
 
 def promote(db: Connection, pool: str, task: str) -> None:
     due = f"state = 'scheduled' AND pool = ? AND task = ? AND at <= ? ORDER BY at LIMIT {PROMOTED}"
-    assign(db, ids_where(db, due, pool, task, time.time()), "state = 'ready'")
+    assign(db, ids_where(db, due, pool, task, wall()), "state = 'ready'")
 
 
 def best(db: Connection, pool: str, want: Want) -> list[Any]:
@@ -169,4 +182,4 @@ def load(db: Connection, ids: Sequence[int]) -> list[StoredJob]:
     """These jobs, in this order."""
     query = "SELECT jobs.* FROM json_each(?) AS wanted CROSS JOIN jobs ON jobs.id = wanted.value"
     found = rows(db, "id, task, key, priority, payload, notes", query, json.dumps(ids))
-    return list(map(StoredJob._make, found))
+    return list(map(_as_job, found))

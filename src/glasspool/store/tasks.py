@@ -1,6 +1,5 @@
 """A declared task: turns a call into a row for the store, and a row back into a job."""
 
-import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,6 +15,7 @@ from glasspool.store.notes import (
     options_to_store,
 )
 from glasspool.store.protocol import NewJob
+from glasspool.threads.wall import wall
 
 #: The most that one job's arguments may take, as JSON.
 MAX_ARGUMENTS = 1 << 20
@@ -45,7 +45,7 @@ class StoredTask:
             options = options_to_store(view, self._policy)
             if "label" in options:
                 options["label"] = label_of(view, args, kwargs)
-            expires = view.total_timeout and time.time() + view.total_timeout
+            expires = view.total_timeout and wall() + view.total_timeout
             notes = Notes(expires=expires, options=options or None).text()
         return NewJob(self.name, key, view.priority, view.delay, payload, notes)
 
@@ -59,11 +59,13 @@ class StoredTask:
             view = self._views[priority] = self.port.options(delay=0, priority=priority)
         return view
 
-    def submit(self, priority: float, notes: Notes, args: Any, kwargs: Any) -> Ticket:
+    def submit(self, priority: float, notes: Notes, job_id: int, args: Any, kwargs: Any) -> Ticket:
         """Every retry is handed back, so that a backoff costs no memory and survives a kill."""
         if notes is BLANK and (view := self._views.get(priority)):
             return view.submit(args, kwargs, hand_back_after=0)
         view = self.view(priority, notes)
         attempts = Attempts(notes.failed, notes.excused)
-        left = None if notes.expires is None else notes.expires - time.time()
-        return view.submit(args, kwargs, attempts=attempts, hand_back_after=0, time_left=left)
+        left = None if notes.expires is None else notes.expires - wall()
+        return view.submit(
+            args, kwargs, attempts=attempts, hand_back_after=0, time_left=left, job_id=job_id
+        )
