@@ -1,6 +1,7 @@
 """Nothing stops a consumer for long, and a consumer that has stopped says so."""
 
 import signal
+import threading
 import time
 
 import pytest
@@ -59,6 +60,34 @@ def test_a_key_at_its_limit_holds_up_no_other_and_keeps_its_order(rig, max_queue
     rig.emptied()
     assert [int(m.fields["n"]) for m in gate] == [*range(600), *range(650, 700)]
     assert {message.deliveries for message in gate} == {1}
+
+
+def test_a_line_that_has_emptied_is_still_there_for_its_key(rig):
+    add(rig, "slow", range(150))
+    steps, seen = threading.Semaphore(0), Seen()
+    task = rig.pool(2).task(
+        lambda m: steps.acquire() if host(m) == "slow" else seen(m), key=host, max_concurrency=1
+    )
+    consumer = rig.consume(task)
+    rig.stack.callback(steps.release, 1000)
+    until(lambda: consumer.stats().set_aside > 40)
+    steps.release(110)
+    until(lambda: (consumer.stats().acknowledged, consumer.stats().lag) == (110, 0))
+    rig.beats(3)
+    add(rig, "slow", range(150, 500))
+    add(rig, "quick", [500])
+    until(lambda: seen)
+
+
+def test_a_key_whose_breaker_is_open_holds_up_no_other(rig):
+    add(rig, "down", range(500))
+    add(rig, "up", range(500, 550))
+    seen = Seen()
+    task = rig.pool(2).task(
+        lambda m: fail(m) if host(m) == "down" else seen(m), retries=5, breaker=True, key=host
+    )
+    consumer = rig.consume(task)
+    until(lambda: len(seen) == 50 and consumer.stats().set_aside > 300)
 
 
 def test_scattered_failures_do_not_stop_reading_while_other_jobs_succeed(rig):

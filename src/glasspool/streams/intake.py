@@ -59,6 +59,8 @@ class Intake:
                     lines.open[line] = self._take_from(line, count)
             if self.readable and self._room():
                 self._read()
+        if size.parked:  # What it has just taken may be parked too, and so leave room for more.
+            self._limit = jobs.size().limit
         return bool(jobs.set_aside or ((self.readable or self.claimable) and self._room()))
 
     def _room(self) -> int:

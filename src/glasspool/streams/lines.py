@@ -7,8 +7,7 @@ so its entries stay pending: they need no other key, and a safe trim keeps them.
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Hashable, Iterable
 
 from glasspool.protocols import Port
 from glasspool.streams.jobs import Jobs
@@ -38,7 +37,7 @@ class KeyLines:
             for entry in self._jobs.waiting():
                 waiting[self._line_of(entry)].append(entry)
             for line, entries in waiting.items():
-                crowds = line and 10 * len(entries) >= size.per_key and self._parked(entries[0])
+                crowds = 10 * len(entries) >= size.per_key and self._parked(entries[0])
                 if crowds and len(self.open) < MAX_LINES:
                     self.open.setdefault(line, False)
         self._jobs.lines = self.open.keys()
@@ -61,13 +60,19 @@ class KeyLines:
         return {line: most - held[line] for line, has in self.open.items() if has}
 
     def _parked(self, entry: StreamEntry) -> bool:
-        return entry.attempts > 0 or self._port.opens_in(entry.key) > 0
+        return entry.attempts > 0 or self._port.opens_in(self._key_of(entry)) > 0
 
     def _line_of(self, entry: StreamEntry) -> bytes:
-        """Two keys may get one name, and then only share a line. A key itself may be a secret."""
+        """A digest, since a key may be a secret. Two keys that get one name only share a line."""
         if not entry.line and self._port.key is not None:
-            with suppress(BaseException):  # Submitting it raises the same error, and reports it.
-                key = self._port.key(entry.message())
-                hash(key)
-                entry.line, entry.key = b"%s%08x" % (LINE, zlib.crc32(ascii(key).encode())), key
+            entry.line = b"%s%08x" % (LINE, zlib.crc32(ascii(self._key_of(entry)).encode()))
         return entry.line
+
+    def _key_of(self, entry: StreamEntry) -> Hashable:
+        assert self._port.key is not None
+        try:
+            key = self._port.key(entry.message())
+            hash(key), ascii(key)
+        except BaseException:  # Submitting the entry meets the same error, and reports it.
+            return None
+        return key

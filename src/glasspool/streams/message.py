@@ -1,6 +1,5 @@
 """An entry of a stream: as its task sees it, and as its consumer holds it."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -35,7 +34,6 @@ class StreamEntry:
     pairs: list[bytes]  # name, value, name, value...
     deliveries: int
     line: bytes = b""  # the name of its key's line, once that is known
-    key: Hashable = None
     job: Ticket | None = None
     recalled: bool = False  # unless its job succeeds, it goes back to the group
     stopped: bool = False  # its job ended after the pool was told to stop
