@@ -141,6 +141,21 @@ def test_orders_for_all_hold_in_workers_that_are_forked_later(program):
     assert master.line() == "running 9 5/s 0"
 
 
+def test_an_order_to_a_lone_master_reaches_the_idle_worker_that_it_has_forked(program):
+    master = program("""
+        pool = Pool(1, name="mail")
+        if not os.fork():
+            sys.stdin.readline()
+            print(pool.stats().state)
+            os._exit(0)
+        print("ready")
+        os.wait()
+    """)
+    assert glasspool("pause", "mail").returncode == 0
+    master.go()
+    assert master.line() == "paused"
+
+
 def test_an_order_waits_for_a_masters_next_worker_and_for_nobody_else(program, make_pool):
     master = program("""
         for turn in range(2):

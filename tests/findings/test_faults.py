@@ -61,6 +61,14 @@ def test_a_tripped_limit_is_named_in_place_of_its_failures_and_its_hold(sim):
     assert sim.kinds(10).isdisjoint({"retry_storm", "held"})
 
 
+def test_the_alarm_of_another_rule_is_not_worded_as_an_outage(sim):
+    limit = LimitStats("send", None, "budget", 0, "spent until midnight", alarming=True)
+    found = sim.set(more={"limits": (limit,)}).first()
+    assert "has raised an alarm" in found.title
+    assert "spent until midnight" in found.evidence
+    assert "Fix" not in found.remedy
+
+
 def test_a_rule_that_it_has_never_heard_of_describes_itself(sim):
     hold = Hold("send", None, "quiet_hours", 5, 90.0, detail="the quiet hours until 07:00")
     found = sim.set(more={"holds": (hold,)}).first()

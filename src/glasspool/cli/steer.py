@@ -47,12 +47,16 @@ def _steer(found: Sequence[Listed], action: Callable[[RemotePool], Outcome]) -> 
 
 
 def _order(target: str | None, found: Survey, every: bool, order: Order) -> None:
-    """An order given to a name, and not to a pid, is also for the pools that start later."""
+    """An order to all of a name is also for the pools that start later.
+
+    So is one to a pool that has been forked, or it would reach a server's master and no worker.
+    """
     if target is not None and any(pool.name != target.strip() for pool, _ in found.pools):
         return _steer(found.pools, lambda pool: pool.steer(order))
     silent = [process for process, _ in found.silent]
+    stand = every or any(shot.forked for _, shot in found.pools)
     for _, pools in groupby((pool for pool, _ in found.pools), lambda pool: pool.name):
-        answers = steering.order_all(list(pools), order, stand=every, silent=silent)
+        answers = steering.order_all(list(pools), order, stand=stand, silent=silent)
         _report(answers.items())
         if not answers:
             fail("the pool has ended")

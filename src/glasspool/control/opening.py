@@ -23,7 +23,8 @@ def open_target(target: str | None, timeout: float = TIMEOUT) -> Reader | None:
     found = survey(target, timeout)
     names = {pool.name for pool, _ in found.pools}
     if len(names) == 1 and (target in names or (target is None and not found.silent)):
-        return NamedPools(names.pop(), stand=target is not None or len(found.pools) > 1)
+        many = len(found.pools) > 1 or found.pools[0].snapshot.forked
+        return NamedPools(names.pop(), stand=target is not None or many)
     if len(found.pools) == 1 and not found.silent:
         return found.pools[0].pool
     if found.pools or not has_pid(target):

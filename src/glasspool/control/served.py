@@ -1,5 +1,6 @@
 """One pool as its server holds it: its history, its events and the clients that follow it."""
 
+import math
 import os
 import sys
 import threading
@@ -22,6 +23,7 @@ from glasspool.protocols import Watched
 from glasspool.records.errors import PoolError
 from glasspool.records.stats import RunningJob, WaitingJob
 from glasspool.records.text import clean
+from glasspool.threads import hooks
 from glasspool.threads.clock import clock
 from glasspool.wording import outcomes
 
@@ -29,6 +31,13 @@ MAX_FOLLOWERS = 64
 LAST_EVENTS = 50
 
 _ids = count(1)
+_forked_at = -math.inf
+
+
+@hooks.before_fork
+def _note_fork() -> None:
+    global _forked_at
+    _forked_at = clock()
 
 
 def _program() -> str:
@@ -91,6 +100,7 @@ class Served:
             batches=history.batches(now),
             pid=os.getpid(),
             time=time.time(),
+            forked=_forked_at >= self.started or hooks.forks_in_secret(),
         )
         return whole.brief() if brief else whole
 

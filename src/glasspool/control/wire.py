@@ -49,6 +49,7 @@ class Snapshot:
     members: tuple["Snapshot", ...] = ()  # the pools in a sum
     silent_for: float = 0.0  # above 0 if these are the last figures of a process that is silent
     unread: tuple[int, ...] = ()  # the pids that never answered, and may belong in the sum
+    forked: bool = False  # other processes may have copies of it that they have not used yet
 
     @property
     def origin(self) -> str:

@@ -23,12 +23,17 @@ def paused(now: Stats, waiting: int) -> Finding:
 def limit_tripped(now: Stats, limits: Sequence[LimitStats]) -> Finding:
     limit = limits[0]
     others = f" So have {len(limits) - 1:,} more." if len(limits) > 1 else ""
+    if limit.rule == "breaker":
+        did = "has tripped"
+        remedy = "Fix what its jobs depend on. The pool needs no steering: it carries on by itself."
+    else:
+        did, remedy = "has raised an alarm", "That rule decides when its jobs start, not the pool."
     return Finding(
         "limit_tripped",
         "error",
-        f"The {words.limit(limit)} of {words.held(limit)} has tripped",
+        f"The {words.limit(limit)} of {words.held(limit)} {did}",
         f"Its state: {clip(limit.detail, 240)}.{others}",
-        "Fix what its jobs depend on. The pool needs no steering: it carries on by itself.",
+        remedy,
         limit.task,
     )
 
