@@ -127,7 +127,7 @@ def progress(of: Estimate) -> str:
 
 def place(frame: Frame | None) -> str:
     if frame is None:
-        return "the pool's own code"
+        return "a built-in or the pool"  # A task such as `time.sleep` has no line of Python.
     return f"{os.path.basename(frame.file)}:{frame.line} in {name(frame.function)}"
 
 
