@@ -1,0 +1,6 @@
+from django.apps import AppConfig
+
+
+class GlasspoolConfig(AppConfig):
+    name = "glasspool.django"
+    label = "glasspool"
