@@ -10,10 +10,12 @@ from glasspool.engine.intake import detours
 from glasspool.engine.job import DEAD, SUCCEEDED, Entry
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
-from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.scheduler import Scheduler, after_attempts
 from glasspool.engine.worker import attempt, examine, refuse_lazy
 from glasspool.engine.workers import Worker, current
 from glasspool.events import Events
+from glasspool.records.errors import JobTimeout
+from glasspool.records.failure import Failure
 from glasspool.records.lazy import LAZY
 from glasspool.records.stats import JobRecord
 from glasspool.threads.clock import clock
@@ -46,12 +48,14 @@ def inline(*, run: bool = True) -> Iterator[list[JobRecord]]:
     finally:
         detours.remove(detour)
     if unheard:
+        unheard[0].add_note(f"{len(unheard)} pushed job(s) died inside inline(), this one first")
         raise unheard[0]
 
 
 def _run(job: Entry, events: Events) -> BaseException | None:
     """Make the job's attempts as a worker would. Returns the error that it died of."""
-    worker, outer = Worker(None), current.worker
+    worker, outer, policy = Worker(None), current.worker, job.spec.policy
+    skipped = policy.delay
     while True:
         if job.sink is not None:
             job.sink._claim(True)
@@ -70,12 +74,21 @@ def _run(job: Entry, events: Events) -> BaseException | None:
             return None
         finally:
             current.worker = outer
-        if not (judge(job, failure, events, False, final).fault.retryable and job.retries_left):
-            job.state = DEAD
-            ending = Ending(job, failure.error, Death(job, failure, worker.attempt))
-            Completion(events, set()).conclude([ending])
-            return failure.error
+        verdict = judge(job, failure, events, False, final)
+        if not (verdict.fault.retryable and job.retries_left):
+            return _die(job, failure, worker.attempt, events)
         job.detail().failed += 1
+        job.detail().failure = failure
+        skipped += verdict.delay
+        if policy.total_timeout and skipped >= policy.total_timeout:
+            late = JobTimeout(f"no result within total_timeout={policy.total_timeout}")
+            return _die(job, after_attempts(job, late), worker.attempt, events)
+
+
+def _die(job: Entry, failure: Failure, attempts: int, events: Events) -> BaseException:
+    job.state = DEAD
+    Completion(events, set()).conclude([Ending(job, failure.error, Death(job, failure, attempts))])
+    return failure.error
 
 
 def _succeed(job: Entry, value: Any) -> None:

@@ -1,0 +1,287 @@
+"""The backend against what Django's manual promises of one."""
+
+import asyncio
+import sys
+import threading
+from contextlib import ExitStack, contextmanager
+from datetime import datetime, timedelta
+from queue import SimpleQueue
+
+import django
+import pytest
+from django.core import checks
+from django.core.management import CommandError, call_command
+from django.db.models import TextChoices
+from django.tasks import TaskResultStatus, default_task_backend, signals, task, task_backends
+from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
+from django.test import override_settings
+from django.utils import timezone
+from prometheus_client import CollectorRegistry
+
+from glasspool import JobTimeout, QueueFull, RateLimit
+from glasspool.django import Backend
+from glasspool.testing import inline
+from tests.django import tasks
+from tests.support import PATIENCE, until
+
+READY, RUNNING, FAILED, SUCCESSFUL = TaskResultStatus
+
+
+class Site:
+    """Overrides the settings, and listens to the signals."""
+
+    def __init__(self, stack, store):
+        self.stack, self.store = stack, store
+        self.heard, self.finished = [], SimpleQueue()
+        for signal in signals.task_enqueued, signals.task_started, signals.task_finished:
+            signal.connect(self.hear)
+            stack.callback(signal.disconnect, self.hear)
+
+    def hear(self, signal, sender, task_result):
+        self.heard.append((sender, task_result.status, sys.exc_info()[0]))
+        if signal is signals.task_finished:
+            self.finished.put(task_result)
+
+    def pool(self, params=(), **options):
+        options = {"store": self.store, "backoff": 0, **options}
+        backend = {"BACKEND": "glasspool.django.Backend", "OPTIONS": options, **dict(params)}
+        self.stack.enter_context(override_settings(TASKS={"default": backend}))
+        self.stack.callback(default_task_backend.pool.stop)
+        return default_task_backend.pool
+
+    def next(self):
+        return self.finished.get(timeout=PATIENCE)
+
+
+@pytest.fixture(params=["in memory", "stored"])
+def site(request, tmp_path):
+    with ExitStack() as stack:
+        yield Site(stack, tmp_path / "jobs.db" if request.param == "stored" else None)
+    while not tasks.seen.empty():
+        tasks.seen.get()
+
+
+stored = pytest.mark.parametrize("site", ["stored"], indirect=True)
+
+
+def kinds(result):
+    return [error.exception_class for error in result.errors]
+
+
+def test_a_task_runs_with_json_of_its_arguments(site):
+    site.pool()
+    colour = TextChoices("Colour", "RED").RED
+    enqueued = tasks.echo.enqueue((1, 2), colour, task={3: b"x"})
+    result = site.next()
+    assert (result.id, result.task, result.backend) == (enqueued.id, tasks.echo, "default")
+    assert result.return_value == [[[1, 2], "RED"], {"task": {"3": "x"}}]
+    assert result.enqueued_at <= result.started_at <= result.finished_at
+    assert site.heard == [(Backend, status, None) for status in (READY, RUNNING, SUCCESSFUL)]
+
+
+def test_an_argument_that_is_not_json_is_refused(site):
+    site.pool()
+    with pytest.raises(TypeError, match="datetime"):
+        tasks.echo.enqueue(timezone.now())
+    assert site.heard == []
+
+
+def test_an_async_task_from_async_code(site):
+    site.pool()
+    asyncio.run(tasks.aecho.aenqueue(5))
+    assert site.next().return_value == 5
+
+
+def test_retries_are_attempts_of_one_result(site):
+    site.pool(retries=2)
+    enqueued = tasks.flaky.enqueue(2)
+    result = site.next()
+    assert (result.return_value, result.attempts) == (enqueued.id, 3)
+    assert kinds(result) == [ConnectionError] * 2
+    assert result.started_at < result.last_attempted_at
+
+
+def test_a_task_fails_once_with_its_last_retry_and_can_be_replayed(site):
+    letters = SimpleQueue()
+    pool = site.pool(retries=1, on_dead_letter=letters.put)
+    tasks.flaky.enqueue(2)
+    result = site.next()
+    assert (result.status, kinds(result)) == (FAILED, [ConnectionError] * 2)
+    assert "attempt 2" in result.errors[1].traceback
+    assert site.heard[1:] == [(Backend, RUNNING, None)] * 2 + [(Backend, FAILED, ConnectionError)]
+    assert letters.get(timeout=PATIENCE).args == (2,)
+    until(pool.replay)
+    assert site.next().return_value == result.id
+
+
+def test_a_return_value_that_is_not_json_fails_with_no_retry(site):
+    site.pool(retries=3)
+    tasks.not_json.enqueue()
+    result = site.next()
+    assert (result.status, result.attempts, kinds(result)) == (FAILED, 1, [TypeError])
+
+
+def test_a_timeout_fails_the_result(site):
+    site.pool(attempt_timeout=0.2)
+    tasks.hang.enqueue()
+    assert kinds(site.next())[-1] is JobTimeout
+
+
+@stored
+@pytest.mark.parametrize(("then", "status"), [(0, FAILED), (1, SUCCESSFUL)])
+def test_a_thread_that_outlives_its_timeout_changes_the_result_only_by_success(site, then, status):
+    pool = site.pool(attempt_timeout=0.2)
+    result = tasks.stuck.enqueue(then)
+    assert kinds(site.next()) == [JobTimeout]
+    tasks.go.put(None)
+    until(lambda: not pool.stats().overdue)
+    result.refresh()
+    assert (result.status, kinds(result)) == (status, [JobTimeout])
+
+
+def test_an_around_that_fails_at_its_end_fails_the_attempt(site):
+    @contextmanager
+    def commit():
+        yield
+        raise ConnectionError
+
+    site.pool(around=commit)
+    tasks.echo.enqueue()
+    result = site.next()
+    assert (result.status, kinds(result)) == (FAILED, [ConnectionError])
+
+
+def test_a_receiver_that_raises_does_not_fail_the_task(site):
+    def receiver(**_):
+        raise KeyError
+
+    site.pool()
+    signals.task_started.connect(receiver)
+    site.stack.callback(signals.task_started.disconnect, receiver)
+    tasks.echo.enqueue()
+    assert site.next().status == SUCCESSFUL
+
+
+def test_priority_and_run_after_set_the_order(site):
+    pool = site.pool(max_workers=1, paused=True)
+    later = timezone.now() + timedelta(seconds=0.5)
+    tasks.echo.using(priority=100, run_after=later).enqueue()
+    for priority in -5, 9, 0:
+        tasks.echo.using(priority=priority).enqueue()
+    pool.resume()
+    results = {result.task.priority: result for result in [site.next() for _ in range(4)]}
+    assert results[100].task.run_after == later <= results.pop(100).started_at
+    assert list(results) == [9, 0, -5]
+
+
+def test_a_refusal_reaches_the_caller_and_closes_the_result(site):
+    site.pool(max_workers=1, max_queue=1, submit_timeout=0, paused=True)
+    with pytest.raises(QueueFull):
+        [tasks.echo.enqueue() for _ in range(3)]
+    assert kinds(site.next()) == [QueueFull]
+
+
+def test_djangos_own_checks_hold(site):
+    site.pool()
+    for options in {"queue_name": "other"}, {"priority": 101}, {"run_after": datetime(2030, 1, 1)}:
+        with pytest.raises(InvalidTask):
+            tasks.echo.using(**options)
+
+
+def test_every_thread_shares_one_pool_and_each_task_has_its_name(site):
+    registry, pools = CollectorRegistry(), []
+    pool = site.pool(registry=registry)
+    thread = threading.Thread(target=lambda: pools.append(task_backends["default"].pool))
+    thread.start()
+    thread.join()
+    assert pools == [pool]
+    tasks.echo.enqueue()
+    assert pool.wait_idle(PATIENCE)
+    assert pool.stats().tasks["tests.django.tasks.echo"].succeeded == 1
+    labels = [sample.labels for family in registry.collect() for sample in family.samples]
+    assert {"pool": "django", "task": "tests.django.tasks.echo"} in labels
+
+
+def limited(customer):
+    raise OSError
+
+
+def test_the_decorator_takes_a_tasks_options(site):
+    pool, given = site.pool(), []
+    if django.VERSION < (6, 1):
+        with pytest.raises(TypeError):
+            task(limited, retries=1)
+        return
+    with pytest.raises(InvalidTask, match="did you mean 'retries'"):
+        task(limited, retry=1)
+
+    def note(customer):
+        given.append(customer)
+        return 1
+
+    options = {"key": note, "label": note, "rate_limit": RateLimit(9, cost=note)}
+    task(limited, retries=1, **options).using(priority=1).enqueue(customer="ann")
+    assert site.next().attempts == 2
+    assert set(given) == {"ann"}
+    assert until(pool.dead_letters)[0].label == "1"
+
+
+@stored
+def test_a_result_is_kept_for_a_bounded_time(site):
+    site.pool({"KEEP_RESULTS": 1}, paused=True)
+    result = tasks.echo.using(priority=3).enqueue(1)
+    assert tasks.echo.get_result(result.id) == result
+    with pytest.raises(TaskResultMismatch):
+        tasks.flaky.get_result(result.id)
+    default_task_backend.pool.resume()
+    assert site.next() == asyncio.run(default_task_backend.aget_result(result.id))
+
+    def gone():
+        try:
+            result.refresh()
+        except TaskResultDoesNotExist:
+            return True
+
+    until(gone)
+
+
+@stored
+@pytest.mark.parametrize("result_id", ["", "0" * 32, "\udc80", None])
+def test_an_unknown_result_does_not_exist(site, result_id):
+    site.pool()
+    with pytest.raises(TaskResultDoesNotExist):
+        default_task_backend.get_result(result_id)
+
+
+def test_results_and_a_worker_need_a_store():
+    assert not default_task_backend.supports_get_result
+    with pytest.raises(NotImplementedError, match="store"):
+        default_task_backend.get_result("0" * 32)
+    with pytest.raises(CommandError, match="store"):
+        call_command("glasspool_worker")
+
+
+def test_a_bad_option_is_a_failed_system_check():
+    backend = {"BACKEND": "glasspool.django.Backend", "OPTIONS": {"retry": 3}}
+    with override_settings(TASKS={"default": backend}):
+        [error] = checks.run_checks()
+    assert "TASKS['default']: unknown option 'retry'" in error.msg
+
+
+def test_inline_finishes_a_task_before_enqueue_returns(site, tmp_path):
+    site.pool(retries=2, backoff=3600)
+    with inline() as jobs:
+        result = tasks.flaky.using(run_after=timezone.now() + timedelta(days=1)).enqueue(2)
+        if site.store:
+            result.refresh()
+        assert (result.status, result.attempts) == (SUCCESSFUL, 3)
+        assert tasks.aecho.enqueue(5).return_value == 5
+    assert [(job.task, job.args) for job in jobs] == [
+        ("tests.django.tasks.flaky", (2,)),
+        ("tests.django.tasks.aecho", (5,)),
+    ]
+    with pytest.raises(ConnectionError), inline():
+        tasks.flaky.enqueue(3)
+    with inline(run=False):
+        assert tasks.flaky.enqueue(3).status == READY
+    assert list(tmp_path.iterdir()) == []
