@@ -212,7 +212,7 @@ def test_the_decorator_takes_a_tasks_options(site):
         with pytest.raises(TypeError):
             task(limited, retries=1)
         return
-    with pytest.raises(InvalidTask, match="did you mean 'retries'"):
+    with pytest.raises(InvalidTask, match="unknown option 'retry'"):
         task(limited, retry=1)
 
     def note(customer):
