@@ -12,8 +12,9 @@ import pytest
 
 from tests.metrics.helpers import fetch
 from tests.support import PATIENCE, free_port, until
+from tests.web.recipes import DOCS
 
-PAGE = (Path(__file__).parents[2] / "docs" / "deploy.md").read_text("utf-8")
+PAGE = (DOCS / "deploy.md").read_text("utf-8")
 
 #: Until the file `up` exists, one job in ten hangs for as long as it takes, and the others fail.
 APP = """
@@ -74,7 +75,8 @@ class Site:
         """A worker that waited for its hung job would never be replaced, and this would fail."""
         number = len(self.accepted) + 2
         status, text = fetch(self.port, f"/{number}")
-        if status is None:  # uvicorn closes a connection that it accepted just as it was ending.
+        if status is None and "Uvicorn" in self.log():
+            # An ending worker closes a connection whose request it has not yet read.
             status, text = fetch(self.port, f"/{number}")
         assert status == 200, self.log()
         self.accepted.append(number)
@@ -132,7 +134,7 @@ def test_gunicorn(site):
 def test_uwsgi(site):
     site.release(1, f"{WSGI}pool.start()")
     (site.folder / "reload.txt").touch()
-    recycling = ["--max-requests=20", "--min-worker-lifetime=1"]
+    recycling = ["--max-requests=20", "--max-requests-delta=5", "--min-worker-lifetime=1"]
     site.run("uwsgi", "--ini=uwsgi.ini", f"--http-socket=127.0.0.1:{site.port}", *recycling)
     site.order_until(lambda _: len(site.pids) > 4)
     site.release(2, f"{WSGI}pool.start()")
@@ -140,8 +142,6 @@ def test_uwsgi(site):
     site.order_until(lambda _: "chain reloading complete" in site.log())
     assert site.order() == 2
     site.finish()
-    site.server.terminate()
-    site.server.wait(PATIENCE)
 
 
 def test_uvicorn(site):
