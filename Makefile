@@ -2,7 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test test-core lint bench bench-features venv
+.PHONY: demo test test-core test-django test-lowest lint bench bench-features venv
 
 demo: $(VENV)/.base
 	$(VENV)/bin/glasspool demo $(ARGS)
@@ -14,6 +14,23 @@ test: $(VENV)/.test
 test-core: $(VENV)/.base
 	$(VENV)/bin/python -m pip install --quiet hypothesis pytest pytest-timeout
 	$(VENV)/bin/python -m pytest tests/engine tests/dropin tests/stress $(ARGS)
+
+# Django 6 needs Python 3.12 or later, and on those `make test` includes this.
+DJANGO ?= django>=6.0
+test-django: $(VENV)/.base
+	$(VENV)/bin/python -m pip install --quiet '$(DJANGO)' gunicorn 'psycopg[binary]' pytest pytest-timeout
+	$(VENV)/bin/python -m pytest tests/django $(ARGS)
+
+# Every dependency at the floor that pyproject.toml gives it, and the tests that reach them.
+FLOORS = import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+	print(*(d.replace(">=", "==") for d in p["dependencies"] + p["optional-dependencies"]["redis"]))
+test-lowest: | venv
+	$(VENV)/bin/python -m venv $(VENV)-lowest
+	$(VENV)-lowest/bin/python -m pip install --quiet --editable . \
+		$$($(VENV)/bin/python -c '$(FLOORS)') hypothesis numpy pandas pytest pytest-timeout
+	$(VENV)-lowest/bin/python -m pytest tests/cli tests/codec tests/dashboard tests/streams \
+		tests/metrics/test_collector.py tests/metrics/test_logs.py tests/metrics/test_serve.py \
+		tests/store/test_contract.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

@@ -50,7 +50,9 @@ def start_postgres(stack, folder, log):
         options["user"] = "postgres"
     init = [programs / "initdb", "--no-sync", "--auth=trust", "--username=shop", "pg"]
     subprocess.run(init, check=True, **options)
-    run(stack, [programs / "postgres", "-D", "pg", "-k", folder, "-h", ""], signal.SIGINT, **options)
+    run(
+        stack, [programs / "postgres", "-D", "pg", "-k", folder, "-h", ""], signal.SIGINT, **options
+    )
     os.environ.update(PGHOST=folder, PGUSER="shop", PGDATABASE="postgres")
     wait_for(lambda: subprocess.call([programs / "pg_isready", "--quiet"]) == 0)
 

@@ -7,10 +7,10 @@ from typing import Any
 from glasspool.engine.completion import Completion
 from glasspool.engine.failures import judge
 from glasspool.engine.intake import detours
-from glasspool.engine.job import DEAD, SUCCEEDED, Entry
+from glasspool.engine.job import DEAD, SUCCEEDED, Entry, after_attempts
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
-from glasspool.engine.scheduler import Scheduler, after_attempts
+from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.worker import attempt, examine, refuse_lazy
 from glasspool.engine.workers import Worker, current
 from glasspool.events import Events

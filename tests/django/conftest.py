@@ -8,9 +8,11 @@ else:
     import django
     from django.conf import settings
 
+    # This pool is made while the tests are collected, so no other suite may see it.
+    unseen = {"attach": False, "registry": None}
     settings.configure(
         INSTALLED_APPS=["glasspool.django"],
-        TASKS={"default": {"BACKEND": "glasspool.django.Backend"}},
+        TASKS={"default": {"BACKEND": "glasspool.django.Backend", "OPTIONS": unseen}},
         DATABASES={"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}},
     )
     django.setup()

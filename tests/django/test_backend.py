@@ -272,9 +272,9 @@ def test_inline_finishes_a_task_before_enqueue_returns(site, tmp_path):
     site.pool(retries=2, backoff=3600)
     with inline() as jobs:
         result = tasks.flaky.using(run_after=timezone.now() + timedelta(days=1)).enqueue(2)
-        if site.store:
-            result.refresh()
         assert (result.status, result.attempts) == (SUCCESSFUL, 3)
+        if site.store:
+            assert tasks.flaky.get_result(result.id) == result
         assert tasks.aecho.enqueue(5).return_value == 5
     assert [(job.task, job.args) for job in jobs] == [
         ("tests.django.tasks.flaky", (2,)),

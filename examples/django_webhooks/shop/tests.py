@@ -1,3 +1,4 @@
+# ruff: noqa: PT009, PT027
 from unittest import mock
 
 from django.test import TestCase

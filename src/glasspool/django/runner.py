@@ -78,6 +78,8 @@ class Runner:
         except Exception as error:
             self._fail(state, args, kwargs, error)
             raise
+        if self.pool.host.inline:  # The job has run, and a test wants to see how it went.
+            self.results.refresh(state)
         return self._result(state, args, kwargs)
 
     def _result(self, state: State, args: Any, kwargs: Any) -> TaskResult:
