@@ -17,7 +17,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "using Redis needs redis-py: install glasspool with its extra `redis`, "
-        "or run: pip install 'redis>=8'",
+        "or run: pip install 'redis>=5.3'",
         name=error.name,
     ) from None
 
@@ -179,7 +179,8 @@ def _address(client: Client) -> str:
 def _advice(error: BaseException) -> str:
     if isinstance(error, redis.AuthenticationError):
         return "Check the user name and the password."
-    if isinstance(error, AskError):
+    # Before version 6, redis-py gives these replies no class of their own.
+    if isinstance(error, AskError) or str(error).startswith(("MOVED ", "ASK ")):
         return "This is a node of a cluster: give Consumer a redis.RedisCluster, or use one server."
     if isinstance(error, OutOfMemoryError):
         return "Redis is full: raise its maxmemory, or let the backlog drain."

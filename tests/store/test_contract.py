@@ -93,7 +93,6 @@ def test_a_job_that_is_given_back_keeps_its_place(backend):
     assert take(backend, 1) == [first._replace(notes="again")]
 
 
-@pytest.mark.parametrize("address", ["sqlite"], indirect=True)  # @only_sqlite
 def test_a_retry_goes_to_the_back(backend):
     backend.push([job("a"), job("b")])
     (first,) = take(backend, 1)

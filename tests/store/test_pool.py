@@ -246,7 +246,6 @@ def test_a_breaker_waits_out_an_outage_and_no_job_dies(pools, address):
     assert (sorted(ran), stored(pool).dead) == (list(range(300)), 0)
 
 
-@pytest.mark.parametrize("address", ["sqlite"], indirect=True)  # @only_sqlite
 def test_bad_jobs_at_the_front_do_not_keep_a_breaker_open(pools, address):
     pool = pools(address)
     task = pool.task(lambda n: n < 30 and fails(), retries=1, backoff=0, breaker=True, name="job")

@@ -48,10 +48,11 @@ def test_reads_and_acknowledgements_are_batched(rig):
     assert rig.calls("xack") < 1000
 
 
+NEW_REPLIES = [{"legacy_responses": False}] if int(redis.__version__.split(".")[0]) >= 8 else []
+
+
 @pytest.mark.parametrize("decode_responses", [False, True])
-@pytest.mark.parametrize(
-    "options", [{}, {"protocol": 2}, {"protocol": 3}, {"legacy_responses": False}], ids=str
-)
+@pytest.mark.parametrize("options", [{}, {"protocol": 2}, {"protocol": 3}, *NEW_REPLIES], ids=str)
 def test_any_ready_client_carries_bytes_that_are_not_utf8(rig, options, decode_responses):
     raw, seen = {b"\xff": b"caf\xe9", "é".encode(): b"", b"n": b"\x00"}, Seen()
 

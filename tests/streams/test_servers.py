@@ -112,7 +112,7 @@ def test_a_plain_function_or_an_async_client_is_refused(rig):
 
 def test_without_redis_py_the_error_names_what_to_install():
     done = run_python("import sys; sys.modules['redis'] = None; import glasspool.streams")
-    assert "pip install 'redis>=8'" in done.stderr
+    assert "pip install 'redis>=5.3'" in done.stderr
 
 
 def test_a_unix_socket(rig_on, tmp_path_factory):

@@ -45,8 +45,9 @@ def test_a_failing_key_holds_up_no_other_and_its_entries_outlive_the_consumer(ri
     assert {message.deliveries for message in seen} == {1, 2}
 
 
-@pytest.mark.parametrize("max_queue", [None, 20])
-def test_a_key_at_its_limit_holds_up_no_other_and_keeps_its_order(rig, max_queue):
+@pytest.mark.parametrize(("max_queue", "read_ahead"), [(None, 0), (20, 0), (20, 500)])
+def test_a_key_at_its_limit_holds_up_no_other_and_keeps_its_order(rig, max_queue, read_ahead):
+    add(rig, "quick", range(read_ahead))
     add(rig, "slow", range(600))
     add(rig, "quick", range(600, 650))
     gate, seen = rig.gate(), Seen()
@@ -54,7 +55,7 @@ def test_a_key_at_its_limit_holds_up_no_other_and_keeps_its_order(rig, max_queue
         lambda m: gate(m) if host(m) == "slow" else seen(m), key=host, max_concurrency=1
     )
     rig.consume(task, claim_after=2)
-    until(lambda: len(seen) == 50)
+    until(lambda: len(seen) == read_ahead + 50)
     gate.open.set()
     add(rig, "slow", range(650, 700))
     rig.emptied()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from glasspool.store.protocol import Change, NewJob, StoreError, Want
+from glasspool.store.protocol import Change, NewJob, Retry, StoreError, Want
 from glasspool.store.redis import RedisBackend
 from tests.support import needs, until
 
@@ -74,7 +74,7 @@ def test_it_agrees_with_a_model_and_leaves_no_key_behind(rig):
     ids = [each.id for each in dead.values()]
     assert store.purge(ids[::2]) + store.replay(ids) == len(ids)
     store.leave()
-    store.push([job(delay=0.001)])
+    store.settle([], [Retry(each.id, "", "", 0.001) for each in take(store, 5)])
     until(lambda: store.settle([each.id for each in take(store)], []) or not store.count())
     store.leave()
     assert sorted(rig.redis.keys()) == [

@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from glasspool.redis_connection import Argument, RedisConnection, Script
 from glasspool.store import redis_scripts as scripts
-from glasspool.store.protocol import Change, NewJob, StoredJob, StoreError, TaskCount, Want
+from glasspool.store.protocol import Change, NewJob, Retry, StoredJob, StoreError, TaskCount, Want
 from glasspool.threads.clock import clock
 
 #: An owner that Redis has not heard from for this many seconds is dead.
@@ -54,7 +54,10 @@ class RedisBackend:
 
     def settle(self, done: Sequence[int], changes: Sequence[Change]) -> None:
         # An id goes as text, because Lua would print so large a number rounded.
-        rows = [(str(id), key, notes, delay * 1000, end) for id, key, notes, delay, end in changes]
+        rows = [
+            (str(one.id), one.key, one.notes, one.delay * 1000, one.letter, isinstance(one, Retry))
+            for one in changes
+        ]
         self._run("record how jobs ended", scripts.SETTLE, _joined(done), json.dumps(rows))
 
     def rescue(self) -> list[StoredJob]:

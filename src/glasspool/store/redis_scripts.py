@@ -62,6 +62,16 @@ end
 
 local function append(list, a, b) list[#list + 1] = a; list[#list + 1] = b end
 
+local function id_of(number) return string.format('%016.0f', number) end
+
+-- Returns the number before them. Ids keep up with the clock, so that none comes again after Redis
+-- has lost its newest writes.
+local function reserve_ids(count)
+  local last = math.max(tonumber(call('HGET', meta, 'id') or 0), time * 1000)
+  call('HSET', meta, 'id', id_of(last + count))
+  return last
+end
+
 local function line_of(task, key) return prefix .. 'line:' .. #task .. ':' .. task .. ':' .. key end
 
 -- Returns a job's task, key, rank, time and notes, or nothing if somebody has deleted it.
@@ -186,12 +196,10 @@ if limit >= 0 then
 end
 if fit <= 0 then return 0 end
 
--- Ids keep up with the clock, so that none comes again after Redis has lost its newest writes.
-local last, bodies = math.max(tonumber(call('HGET', meta, 'id') or 0), time * 1000), {}
-call('HSET', meta, 'id', string.format('%.0f', last + fit))  -- A full Redis refuses this.
+local last, bodies = reserve_ids(fit), {}  -- A full Redis refuses this first write.
 register()
 for i = 1, fit do
-  local id = string.format('%016.0f', last + i)
+  local id = id_of(last + i)
   local task, key, rank, delay, notes =
     ARGV[FIRST + 2 * i - 1]:match('^(.-)\255(.-)\255(.-)\255(.-)\255(.*)')
   append(bodies, id, ARGV[FIRST + 2 * i])
@@ -290,10 +298,17 @@ in_slices('HDEL', jobs, done)
 in_slices('HDEL', payloads, done)
 
 for _, change in ipairs(cjson.decode(ARGV[FIRST + 1])) do
-  local id, key, notes, delay, letter = unpack(change)
+  local id, key, notes, delay, letter, is_retry = unpack(change)
   local task, _, rank = about(id)
   if call('HDEL', mine, id) == 1 and task then
     count('taken', task, -1)
+    if is_retry then
+      local old = id
+      id = id_of(reserve_ids(1) + 1)
+      call('HSET', payloads, id, call('HGET', payloads, old) or '')
+      call('HDEL', payloads, old)
+      call('HDEL', jobs, old)
+    end
     if letter == cjson.null then
       place(id, task, key, rank, delay, notes)
     else

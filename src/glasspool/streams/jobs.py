@@ -72,7 +72,7 @@ class Jobs:
         """Sort the jobs that have finished."""
         if not (count := len(self._done)):
             return
-        returned, succeeded = len(self.returned), len(self.succeeded)
+        succeeded, dead = len(self.succeeded), len(self.dead)
         for _ in range(count):
             entry = self._done.popleft()
             job = entry.job
@@ -81,6 +81,8 @@ class Jobs:
             del self.unfinished[entry]
             if error is None:
                 self.succeeded.append(entry)
+            elif entry.recalled and entry.line in self.lines:
+                self.set_aside.append(entry)
             elif entry.recalled or entry.stopped or self._refused(job, error):
                 self.returned.append(entry)
             else:
@@ -88,8 +90,8 @@ class Jobs:
                 self.dead.append(FailedEntry(entry, describe(error), traceback, job.attempts))
                 if job.late is None:  # Its error may pin a socket, and a full Redis keeps it here.
                     entry.job = None
-        finished = count - (len(self.returned) - returned)
-        self.prefetch.note_finished(finished, len(self.succeeded) - succeeded)
+        succeeded = len(self.succeeded) - succeeded
+        self.prefetch.note_finished(succeeded + len(self.dead) - dead, succeeded)
 
     def _refused(self, job: Ticket, error: BaseException) -> bool:
         """Whether a closing pool turned the job away, or cancelled it."""

@@ -40,6 +40,10 @@ class KeyLines:
                 crowds = 10 * len(entries) >= size.per_key and self._parked(entries[0])
                 if crowds and len(self.open) < MAX_LINES:
                     self.open.setdefault(line, False)
+                if line in self.open:  # What was read ahead of this key goes to its line too.
+                    surplus = entries[size.per_key + size.width :]
+                    self._jobs.withdraw([entry for entry in surplus if not entry.attempts])
+                    self.open[line] |= bool(surplus)
         self._jobs.lines = self.open.keys()
         return [line for line in self.open if line not in before]
 

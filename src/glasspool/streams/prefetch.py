@@ -1,5 +1,6 @@
 """How many entries a consumer should hold: what its pool can start, and a little more."""
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -56,12 +57,12 @@ class Prefetch:
         parked = task.scheduled + unburied + (min(port.held(), task.queued) if port.key else 0)
         self._earned = min(self._earned, task.scheduled + unburied)
 
-        ahead, most_parked = 0, max(PARKED, width)
+        most = math.inf if stats.max_queue is None else stats.max_workers + stats.max_queue
+        # One key must leave room for others even in a short queue.
+        per_key = PARKED if stats.max_queue is None else min(PARKED, stats.max_queue // 4 + 1)
+        ahead, most_parked = 0, max(per_key if port.key else PARKED, width)
         if held_bytes < MAX_BYTES:
             ahead = min(max(self._finished - width, 0), MAX_AHEAD)
             most_parked += min(self._earned + in_lines, MAX_PARKED)
-        limit, per_key = width + ahead + min(parked, most_parked), PARKED
-        if stats.max_queue is not None:
-            limit = min(limit, stats.max_workers + stats.max_queue)
-            per_key = min(per_key, stats.max_queue // 2 + 1)
+        limit = int(min(width + ahead + min(parked, most_parked), most))
         return Size(width, ahead, limit, parked, per_key)
