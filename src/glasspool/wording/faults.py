@@ -135,7 +135,8 @@ def _add(now: Stats, workers: int) -> str:
 def _pause(now: Stats) -> str:
     """A pool that is shutting down, as a batch inside `with` is, cannot be paused."""
     if now.state == "draining":
-        return f"{command('rate', now, '1/min')} holds the rest back until the cause is fixed. "
+        slow, free = (command("rate", now, rate) for rate in ("1/min", "off"))
+        return f"{slow} holds the rest back. Fix the cause, and {free} lets them go. "
     if now.state != "running":
         return ""
     return f"{command('pause', now)} keeps the rest queued until the cause is fixed. "

@@ -103,6 +103,6 @@ def fate(of: _Moment) -> str:
     if of.fate == "ended":
         dropped = f", {plural(now.discarded, 'job')} dropped" if now.discarded else ""
         return f"ended{dropped}" + (f", {now.in_flight:,} left running" if now.in_flight else "")
-    lost = f"{plural(now.queued + now.scheduled, 'waiting job')} lost"
-    kept = ", but for those that a store or stream keeps" if now.stores or now.streams else ""
-    return f"killed with {now.in_flight:,} running and {lost}{kept}"
+    waiting = plural(now.queued + now.scheduled, "waiting job")
+    lost = "; those from a store or stream run again" if now.stores or now.streams else " lost"
+    return f"killed with {now.in_flight:,} running and {waiting}{lost}"
