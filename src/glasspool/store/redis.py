@@ -10,6 +10,7 @@ from urllib.parse import quote
 from glasspool.redis_connection import Argument, RedisConnection, Script
 from glasspool.store import redis_scripts as scripts
 from glasspool.store.protocol import Change, NewJob, Retry, StoredJob, StoreError, TaskCount, Want
+from glasspool.store.redis_layout import POOLS
 from glasspool.threads.clock import clock
 
 #: An owner that Redis has not heard from for this many seconds is dead.
@@ -19,13 +20,13 @@ _FIELD, _ROW = b"\xff", b"\xfe"
 
 
 class RedisBackend:
-    """See `Backend` for what each method promises, and `redis_scripts` for the layout."""
+    """See `Backend` for what each method promises, and `redis_layout` for the layout."""
 
     def __init__(self, url: str, pool: str, lease: float = LEASE) -> None:
         self._redis = RedisConnection(url)
         self.address = f"{url.strip().partition(':')[0]}://{self._redis.address}"
         self._prefix = f"glasspool:{{{quote(pool, safe='')}}}:".encode()
-        self._keys = [self._prefix + b"meta", scripts.POOLS]
+        self._keys = [self._prefix + b"meta", POOLS]
         self._identity = pool, secrets.token_hex(8), int(lease * 1000)
         self._fence = 0
         self._last_change = b"0"
@@ -129,7 +130,7 @@ class RedisBackend:
         return self._prefix + b"value:" + key.encode()
 
     def pools(self) -> list[str]:
-        return sorted(name.decode() for name in self._call("list pools", "SMEMBERS", scripts.POOLS))
+        return sorted(name.decode() for name in self._call("list pools", "SMEMBERS", POOLS))
 
     def close(self) -> None:
         self._redis.disconnect()
