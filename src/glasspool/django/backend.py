@@ -76,7 +76,7 @@ class Backend(BaseTaskBackend):
         """Replace the pool by one that runs stored jobs, and that lets them finish at its end."""
         old = self._runner
         _runners[self.alias] = new = self._new_runner(produce_only=False, shutdown_timeout=None)
-        for task, _ in list(old.tasks.values()):
+        for task in list(old.tasks.values()):
             new.declare(task)
         old.pool.stop()
         autodiscover_modules("tasks")

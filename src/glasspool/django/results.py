@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import threading
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, TypedDict
 from uuid import uuid4
@@ -94,7 +95,8 @@ def to_result(task: Task, state: State, args: Any, kwargs: Any) -> TaskResult:
     """A snapshot, which shares nothing with `state`."""
     status, times, run_after = state["status"], state["times"], state["run_after"]
     result = TaskResult(
-        task=task.using(
+        task=replace(
+            task,
             priority=state["priority"],
             queue_name=state["queue_name"],
             run_after=run_after and datetime.fromisoformat(run_after),

@@ -33,8 +33,9 @@ class Runner:
         self._alias = alias
         self._handler = options.get("on_dead_letter")
         self._declaring = Lock()
-        #: By module path, each Django task and the pool's task that runs it.
-        self.tasks: dict[str, tuple[tasks.Task, Task[..., None]]] = {}
+        #: By module path, each Django task, and the pool's task that runs it.
+        self.tasks: dict[str, tasks.Task] = {}
+        self._declared: dict[str, Task[..., None]] = {}
         name = "django" if alias == tasks.DEFAULT_TASK_BACKEND_ALIAS else f"django-{alias}"
         given = {"name": name, "finalizer": connections.close_all, **_adapted(options)}
         given["around"] = (_attempt, *check_functions("around", options.get("around")))
@@ -45,16 +46,15 @@ class Runner:
 
     def declare(self, task: tasks.Task) -> Task[..., None]:
         path = task.module_path
-        if path not in self.tasks:
+        self.tasks[path] = task  # This is first, since a stored job may start once it is declared.
+        if path not in self._declared:
             options = _adapted(getattr(task, "options", {}))
             handler = options.get("on_dead_letter", self._handler)
             options["on_dead_letter"] = _DeathNotice(self._died, handler)
             with self._declaring:
-                if path not in self.tasks:
-                    self.tasks[path] = task, self.pool.task(self._run, name=path, **options)
-        elif self.tasks[path][0].func is not task.func:  # Its module has been reloaded.
-            self.tasks[path] = task, self.tasks[path][1]
-        return self.tasks[path][1]
+                if path not in self._declared:
+                    self._declared[path] = self.pool.task(self._run, name=path, **options)
+        return self._declared[path]
 
     def find(self, path: str) -> tasks.Task:
         """The task of a stored job or result, which this process may not have imported yet."""
@@ -62,7 +62,7 @@ class Runner:
             self.declare(replace(found, backend=self._alias))
         if path not in self.tasks:
             raise ImportError(f"{path} is not a task")
-        return self.tasks[path][0]
+        return self.tasks[path]
 
     def enqueue(self, task: tasks.Task, args: Any, kwargs: Any) -> TaskResult:
         args, kwargs = results.as_json([args, kwargs])
@@ -83,7 +83,7 @@ class Runner:
         return self._result(state, args, kwargs)
 
     def _result(self, state: State, args: Any, kwargs: Any) -> TaskResult:
-        return results.to_result(self.tasks[state["task"]][0], state, args, kwargs)
+        return results.to_result(self.tasks[state["task"]], state, args, kwargs)
 
     def _run(self, /, *args: Any, **kwargs: Any) -> None:
         state: State = kwargs.pop(STATE)
