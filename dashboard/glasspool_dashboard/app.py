@@ -16,8 +16,8 @@ from textual.screen import ModalScreen
 from textual.theme import Theme
 
 from glasspool.control.errors import ControlError
+from glasspool.control.opening import open_target
 from glasspool.control.reader import Reader
-from glasspool.recorder.opening import open_target
 from glasspool_dashboard import palette
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.pool_table import Open

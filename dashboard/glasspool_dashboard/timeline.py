@@ -8,11 +8,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from glasspool.control.errors import ControlError, Gone
+from glasspool.control.opening import find, record_of
+from glasspool.control.past import Record
 from glasspool.control.reader import Following, Reader
 from glasspool.control.wire import Ending, Snapshot
 from glasspool.observe.history import KEPT
-from glasspool.recorder.opening import find, record_of
-from glasspool.recorder.reading import Record
 from glasspool.records.trends import Point
 from glasspool_dashboard import reading
 

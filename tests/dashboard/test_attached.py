@@ -1,6 +1,6 @@
 """The real app on a pool in another process."""
 
-from glasspool.recorder.opening import find
+from glasspool.control.opening import find
 from glasspool_dashboard import reading
 from tests.control.harness import GATED
 from tests.dashboard.driver import dashboard, in_loop

@@ -3,7 +3,7 @@
 import os
 
 from glasspool.control.discovery import survey
-from glasspool.recorder.opening import find, load
+from glasspool.control.opening import find, load
 from tests.control.harness import GATED, glasspool, remote
 from tests.dashboard.driver import dashboard, in_loop
 from tests.support import until
@@ -134,3 +134,10 @@ async def test_a_process_that_was_frozen_before_the_start_is_read_from_its_recor
         await top.press("enter")
         await top.sees("RECORD", "Not live")
         assert top.tiles[:2] == ["18", "2"]
+    program(GATED)
+    async with dashboard("mail") as top:
+        await top.sees(f"No answer from pid {child.pid}")
+        await top.press("8")
+        await top.sees(f"{child.pid}  ", "? not answering")
+        await top.press("enter")
+        await top.sees("RECORD", f"pid {child.pid}")

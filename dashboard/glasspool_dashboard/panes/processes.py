@@ -22,23 +22,25 @@ class Processes(Pane):
         super().__init__()
         self.table = PoolTable("Processes", named=False)
         self._members: list[Snapshot] = []
-        self._origins: set[str] = set()
-        self._ended: list[tuple[Reader, Snapshot]] = []
+        self._unread: tuple[int, ...] = ()  # these have only their records to show
+        self._known: object = None
+        self._records: list[tuple[Reader, Snapshot]] = []
 
     def compose(self) -> ComposeResult:
         yield self.table
 
     def show(self, scene: Scene) -> None:
-        """Those in trouble come first."""
-        members = scene.snapshot.members or [scene.snapshot]
-        self._members = sorted(members, key=lambda one: (not one.silent_for, not one.findings))
+        members, self._unread = scene.snapshot.members or [scene.snapshot], scene.snapshot.unread
+        self._members = list(members)
 
     async def read(self, pool: Reader) -> None:
-        origins = {one.origin for one in self._members}
-        if origins != self._origins:  # only then can another record have ended
-            self._origins, self._ended = origins, await ask(records, pool.name) if pool.live else []
+        known = {one.origin for one in self._members}, self._unread, pool.live
+        if known != self._known:  # else no record can have ended
+            self._records = await ask(records, pool.name, self._unread) if pool.live else []
+            self._known = known
         members = [(pool.member(one.origin), one) for one in self._members]
-        self.table.update([*members, *self._ended])
+        rows = [*members, *self._records]
+        self.table.update(sorted(rows, key=lambda row: _calm(row[1])))
 
     def show_ending(self, ending: Ending) -> None:
         self.table.update([(None, one) for one in self._members])
@@ -46,3 +48,8 @@ class Processes(Pane):
     def drill(self) -> None:
         if len(self.table.rows) > 1 or self.table.needle:  # a lone process is on the screen already
             self.table.open()
+
+
+def _calm(shot: Snapshot) -> tuple[bool, ...]:
+    """Those in trouble come first, and those that have ended last, in the order given."""
+    return (True,) if shot.fate != "live" else (False, not shot.silent_for, not shot.findings)

@@ -14,9 +14,9 @@ from glasspool.control.discovery import Survey, survey
 from glasspool.control.errors import ControlError
 from glasspool.control.folder import runtime_folder
 from glasspool.control.named import NamedPools
+from glasspool.control.opening import open_target
 from glasspool.control.reader import Reader
 from glasspool.control.wire import Snapshot
-from glasspool.recorder.opening import open_target
 from glasspool.records.text import clean
 from glasspool.wording.words import plural
 from glasspool_dashboard import reading
