@@ -22,8 +22,8 @@ SHAPES: tuple[Callable[[float], float], ...] = (
     lambda load: 2.7 * load / (1 + 0.7 * load + load**2),  # It bends gradually.
 )
 
-PRICE = 0.055  # the share of the best throughput that a doubling must add to be worth it
-STAKE = 0.05  # the share that a trial is expected to lose, at most
+PRICE = 0.08  # the share of the best throughput that a doubling must add to be worth it
+STAKE = 0.045  # the share that a trial is expected to lose, at most
 MEMORY = 50  # rounds
 SURPRISE = 4.0  # the standard errors, beyond one a round, that show that the service has changed
 FIRST_GUESS = 24  # the knee, before anything is measured

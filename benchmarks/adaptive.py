@@ -1,0 +1,241 @@
+"""Automatic concurrency, the breaker and quotas, beside the executor. It takes about 3 minutes.
+
+`python -m tests.rules.services` makes the first comparison in simulated time, on many more.
+"""
+
+import argparse
+import logging
+import random
+import time
+from bisect import bisect_left
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+from statistics import geometric_mean, mean, median
+
+import pyrate_limiter
+import tenacity
+from adaptive_services import LENGTH, Api, Queues, Refuses, Slows, in_process, over_http
+from harness import rate
+
+from glasspool import Pool, RateLimit
+
+QUIET = logging.Logger("quiet", logging.CRITICAL)
+BATCH = 200 * LENGTH
+WARM_UP, STEADY = 0.3, 1.2  # A fixed size has nothing to learn, so a short steady spell tells all.
+DEFAULT = ThreadPoolExecutor()._max_workers
+SINGLE_SIZES = (16, 40, 100)
+
+
+def varied(rng):
+    return rng.lognormvariate(-0.045, 0.3)
+
+
+def tenfold(rng):
+    return 10 ** rng.random() / 3.909
+
+
+# Each has its kind, its capacities, its jobs' sizes, and how it is reached.
+SERVICES = {
+    "queues at 5, HTTP": (Queues, (5,), varied, over_http),
+    "slows past 12, HTTP": (Slows, (12,), varied, over_http),
+    "refuses past 24, HTTP": (Refuses, (24,), varied, over_http),
+    "slows past 40, tenfold jobs": (Slows, (40,), tenfold, in_process),
+    "slows past 60, then 20": (Slows, (60, 20), varied, in_process),
+    "refuses past 90": (Refuses, (90,), tenfold, in_process),
+    "queues at 150": (Queues, (150,), varied, in_process),
+}
+
+
+def retrying(call, stop, longest_wait):
+    wait = tenacity.wait_random_exponential(0.1, longest_wait)
+    return tenacity.retry(stop=stop, wait=wait, reraise=True)(call)
+
+
+def timed_work(name, begins, ends, run):
+    """The work a second that ends between two times, and the mean number of jobs under way."""
+    kind, capacities, size, reach = SERVICES[name]
+    rng, done = random.Random(0), []
+    sizes = [size(rng) for _ in range(int(max(capacities) * (ends / LENGTH + 10) * 1.2))]
+    with reach(kind(*capacities, shifts_at=(begins + ends) / 2)) as call:
+
+        def job(size):
+            start = time.monotonic()
+            call(size)
+            done.append((size, start, time.monotonic()))
+
+        began = time.monotonic()
+        lost = run(job, sizes, lambda: time.sleep(max(0, began + ends - time.monotonic())))
+    counted = [each for each in done if begins <= each[2] - began <= ends]
+    busy = sum(min(end, began + ends) - min(start, began + ends) for _, start, end in done)
+    return sum(each[0] for each in counted) / (ends - begins), busy / ends, lost
+
+
+def with_auto(name):
+    def run(job, sizes, wait):
+        pool = Pool("auto", logger=QUIET, max_queue=None)
+        task = pool.task(job, retries=3)
+        for size in sizes:
+            task.push(size)
+        wait()
+        lost = pool.stats().dead
+        pool.stop(timeout=10)
+        return lost
+
+    return timed_work(name, 0, BATCH, run)
+
+
+def with_executor(name, workers):
+    def run(job, sizes, wait):
+        with ThreadPoolExecutor(workers) as executor:
+            careful = retrying(job, tenacity.stop_after_attempt(4), 0.4)
+            for size in sizes:
+                executor.submit(careful, size)
+            wait()
+            executor.shutdown(cancel_futures=True)
+
+    return timed_work(name, WARM_UP, WARM_UP + STEADY, run)[0]
+
+
+def services():
+    """A fixed size is credited with its steady rate, and is not charged for the jobs it loses."""
+    print(
+        f"{'Service':30}{'auto':>7}{'best fixed':>18}{'ratio':>8}{'at once':>9}{'needs':>7}  lost"
+    )
+    ours, fixed = [], []
+    for name, (_, capacities, *_) in SERVICES.items():
+        sizes = {DEFAULT, *SINGLE_SIZES, *capacities, round(1.2 * capacities[0])}
+        rates = {size: with_executor(name, size) for size in sorted(sizes)}
+        speed, at_once, lost = with_auto(name)
+        best = max(rates, key=rates.get)
+        print(
+            f"{name:30}{speed:7,.0f}{rates[best]:11,.0f} at {best:3}{speed / rates[best]:7.2f}x"
+            f"{at_once:9.0f}{mean(capacities):7.0f}{lost:6}",
+            flush=True,
+        )
+        ours.append(speed)
+        fixed.append(rates)
+    print("The target is 0.9x, at no more than twice what the service needs.\n")
+    means = {n: geometric_mean(rates[n] for rates in fixed) for n in (DEFAULT, *SINGLE_SIZES)}
+    single, speed = max(means, key=means.get), geometric_mean(ours)
+    print(f"Geometric mean: {speed / means[DEFAULT]:.2f}x ThreadPoolExecutor() (target 4x)")
+    print(f"Geometric mean: {speed / means[single]:.2f}x the best single size, {single} (1.5x)")
+
+
+def bad_day():
+    rng = random.Random(0)
+    rows = [rng.randint(10, 70) for _ in range(1500)]
+
+    def ours(send):
+        limits = [
+            RateLimit(Api.REQUESTS, Api.WINDOW),
+            RateLimit(Api.TOKENS, Api.WINDOW, cost=lambda tokens: tokens),
+        ]
+        with Pool("auto", logger=QUIET) as pool:
+            task = pool.task(send, retries=3, breaker=True, rate_limit=limits)
+            return [job.exception() for job in [task.submit(row) for row in rows]]
+
+    def peer(stop):
+        def run(send):
+            window = int(Api.WINDOW * 1000)
+            requests, tokens = (
+                pyrate_limiter.Limiter(pyrate_limiter.Rate(n, window), buffer_ms=1)
+                for n in (Api.REQUESTS, Api.TOKENS)
+            )
+
+            def limited(row):
+                tokens.try_acquire(weight=row)
+                requests.try_acquire()
+                send(row)
+
+            with requests, tokens, ThreadPoolExecutor(32) as executor:
+                careful = retrying(limited, stop, 0.5)
+                return [job.exception() for job in [executor.submit(careful, row) for row in rows]]
+
+        return run
+
+    # The first window's tokens need no wait.
+    ideal = (sum(rows) / Api.TOKENS - 1) * Api.WINDOW + Api.OUTAGE[1] - Api.OUTAGE[0]
+    print(f"{len(rows):,} rows, two quotas, an outage and 1% hung calls. Ideal: {ideal:.1f} s")
+    for name, run in {
+        "glasspool, retries=3": ours,
+        "executor, tenacity with no end, pyrate-limiter": peer(tenacity.stop_never),
+        "the same with 3 retries": peer(tenacity.stop_after_attempt(4)),
+    }.items():
+        seconds, calls, lost = _batch(run)
+        print(
+            f"{name:48}{seconds:5.1f} s {seconds / ideal:5.2f}x ideal{lost:6,} lost"
+            f"{calls - len(rows) + lost:6,} failed calls",
+            flush=True,
+        )
+    print("The target is 1.15x the ideal, with none lost.")
+
+
+def _batch(run):
+    calls = []
+    with over_http(Api(0), timeout=10 * LENGTH) as call:
+
+        def send(tokens):
+            calls.append(tokens)
+            call(tokens)
+
+        began = time.monotonic()
+        errors = run(send)
+        return time.monotonic() - began, len(calls), sum(error is not None for error in errors)
+
+
+def quota():
+    allowance, window, windows = 100_000, 0.5, 10
+    rng, starts = random.Random(0), []
+
+    def prompt(tokens):
+        starts.append((time.monotonic(), tokens))
+        time.sleep(LENGTH / 4)
+
+    pool = Pool("auto", logger=QUIET)
+    task = pool.task(prompt, rate_limit=RateLimit(allowance, window, cost=lambda tokens: tokens))
+    for _ in range(150 * windows):
+        task.push(rng.randint(100, 2000))
+    time.sleep(window * (windows + 0.5))
+    pool.stop(timeout=10)
+    times, costs = zip(*sorted(starts), strict=True)
+    spent = [0, *accumulate(costs)]
+    used = spent[bisect_left(times, times[0] + window * windows)] / allowance / windows
+    # A job reads the clock a moment after its start, so the window is checked less 5 ms.
+    most = max(
+        spent[bisect_left(times, at + window - 0.005)] - spent[i] for i, at in enumerate(times)
+    )
+    print(
+        f"A token quota: {used:.1%} used (target 98%), {most / allowance:.1%} in the fullest window"
+    )
+
+
+def empty():
+    def ours(job, count):
+        with Pool("auto") as pool:
+            task = pool.task(job, breaker=True)
+            for future in [task.submit(item) for item in range(count)]:
+                future.result()
+
+    def peer(job, count):
+        with ThreadPoolExecutor() as executor:
+            for future in [executor.submit(job, item) for item in range(count)]:
+                future.result()
+
+    rounds = [(rate(100_000, ours), rate(100_000, peer)) for _ in range(5)]
+    speed, other = map(median, zip(*rounds, strict=True))
+    print(
+        f'An empty job under "auto" and a breaker: {speed:,.0f} jobs/s, the executor {other:,.0f}, '
+        f"{speed / other:.2f}x (target 2x)"
+    )
+
+
+if __name__ == "__main__":
+    sections = {section.__name__: section for section in (services, bad_day, quota, empty)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help=f"run only these of: {', '.join(sections)}")
+    only = parser.parse_args().only
+    if unknown := set(only) - set(sections):
+        parser.error(f"no section is called {unknown.pop()}")
+    for name in only or sections:
+        sections[name]()
+        print()
