@@ -88,12 +88,13 @@ def with_executor(name, workers):
     def run(job, sizes, wait):
         with ThreadPoolExecutor(workers) as executor:
             careful = retrying(job, tenacity.stop_after_attempt(4), 0.4)
-            for size in sizes:
-                executor.submit(careful, size)
+            futures = [executor.submit(careful, size) for size in sizes]
             wait()
             executor.shutdown(cancel_futures=True)
+        return sum(not future.cancelled() and bool(future.exception()) for future in futures)
 
-    return timed_work(name, WARM_UP, WARM_UP + STEADY, run)[0]
+    speed, _, lost = timed_work(name, WARM_UP, WARM_UP + STEADY, run)
+    return speed, lost
 
 
 def services():
@@ -101,10 +102,13 @@ def services():
     print(
         f"{'Service':30}{'auto':>7}{'best fixed':>18}{'ratio':>8}{'at once':>9}{'needs':>7}  lost"
     )
-    ours, fixed = [], []
+    ours, fixed, losing = [], [], set()
     for name, (_, capacities, *_) in SERVICES.items():
         sizes = {DEFAULT, *SINGLE_SIZES, *capacities, round(1.2 * capacities[0])}
-        rates = {size: with_executor(name, size) for size in sorted(sizes)}
+        rates = {}
+        for size in sorted(sizes):
+            rates[size], lost = with_executor(name, size)
+            losing |= {size} if lost else set()
         speed, at_once, lost = with_auto(name)
         best = max(rates, key=rates.get)
         print(
@@ -119,6 +123,8 @@ def services():
     single, speed = max(means, key=means.get), geometric_mean(ours)
     print(f"Geometric mean: {speed / means[DEFAULT]:.2f}x ThreadPoolExecutor() (target 4x)")
     print(f"Geometric mean: {speed / means[single]:.2f}x the best single size, {single} (1.5x)")
+    if single in losing and (safe := max(means.keys() - losing, key=means.get, default=None)):
+        print(f"That size lost jobs. The best that lost none is {safe}: {speed / means[safe]:.2f}x")
 
 
 def bad_day():

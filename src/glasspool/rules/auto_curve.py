@@ -36,7 +36,11 @@ _LOADS = [2 ** (distance / OCTAVE) for distance in range(RUNGS - 1, -RUNGS, -1)]
 _SHARES = [shape(load) for load in _LOADS for shape in SHAPES]
 _SPEEDS = [shape(load) / load for load in _LOADS for shape in SHAPES]
 _LOG_SPEEDS = [math.log(speed) for speed in _SPEEDS]
-_SQUARES = [math.log2(load) ** 2 / 2 for load in _LOADS for _ in SHAPES]
+# How unlikely each guess is beforehand. The top of a gradual bend also fits a queue, but puts its
+# knee at twice the height, so that shape needs more evidence.
+_HANDICAPS = [
+    (math.log2(load) / DOUBT) ** 2 / 2 + handicap for load in _LOADS for handicap in (0, 0, 0, 1.5)
+]
 
 
 def _at(table: list[float], rung: int) -> list[float]:
@@ -76,11 +80,11 @@ class Curve:
         self._log_speeds = [
             a * keep + weight * b for a, b in zip(self._log_speeds, logs, strict=True)
         ]
-        distances = _at(_SQUARES, round(self._expected))
+        handicaps = _at(_HANDICAPS, round(self._expected))
         fits = [
-            log_speed - total * math.log(idle) - distance / DOUBT**2
-            for log_speed, idle, distance in zip(
-                self._log_speeds, self._idle, distances, strict=True
+            log_speed - total * math.log(idle) - handicap
+            for log_speed, idle, handicap in zip(
+                self._log_speeds, self._idle, handicaps, strict=True
             )
         ]
         top = max(fits)

@@ -10,13 +10,13 @@ from contextlib import suppress
 
 import click
 
-from glasspool import Pool, serve_metrics
+from glasspool import Pool, Stats, serve_metrics
 from glasspool.cli.demo.site import Site
 from glasspool.cli.demo.work import Crawler
 from glasspool.cli.targets import Command
 from glasspool.cli.top import has_terminal
 from glasspool.control.discovery import survey
-from glasspool.observe.words import plural, seconds
+from glasspool.wording.words import plural, seconds
 
 UNATTENDED = 10.0  # seconds that it runs without a terminal
 DRAIN_TIMEOUT = 15.0
@@ -47,7 +47,7 @@ def demo(no_ui: bool, duration: float | None, metrics_port: int | None, metrics_
             raise click.ClickException(error.strerror or str(error)) from None
 
     quiet = logging.Logger("demo", logging.CRITICAL)  # the dashboard and `events` show them
-    pool = Pool(8, name="demo", max_queue=400, logger=quiet)
+    pool = Pool(24, name="demo", max_queue=400, logger=quiet)
     with Site() as site:
         crawler = Crawler(pool, site.server_port)
 
@@ -101,10 +101,15 @@ def _print_progress(pool: Pool, host: str, port: int | None) -> None:
             shown += 1
             click.echo(
                 f"{seconds(shown - began):>6}  {now.state:<8} queued {now.queued:>3}  "
-                f"in flight {now.in_flight}  succeeded {now.succeeded:>5,}  "
-                f"retries {now.retries:>3,}  dead {now.dead:>2,}"
+                f"in flight {now.in_flight:>2}  succeeded {now.succeeded:>5,}  "
+                f"retries {now.retries:>3,}  dead {now.dead:>2,}{_adapting(now)}"
             )
         time.sleep(0.05)
+
+
+def _adapting(stats: Stats) -> str:
+    auto = (f"  auto {each.value:>2.0f}" for each in stats.limits if each.rule == "auto")
+    return "".join(auto) + "".join(f"  {each.rule} open" for each in stats.limits if each.alarming)
 
 
 def _print_summary(pool: Pool) -> None:

@@ -11,6 +11,11 @@ HOSTS = ("shop.test", "blog.test", "docs.test", "news.test")
 THROTTLED = "news.test"
 ALLOWANCE = 4  # requests a second that the throttled host takes
 HANG = 40.0
+WAVE = 40.0  # seconds after which the load and the faults repeat
+HOOKS = "hooks.test"
+OUTAGE = (5, 17)  # when in each wave that host is down
+TRANSLATOR = "translate.test"
+CAPACITIES = (12, 5)  # the requests that it takes at once, in each half of a wave
 
 
 class Site(ThreadingHTTPServer):
@@ -21,6 +26,9 @@ class Site(ThreadingHTTPServer):
         self.closing = threading.Event()
         self.wrapping_up = threading.Event()  # ends the endless downloads
         self._recent: deque[float] = deque([0.0], maxlen=ALLOWANCE)
+        self._began = time.monotonic()
+        self._translating = 0
+        self._lock = threading.Lock()
 
     def __enter__(self) -> "Site":
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
@@ -38,6 +46,24 @@ class Site(ThreadingHTTPServer):
         self._recent.append(now)
         return False
 
+    @property
+    def _moment(self) -> float:
+        return (time.monotonic() - self._began) % WAVE
+
+    def is_down(self) -> bool:
+        return OUTAGE[0] < self._moment < OUTAGE[1] and not self.closing.is_set()
+
+    def translates(self) -> bool:
+        """Take a while over one request, or refuse it if too many are under way."""
+        with self._lock:
+            if self._translating >= CAPACITIES[self._moment > WAVE / 2]:
+                return False
+            self._translating += 1
+        self.closing.wait(random.uniform(0.2, 0.4))
+        with self._lock:
+            self._translating -= 1
+        return True
+
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A client that has timed out hangs up. That is part of the show."""
 
@@ -49,6 +75,10 @@ class _Handler(BaseHTTPRequestHandler):
         kind, luck = self.path.split("/")[1], random.random()
         if self.headers["Host"] == THROTTLED and self.server.throttles():
             return self._reply(429, b"slow down")
+        if self.headers["Host"] == HOOKS and self.server.is_down():
+            return self._reply(502, b"bad gateway")
+        if self.headers["Host"] == TRANSLATOR:
+            return self._reply(200, b"hallo") if self.server.translates() else self._reply(503, b"")
         if kind == "archive":
             return self._trickle()
         if kind == "reports":

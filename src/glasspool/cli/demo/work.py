@@ -11,10 +11,19 @@ from contextlib import closing, suppress
 from itertools import count
 from urllib.parse import urljoin, urlsplit
 
-from glasspool import Backoff, Pool, PoolClosed, QueueFull, RateLimit, RetryAfter, current_job
-from glasspool.cli.demo.site import HOSTS, THROTTLED
+from glasspool import (
+    Backoff,
+    Breaker,
+    Pool,
+    PoolClosed,
+    QueueFull,
+    RateLimit,
+    RetryAfter,
+    TaskStats,
+    current_job,
+)
+from glasspool.cli.demo.site import HOOKS, HOSTS, THROTTLED, TRANSLATOR, WAVE
 
-WAVE = 40.0  # seconds from one rush to the next
 TICK = 0.1
 
 
@@ -56,7 +65,15 @@ class Crawler:
             self.download, name="build_report", retries=1, attempt_timeout=1.0, label=_url
         )
         self.webhook = pool.task(
-            self.download, name="send_webhook", retries=2, rate_limit=RateLimit(6), label=_url
+            self.download,
+            name="send_webhook",
+            retries=3,
+            rate_limit=RateLimit(6),
+            breaker=Breaker(failures=5),
+            label=_url,
+        )
+        self.translate = pool.task(
+            self.download, name="translate", retries=3, max_concurrency="auto", label=_url
         )
 
     def download(self, url: str) -> bytes:
@@ -106,9 +123,12 @@ class Crawler:
         if tick % 25 == 0:
             self.page.try_push(f"http://docs.test/guide/deleted-{tick // 25}")
         if tick % 3 == 0:
-            self.webhook.options(delay=2).try_push(f"http://hooks.test/orders/{tick // 3}")
+            self.webhook.options(delay=2).try_push(f"http://{HOOKS}/orders/{tick // 3}")
         if tick % 900 == 150:
             self.page.try_push("http://docs.test/archive/everything.tar")
+        waiting = self.pool.stats().tasks.get("translate", TaskStats()).queued
+        for _ in range(20 - waiting):  # A limit is only searched for while jobs wait.
+            self.translate.try_push(f"http://{TRANSLATOR}/pages/{random.randrange(10_000)}")
         per_second = 34 + 26 * math.cos(2 * math.pi * (elapsed - 3) / WAVE)
         for _ in range(int(per_second * TICK + random.random()) + (60 if tick == 0 else 0)):
             (host,) = random.choices(HOSTS, [1 if host == THROTTLED else 5 for host in HOSTS])

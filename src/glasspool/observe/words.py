@@ -1,3 +1,0 @@
-"""The old name of `glasspool.wording.words`."""
-
-from glasspool.wording.words import *  # noqa: F403
