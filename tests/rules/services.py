@@ -108,9 +108,10 @@ def best_fixed(kind, seed):
     capacities = [service.capacity, *(capacity for _, capacity in service.changes)]
     shares = {"rate limit": (0.5, 0.6, 1), "server quota": (0.55, 0.6)}.get(kind, (1, 1.2, 1.5))
     sizes = {round(c * share) for c in (min(capacities), max(capacities)) for share in shares}
-    if service.refuses is _full:
-        sizes = {min(capacities)}  # With more, the refused jobs die.
-    runs = [simulate(kind, seed, Fixed(lambda now, size=size: size)) for size in sorted(sizes)]
+    limits = [lambda now, size=size: size for size in sorted(sizes)]
+    if service.refuses is _full:  # No fixed size suits it if it shifts, so this one shifts with it.
+        limits = [lambda now: capacities[-1 if now >= LENGTHS / 2 * service.length else 0]]
+    runs = [simulate(kind, seed, Fixed(limit)) for limit in limits]
     # A size that is refused most of the time does not finish its jobs, however many succeed.
     runs = [run for run in runs if len(run.dead) <= run.succeeded / 1000] or runs[:1]
     best = max(run.succeeded for run in runs)

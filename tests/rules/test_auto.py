@@ -111,3 +111,10 @@ def test_it_announces_few_changes_and_says_why():
     assert 2 <= len(run.events) <= 5
     assert {event for _, event, _ in run.events} == {"limit.changed"}
     assert "more would add little throughput" in run.events[0][2]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_it_stays_at_a_low_cap_although_the_service_has_never_slowed(seed):
+    service = Service(12, size=SIZES["varied"], refuses=lambda load: load > 1, changes=((60, 4),))
+    run = simulation(service, seed=seed).run(10**6, until=70)
+    assert min(run.run(until=second).rules[0].limit for second in range(70, 200)) >= 3

@@ -22,9 +22,9 @@ SHAPES: tuple[Callable[[float], float], ...] = (
     lambda load: 2.7 * load / (1 + 0.7 * load + load**2),  # It bends gradually.
 )
 
-PRICE = 0.08  # the share of the best throughput that a doubling must add to be worth it
+PRICE = 0.08  # the share of throughput that a doubling must add to be worth it
 STAKE = 0.045  # the share that a trial is expected to lose, at most
-MEMORY = 50  # rounds
+MEMORY = 35  # rounds
 SURPRISE = 4.0  # the standard errors, beyond one a round, that show that the service has changed
 FIRST_GUESS = 24  # the knee, before anything is measured
 DOUBT = 1.4  # how many doublings a guess is likely to be out by
@@ -103,7 +103,8 @@ class Curve:
             self.learn(limit, latency, variance)
 
     def _worth(self, rung: int) -> float:
-        return sum(map(mul, self._odds, _at(_SHARES, rung))) - PRICE * rung / OCTAVE
+        """It is a logarithm, so that a doubling is worth as much far below the knee as near it."""
+        return math.log(sum(map(mul, self._odds, _at(_SHARES, rung)))) - PRICE * rung / OCTAVE
 
     def _walk(self, rung: int, way: int, near: int, stake: float) -> int:
         """Go on while the worth stays within `stake` of its highest, up to a doubling of `near`."""
