@@ -118,3 +118,13 @@ def test_it_stays_at_a_low_cap_although_the_service_has_never_slowed(seed):
     service = Service(12, size=SIZES["varied"], refuses=lambda load: load > 1, changes=((60, 4),))
     run = simulation(service, seed=seed).run(10**6, until=70)
     assert min(run.run(until=second).rules[0].limit for second in range(70, 200)) >= 3
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_slow_refusals_do_not_come_to_look_usual(seed):
+    service = Service(
+        12, 0.3, SIZES["varied"], refuses=lambda load: load > 1, refusal=1, changes=((20, 5),)
+    )
+    run = simulation(service, seed=seed).run(2000)
+    assert run.dead == []
+    assert run.attempts < 2000 * 1.25

@@ -82,7 +82,7 @@ class AutoConcurrency(Rule):
         self._length += longer * (0.5 if longer > 0.0 else 0.1)
         # An error that is not worth a retry is an answer, and says nothing of overload.
         if fault is not None and (fault.retryable or fault.kind != "error"):
-            return self._failed(load, now, seconds, fault)
+            return self._failed(job, load, now, seconds, fault)
         if self._brake is not None and (limit := self._brake.succeeded(self.limit)) > self.limit:
             self._why = "jobs are succeeding again"
             self._begin_round(limit)
@@ -101,7 +101,7 @@ class AutoConcurrency(Rule):
             self._end_round(load, now)
         return False
 
-    def _failed(self, load: Load, now: float, seconds: float, fault: Fault) -> bool:
+    def _failed(self, job: JobView, load: Load, now: float, seconds: float, fault: Fault) -> bool:
         brake = self._brake = self._brake or Brake()
         self._failures += 1
         probing = self.limit > self._proven
@@ -110,8 +110,12 @@ class AutoConcurrency(Rule):
             self._proven, self._stall_limit = limit, 1
             self._why = f"lowered because jobs were failing: {fault.summary}"
             self._begin_round(limit)
-        # Neither condition lasts without successes, so no job is excused for ever.
-        return fault.retries > 0 and (probing or now - seconds <= brake.quiet_at)
+        # Neither of these lasts without successes, so no job is excused for ever.
+        if probing or now - seconds <= brake.quiet_at:
+            return fault.retries > 0
+        # Soon after an overload, the limit may still be a little too high without showing it.
+        doubtful = self.limit > 1 and now < brake.quiet_at + 30 * self._length
+        return doubtful and not fault.retries_left and job.failed < 2 * fault.retries
 
     def _end_round(self, load: Load, now: float) -> None:
         if self._seconds < LEAST_WORK:
@@ -141,9 +145,10 @@ class AutoConcurrency(Rule):
         spread = (self._squares / mean**2 - done) * (done + 2) / (done - 1)
         self._spread = self._spread * keep + spread
         self._spread_count = self._spread_count * keep + done
-        spread = (self._spread + 8) / (self._spread_count + 8) + 4 * failing
+        spread = (self._spread + 8) / (self._spread_count + 8) + 1.5 * failing
         # A round whose two latencies disagree was not steady, and counts for less.
         variance = spread / done + JITTER**2 + 0.15 * math.log(latency / mean) ** 2
+        # Failures count against a limit, even when they take nothing from its throughput.
         return latency * (1 + 1.5 * failing), variance
 
     def _choose(self, curve: Curve, load: Load, now: float) -> int:

@@ -25,7 +25,7 @@ class Brake:
 
     @property
     def _allowance(self) -> float:
-        return min(0.9, 2 * self._usual + 0.03)
+        return min(0.9, 1.3 * self._usual + 0.03)
 
     def succeeded(self, limit: int) -> int:
         """Count a success. Returns the limit, which goes most of the way back after an outage."""
