@@ -57,7 +57,7 @@ def is_open(pool, key=None):
 def test_an_outage_of_one_key_kills_no_job_and_holds_up_no_other():
     late, up, events = free_port(), free_port(), []
     with server(up, 6), Pool("auto") as pool:
-        pool.subscribe(lambda event: events.append(event.kind))
+        pool.subscribe(lambda event: events.append(event.name))
         task = pool.task(ask, retries=3, breaker=True, key=str)
         waiting = [task.submit(late) for _ in range(60)]
         until(lambda: is_open(pool, str(late)))
@@ -116,7 +116,7 @@ def test_jobs_at_a_barrier_all_start():
 def test_jobs_die_once_the_breaker_gives_up():
     events = []
     with Pool(4) as pool:
-        pool.subscribe(lambda event: events.append(event.kind))
+        pool.subscribe(lambda event: events.append(event.name))
         task = pool.task(down, retries=1, backoff=0, breaker=Breaker(3, give_up_after=0.2))
         for _ in range(20):
             task.push()

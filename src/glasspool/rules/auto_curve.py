@@ -7,6 +7,7 @@ which matters because a small service with uneven jobs gives few and noisy measu
 """
 
 import math
+from array import array
 from collections.abc import Callable
 from operator import mul
 
@@ -62,13 +63,15 @@ class Curve:
 
     def __init__(self) -> None:
         self._expected = float(_rung(FIRST_GUESS))  # where the knee is, if no measurement says
-        self._odds: list[float] = []
+        self._odds = array(
+            "d"
+        )  # A pool may have thousands of curves, and lists take 4 times the room.
         self._forget()
 
     def _forget(self) -> None:
         self._weight = self._drift = 0.0
         # For each guess, weighted sums of the idle latency that it implies, and of its log speed.
-        self._idle = self._log_speeds = [0.0] * (RUNGS * len(SHAPES))
+        self._idle = self._log_speeds = array("d", [0]) * (RUNGS * len(SHAPES))
 
     def learn(self, limit: int, latency: float, variance: float) -> None:
         """Take in one round's mean latency. `variance` is that of its relative error."""
@@ -76,10 +79,12 @@ class Curve:
         speeds, logs = _at(_SPEEDS, rung), _at(_LOG_SPEEDS, rung)
         total = self._weight = self._weight * keep + weight
         seconds = weight * latency
-        self._idle = [a * keep + seconds * b for a, b in zip(self._idle, speeds, strict=True)]
-        self._log_speeds = [
-            a * keep + weight * b for a, b in zip(self._log_speeds, logs, strict=True)
-        ]
+        self._idle = array(
+            "d", [a * keep + seconds * b for a, b in zip(self._idle, speeds, strict=True)]
+        )
+        self._log_speeds = array(
+            "d", [a * keep + weight * b for a, b in zip(self._log_speeds, logs, strict=True)]
+        )
         handicaps = _at(_HANDICAPS, round(self._expected))
         fits = [
             log_speed - total * math.log(idle) - handicap
@@ -90,7 +95,7 @@ class Curve:
         top = max(fits)
         odds = [math.exp(fit - top) if fit > top - 9 else 0.0 for fit in fits]
         scale = 1 / sum(odds)
-        self._odds = [odd * scale for odd in odds]
+        self._odds = array("d", [odd * scale for odd in odds])
 
         # Errors that keep to one side of even the best guess mean that the service has changed.
         guess = fits.index(top)
