@@ -58,9 +58,12 @@ def test_it_stays_under_the_ceiling_and_follows_a_lower_one():
     assert run.run(until=60).rules[0].limit <= 10
 
 
-def test_failures_that_come_at_any_load_do_not_hold_it_down():
-    service = Service(40, size=SIZES["varied"], refuses=lambda load: 0.2)
-    assert simulation(service, retries=10).run(10**6, until=200).succeeded > 0.8 * 40 * 200
+@pytest.mark.parametrize("share", [0.05, 0.2, 0.5])
+def test_failures_that_come_at_any_load_do_not_hold_it_down_for_long(share):
+    service = Service(40, size=SIZES["varied"], refuses=lambda load: share)
+    run = simulation(service, retries=20).run(10**6, until=150)
+    before = run.succeeded
+    assert run.run(until=250).succeeded - before > 0.85 * 40 * 100
 
 
 def test_jobs_that_always_fail_die_after_few_extra_attempts():

@@ -106,6 +106,9 @@ class AutoConcurrency(Rule):
         self._failures += 1
         probing = self.limit > self._proven
         if brake.overloaded(self.limit, now - seconds):
+            if self._curve and self._done > 1 and self._seconds:
+                # Otherwise the curve would see only the lucky rounds at a limit that is too high.
+                self._curve.learn(self.limit, *self._measure())
             limit = brake.cut(self.limit, load.running, now, seconds, fault.retries > 0)
             self._proven, self._stall_limit = limit, 1
             self._why = f"lowered because jobs were failing: {fault.summary}"

@@ -13,6 +13,8 @@ class Brake:
     def __init__(self) -> None:
         self.quiet_at = -math.inf  # when the service should be over the latest overload
         self._usual = 0.0  # the share of attempts that fail whatever the limit
+        self._believable = 0.1  # the most that `_usual` may become
+        self._recent_limit = 0.0
         self._after_failure = False
         self._excess = 0.0  # recent failures, less an allowance for each attempt
         self._failing_limit = 0  # where the present overload began, if there is one
@@ -29,9 +31,7 @@ class Brake:
 
     def succeeded(self, limit: int) -> int:
         """Count a success. Returns the limit, which goes most of the way back after an outage."""
-        # A run of failures counts once, so an outage does not make failing look usual.
-        self._usual += (self._after_failure - self._usual) / (30 + 8 * limit)
-        self._after_failure = False
+        self._learn_usual(limit)
         if self._excess:
             self._excess = max(0, self._excess - self._allowance)
         if not self._down:
@@ -39,6 +39,20 @@ class Brake:
         self._down, self._failing_limit, self._excess = False, 0, 0
         self._rest, self._step = 0, 0.2
         return max(limit, self._cap)
+
+    def _learn_usual(self, limit: int) -> None:
+        # A run of failures counts once, so an outage does not make failing look usual.
+        rate = 1 / (30 + 8 * limit)
+        usual = self._usual + (self._after_failure - self._usual) * rate
+        self._after_failure = False
+        # Tolerating failures lets the limit rise, which may cause more. So a share much above the
+        # last one is believed only if it goes on at a much lower limit.
+        self._recent_limit += max(limit - self._recent_limit, (limit - self._recent_limit) * rate)
+        if limit <= 2 or limit <= 0.6 * self._recent_limit:
+            self._believable = usual + 0.1
+        elif usual + 0.15 < self._believable:
+            self._believable = usual + 0.15
+        self._usual = usual if usual < self._believable else self._believable
 
     def overloaded(self, limit: int, start: float) -> bool:
         """Count a failure, and say whether there have been more lately than chance explains."""
