@@ -32,7 +32,7 @@ def test_an_outage_kills_no_job_and_costs_little_more_than_itself(
 ):
     run = simulation(down=lambda now: begins <= now < begins + seconds, refusal=refusal).run(2000)
     assert (run.succeeded, run.dead) == (2000, [])
-    assert run.finished_at < 10 + seconds + min(5, 0.1 * seconds) + 3.5
+    assert run.finished_at < 10 + seconds + min(5, 0.1 * seconds) + 4
 
 
 def test_the_service_gets_only_probes_and_then_a_gradual_return(simulation):
@@ -85,7 +85,7 @@ def test_one_bad_job_dies_after_its_retries(simulation):
 def test_bad_rows_die_and_hold_it_for_seconds_at_most(simulation, bad):
     run = simulation(bad=bad.__contains__).run(1000)
     assert sorted(run.dead) == list(bad)
-    assert run.finished_at < 5 + 10
+    assert run.finished_at < 5 + 8
 
 
 @pytest.mark.parametrize("begins", [1, 6])

@@ -103,9 +103,10 @@ class AutoConcurrency(Rule):
 
     def _failed(self, job: JobView, load: Load, now: float, seconds: float, fault: Fault) -> bool:
         brake = self._brake = self._brake or Brake()
-        self._failures += 1
-        probing = self.limit > self._proven
-        if brake.overloaded(self.limit, now - seconds):
+        counts = job.failed < 2  # A job that keeps failing says more of itself than of the load.
+        self._failures += counts
+        probing = counts and self.limit > self._proven
+        if counts and brake.overloaded(self.limit, now - seconds):
             if self._curve and self._done > 1 and self._seconds:
                 # Otherwise the curve would see only the lucky rounds at a limit that is too high.
                 self._curve.learn(self.limit, *self._measure())
