@@ -27,7 +27,7 @@ FLOORS = import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project
 test-lowest: | venv
 	$(VENV)/bin/python -m venv $(VENV)-lowest
 	$(VENV)-lowest/bin/python -m pip install --quiet --editable . \
-		$$($(VENV)/bin/python -c '$(FLOORS)') hypothesis numpy pandas pytest pytest-timeout
+		$$($(VENV)/bin/python -c '$(FLOORS)') hypothesis numpy pandas pytest pytest-timeout sentry-sdk
 	$(VENV)-lowest/bin/python -m pytest tests/cli tests/codec tests/dashboard tests/streams \
 		tests/metrics/test_collector.py tests/metrics/test_logs.py tests/metrics/test_serve.py \
 		tests/store/test_contract.py $(ARGS)

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 
 import pytest
 import structlog
@@ -33,6 +34,7 @@ def die(log, job_id=1):
 
 
 def assert_told_safely(text):
+    text = re.sub(r"\x1b\[[0-9;]*m", "", text)  # An older structlog styles it in any case.
     assert all(part in text for part in ("job.dead", "fetch", "no route to https://ada:***@"))
     assert SECRET not in text
     assert LOCAL not in text
