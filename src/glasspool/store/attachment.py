@@ -85,6 +85,9 @@ class Attachment:
         task, policy, accepted = self._tasks[port.name], port.policy, 0
         patience = policy.submit_timeout if block else 0
         try:
+            if isinstance(calls, list) and len(calls) == 1:
+                self._store_all([task.row(policy, *calls[0])], patience)
+                return 1
             for rows in _batches(task, policy, calls):
                 read = len(rows)
                 try:

@@ -25,7 +25,7 @@ from glasspool.threads.waker import Waker
 UPKEEP = 0.5
 
 #: It rests this long after a short turn, so that quick jobs are taken and removed in batches.
-PACE = 0.003
+PACE = 0.005
 
 #: A wait or a drain finishes the jobs that are due within this time.
 SOON = 60.0

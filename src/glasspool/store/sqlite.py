@@ -22,7 +22,7 @@ from glasspool.threads.wall import wall
 INBOX = 500
 
 #: How often `listen` asks whether another connection has written.
-POLL = 0.03
+POLL = 0.033
 
 #: Free pages beyond this many are given back to the file system, this many at a time.
 SPARE_PAGES = 4000
@@ -113,9 +113,12 @@ class SqliteBackend:
             db.execute(f"DELETE FROM jobs WHERE {AMONG} AND +owner = ?", (json.dumps(done), me))
             fresh = iter(tables.new_ids(db, sum(isinstance(each, Retry) for each in changes)))
             ids = [next(fresh) if isinstance(each, Retry) else each.id for each in changes]
-            sql = f"""UPDATE jobs
-                SET id = ?, state = ?, owner = NULL, at = ?, key = ?, notes = ?, letter = ?
-                WHERE id = ? AND {_MINE}"""
+            # A job that only goes back to its place has been due for as long as before.
+            sql = """UPDATE jobs
+                SET id = ?1, state = ?2,
+                    at = CASE WHEN id = ?1 AND ?2 = 'ready' THEN at ELSE ?3 END,
+                    owner = NULL, key = ?4, notes = ?5, letter = ?6
+                WHERE id = ?7 AND state = 'taken' AND owner = ?8"""
             values = [
                 (new, _state_after(c), now + c.delay, c.key, c.notes, c.letter, c.id, me)
                 for new, c in zip(ids, changes, strict=True)
