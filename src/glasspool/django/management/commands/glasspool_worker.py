@@ -32,5 +32,5 @@ class Command(BaseCommand):
         serving = options["metrics_port"], options["metrics_host"]
         try:
             run_stored(backend.as_worker(), options["workers"], *serving)
-        except click.ClickException as error:
-            raise CommandError(error.message) from None
+        except (click.ClickException, ValueError) as error:
+            raise CommandError(str(error)) from None
