@@ -64,6 +64,10 @@ class Hook(pydantic.BaseModel, extra="allow"):
     _tries: int = 0
 
 
+class Page(pydantic.BaseModel, Generic[T]):
+    items: list[T]
+
+
 @dataclass
 class Doubles:
     items: list[int]
@@ -106,6 +110,9 @@ EXACT = {
     "literal": (Literal[Colour.RED], Colour.RED),
     "new type": (NewType("Spot", Point), Point(1)),
     "written as text": ("Annotated[Row | None, 1]", Row(1)),
+    "inside a name for type checkers": ("OnlyForTypeCheckers[Point] | None", [Point(1)]),
+    "beside such a name": (tuple[Point, "OnlyForTypeCheckers"], (Point(1), 2)),  # noqa: F821
+    "generic model": (Page[Point], Page(items=[Point(1)])),
     "address": (ipaddress.IPv4Address, ipaddress.IPv4Address("192.0.2.1")),
     "root model": (pydantic.RootModel[list[int]], pydantic.RootModel[list[int]]([1])),
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import re
 import sys
 import typing
 from collections import Counter
@@ -68,11 +69,19 @@ def _annotations(function: Any) -> Iterator[Any]:
 
 
 def _resolve(owner: Any, scope: dict[str, Any]) -> Iterator[Any]:
-    """Each is resolved alone, so a name that exists only for type checkers costs no other."""
-    for name, annotation in _written(owner).items():
-        with suppress(Exception):
-            alone = SimpleNamespace(__annotations__={name: annotation})
-            yield typing.get_type_hints(alone, scope)[name]
+    """A name that exists only for type checkers, as `Sequence` may, costs no other name."""
+    for annotation in _written(owner).values():
+        try:
+            yield _evaluate(annotation, scope)
+        except Exception:
+            yield annotation  # Only a part of it may be text.
+            for name in re.findall(r"[\w.]+", str(annotation)):
+                with suppress(Exception):
+                    yield _evaluate(name, scope)
+
+
+def _evaluate(annotation: Any, scope: dict[str, Any]) -> Any:
+    return typing.get_type_hints(SimpleNamespace(__annotations__={"": annotation}), scope)[""]
 
 
 def _reach(pending: list[Any]) -> list[type]:
@@ -95,7 +104,9 @@ def _parts(hint: Any) -> Iterator[Any]:
             with suppress(AttributeError, NameError):
                 yield getattr(hint, link)
     elif is_model(hint):
-        yield from (field.annotation for field in hint.model_fields.values())  # type: ignore[attr-defined]
+        model: Any = hint
+        yield from (field.annotation for field in model.model_fields.values())
+        yield model.__pydantic_generic_metadata__["origin"]  # A `Page[Item]` may be a bare `Page`.
     elif dataclasses.is_dataclass(hint) or is_named_tuple(hint) or issubclass(hint, dict):
         for base in hint.__mro__:
             module = getattr(sys.modules.get(base.__module__), "__dict__", {})

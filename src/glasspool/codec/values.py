@@ -100,8 +100,8 @@ class Encoder:
         kind = type(value)
         name = kind.__name__ if self._classes is None else self._classes.name(kind)
         if name is None:
-            remedy = ", which the function's annotations do not name" * objects.has_parts(kind)
-            raise Inexact(f"is of type {type_name(value)}{remedy}")
+            why = ", which the function's annotations do not name at run time"
+            raise Inexact(f"is of type {type_name(value)}{why * objects.has_parts(kind)}")
         self._has_objects = True
         return {OBJECT: [name, *map(self._encode, objects.take_apart(value))]}
 
