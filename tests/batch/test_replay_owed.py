@@ -50,6 +50,7 @@ def in_module(name):
 MAKERS = {
     "partial": lambda region: partial(write, region),
     "partial of a dict": lambda region: partial(write, {"host": region}),
+    "partial of a flag": lambda region: partial(write, region == "eu"),
     "method": lambda region: Database(region).write,
     "method of a shard": lambda region: Database(ord(region[0])).write,
     "callable": Database,

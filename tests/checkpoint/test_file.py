@@ -112,6 +112,21 @@ def test_an_edited_function_warns_once(run, events, tmp_path):
     assert (event.name, event.level) == ("checkpoint.changed", logging.WARNING)
 
 
+def scaled(factor):
+    return lambda n: n * factor
+
+
+@pytest.mark.parametrize(
+    "make", [scaled, lambda n: functools.partial(lambda _, item: item, {"heat": [n]})]
+)
+def test_a_change_to_bound_data_warns(make, run, events):
+    run([1], make(1))
+    run([1], make(1))
+    assert not events.recent
+    run([1], make(2))
+    assert [event.name for event in events.recent] == ["checkpoint.changed"]
+
+
 def test_a_running_job_saves_after_the_close(run, path, events):
     saved = Checkpoint(path, ask, "ask", None, events)
     _, slot = saved.find(1)
@@ -153,7 +168,7 @@ def damage(path):
             lambda path: (path.unlink(), sql(path, "CREATE TABLE t (a)")),
             "another program's database",
         ),
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "version 2, and this .* up to 1"),
+        (lambda path: sql(path, "PRAGMA user_version = 2"), "version 2.*Upgrade"),
         (lambda path: os.truncate(path, 5000), "malformed"),
         (damage, "malformed"),
     ],

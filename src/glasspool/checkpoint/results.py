@@ -1,8 +1,11 @@
 """`Checkpoint`: which items of an `imap` have a result already, and saving the others'."""
 
 import inspect
+import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from glasspool.checkpoint.file import Maker, ResultFile, Slot
@@ -55,7 +58,8 @@ class Checkpoint:
     def _enrol(self, function: Callable[..., Any], named: bool) -> bool:
         """Record the function, and tell whether saved results came from an earlier form of it."""
         identity = function_id(function)
-        source = fingerprint([identity, _source(function), self._id and function_id(self._id)])
+        id_function = self._id and function_id(self._id)
+        source = fingerprint([identity, _source(function), _bound_data(function), id_function])
         before = self._file.maker()
         if before is not None and before.function != identity and not named:
             raise CheckpointError(
@@ -117,3 +121,22 @@ def _source(function: Any) -> str | None:
         return inspect.getsource(function if hasattr(function, "__name__") else type(function))
     except (OSError, TypeError):  # it is built in, or was typed at a prompt
         return None
+
+
+def _bound_data(function: Any) -> list[str]:
+    """A partial's lists and dicts, and a closure's numbers, which `function_id` leaves out.
+
+    Each may be a setting or may be state, so a change is worth a warning and not an error.
+    """
+    values, texts = [], []
+    while isinstance(function, partial):
+        values += [*function.args, *sorted(function.keywords.items())]
+        function = function.func
+    for cell in getattr(inspect.unwrap(function), "__closure__", None) or ():
+        with suppress(ValueError):  # The cell is empty.
+            if isinstance(cell.cell_contents, int | float):
+                values.append(cell.cell_contents)
+    for value in values:
+        with suppress(TypeError, ValueError, RuntimeError):  # It is not plain data.
+            texts.append(json.dumps(value, sort_keys=True))
+    return texts

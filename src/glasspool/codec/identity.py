@@ -30,7 +30,9 @@ def _identify(function: Any) -> str:
     bound: list[Any] = []
     while True:
         if isinstance(function, partial):
-            bound += [*function.args, *sorted(function.keywords.items())]
+            # A flag on an object is often its state, but one in a partial cannot change.
+            bound += map(_flag_as_text, function.args)
+            bound += [(name, _flag_as_text(v)) for name, v in sorted(function.keywords.items())]
             function = function.func
         elif inspect.ismethod(function):
             bound.append(function.__self__)
@@ -47,6 +49,10 @@ def _identify(function: Any) -> str:
     settings = [each for each in map(_settings, bound) if each]
     digest = f"#{fingerprint(settings).hex()[:12]}" if settings else ""
     return clean(":".join([_module(function), function.__qualname__])) + digest
+
+
+def _flag_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, bool) else value
 
 
 def _captured(function: Any) -> list[Any]:
