@@ -68,6 +68,12 @@ def test_jobs_that_come_slowly_survive_until_it_opens(simulation):
     assert run.run().dead == []
 
 
+def test_a_restart_during_an_outage_kills_no_job(simulation):
+    run = simulation(down=lambda now: now < 100).run(40, until=50)
+    run.rules[1] = CircuitBreaker(Breaker())
+    assert run.run().succeeded == 40
+
+
 def test_a_few_jobs_survive_a_short_outage(simulation):
     assert simulation(down=lambda now: now < 4).run(3).dead == []
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from typing import NamedTuple
 
 from glasspool.rules.auto_brake import Brake
 from glasspool.rules.auto_curve import Curve
@@ -15,6 +16,14 @@ TRIAL_EVERY = 4  # rounds
 PATIENCE = 1.0  # seconds without an end, beyond a few job lengths, that make a stall
 REMEMBER = 60.0  # seconds for which an idle key's limit, or one that ended a stall, is kept
 ANNOUNCE_EVERY = 10.0  # seconds
+
+
+class Stall(NamedTuple):
+    """The moment at which a job was last let in past the limit."""
+
+    job: int
+    running: int
+    seconds: float  # since anything had ended
 
 
 class AutoConcurrency(Rule):
@@ -44,9 +53,10 @@ class AutoConcurrency(Rule):
         self._proven = START  # the limit of the last whole round
         self._spread = self._spread_count = 0.0  # of the lengths of attempts, in recent rounds
         self._length = 0.0  # near the longest of the recent attempts
-        self._active_at = self._ended_at = self._stalled_at = self._announced_at = -math.inf
+        self._active_at = self._ended_at = self._needed_until = self._announced_at = -math.inf
         self._let_in = 0  # in the present stall
-        self._stall_limit = 1
+        self._stall: Stall | None = None
+        self._needed = 1  # the concurrency that ended the last stall
         self._announced = START
         self._begin_round(START)
 
@@ -64,9 +74,8 @@ class AutoConcurrency(Rule):
     def started(self, job: JobView, load: Load, now: float) -> None:
         if load.running > self.limit and _working(load) > self.limit:
             self._let_in += 1
-            self._stalled_at, self._stall_limit = now, self.limit + 1
-            self._why = "raised because no job was ending, in case they wait for each other"
-            self._begin_round(self.limit + 1)
+            self._stall = Stall(job.id, _working(load), now - self._active_at)
+            self._why = "more are let in while none ends, in case they wait for each other"
         elif not self._let_in:
             self._active_at = now
 
@@ -78,6 +87,8 @@ class AutoConcurrency(Rule):
         self._busy += working * (gap if gap < seconds else seconds)
         self._active_at = self._ended_at = now
         self._let_in = 0
+        if self._stall is not None and self._stall.job == job.id:
+            self._end_stall(self._stall, now, seconds)
         longer = seconds - self._length
         self._length += longer * (0.5 if longer > 0.0 else 0.1)
         # An error that is not worth a retry is an answer, and says nothing of overload.
@@ -101,6 +112,14 @@ class AutoConcurrency(Rule):
             self._end_round(load, now)
         return False
 
+    def _end_stall(self, stall: Stall, now: float, seconds: float) -> None:
+        """If the last job to be let in was quick, the others were not long but waiting for it."""
+        self._stall = None
+        if seconds < stall.seconds / 2:
+            self._needed, self._needed_until = stall.running, now + REMEMBER
+            self._why = "raised because jobs were waiting for each other"
+            self._begin_round(max(self.limit, stall.running))
+
     def _failed(self, job: JobView, load: Load, now: float, seconds: float, fault: Fault) -> bool:
         brake = self._brake = self._brake or Brake()
         counts = job.failed < 2  # A job that keeps failing says more of itself than of the load.
@@ -111,7 +130,7 @@ class AutoConcurrency(Rule):
                 # Otherwise the curve would see only the lucky rounds at a limit that is too high.
                 self._curve.learn(self.limit, *self._measure())
             limit = brake.cut(self.limit, load.running, now, seconds, fault.retries > 0)
-            self._proven, self._stall_limit = limit, 1
+            self._proven, self._needed = limit, 1
             self._why = f"lowered because jobs were failing: {fault.summary}"
             self._begin_round(limit)
         # Neither of these lasts without successes, so no job is excused for ever.
@@ -156,7 +175,7 @@ class AutoConcurrency(Rule):
         return latency * (1 + 1.5 * failing), variance
 
     def _choose(self, curve: Curve, load: Load, now: float) -> int:
-        least = self._stall_limit if now < self._stalled_at + REMEMBER else 1
+        least = self._needed if now < self._needed_until else 1
         most = load.ceiling
         if self._brake is not None:
             most = self._brake.ease(self.limit, self._done, most)

@@ -120,7 +120,7 @@ class CircuitBreaker(Rule):
             return False
         self._failed_at, self._error = now, fault.summary
         if self._state is State.CLOSED:
-            self._count(job, load, now, start)
+            self._count(job, load, now, start, fault)
         elif self._state is State.OPEN and not job.failed:
             self._victims.add(job.id)
         if self._state is State.CLOSED:
@@ -129,8 +129,10 @@ class CircuitBreaker(Rule):
             return dying and len(self._streak) > 1 and now < self._streak_grew + GRACE
         return self._state is State.OPEN and not self._give_up_if_due(load, now)
 
-    def _count(self, job: JobView, load: Load, now: float, start: float) -> None:
-        cleared = job.id in self._cleared
+    def _count(self, job: JobView, load: Load, now: float, start: float, fault: Fault) -> None:
+        # After a restart, stored jobs that have spent no retry were victims in the last process.
+        restarted = self._good_start == -math.inf and 0 < fault.retries == fault.retries_left
+        cleared = restarted or job.id in self._cleared
         self._cleared.discard(job.id)
         self._victims.discard(job.id)
         if (cleared or not job.failed) and start >= self._good_start:
@@ -164,8 +166,6 @@ class CircuitBreaker(Rule):
         )
 
     def forgettable_at(self) -> float:
-        if not self._streak:
-            return -math.inf
         return self._failed_at + (60 if self._state is State.CLOSED else self.options.give_up_after)
 
     def holding(self, load: Load, now: float) -> str:
