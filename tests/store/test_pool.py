@@ -285,9 +285,20 @@ def test_dead_letters_are_shared_and_replayed_once(pools, address):
 def test_a_timed_out_job_that_then_succeeds_leaves_no_letter(pools, address):
     go, pool = threading.Event(), pools(address)
     pool.task(go.wait, attempt_timeout=0.01).push()
-    until(pool.dead_letters)
+    (letter,) = until(pool.dead_letters)
+    assert (letter.still_running, pool.replay(), pool.replay([letter.id])) == (True, 0, 0)
     go.set()
-    until(lambda: not pool.dead_letters())
+    until(lambda: not pool.stats().overdue)
+    pool.drain()
+    assert pool.dead_letters() == []
+
+
+def test_a_dead_job_is_logged_as_an_error(pools, address, caplog):
+    with pools(address) as pool:
+        pool.task(divmod, priority=10**30).push(1, 0)
+    (record,) = [each for each in caplog.records if each.levelname == "ERROR"]
+    assert "store.job_dead" in record.getMessage()
+    assert record.exc_info[0] is ZeroDivisionError
 
 
 def test_only_old_letters_beyond_the_newest_are_dropped(pools, address, connect, monkeypatch):

@@ -34,7 +34,9 @@ def _opened(address: str, name: str | None, every: bool = True) -> Iterator[dict
     backends: dict[str, Backend] = {}
     try:
         store = Store(address)
-        if store.path is not None and not (os.path.isfile(address) and os.path.getsize(address)):
+        if store.path is not None and not (
+            os.path.isfile(store.path) and os.path.getsize(store.path)
+        ):
             raise click.ClickException(f"there is no store at {clean(store.path)}")
         with closing(store.open(name or "any")) as backend:
             names = sorted(backend.pools())

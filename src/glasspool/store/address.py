@@ -25,7 +25,7 @@ class Store:
         if url and flush:
             raise ValueError("flush=True is for SQLite. Give Redis `appendfsync always` instead.")
         #: The file, fixed now so that a later change of folder does not move it. None for Redis.
-        self.path = None if url else os.path.abspath(address)
+        self.path = None if url else os.path.abspath(os.path.expanduser(address))
 
     def __repr__(self) -> str:
         return f"Store({redact(self._address)!r}, flush={self._flush})"

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from time import sleep
 
 from glasspool.protocols import Host, Request
@@ -75,7 +76,7 @@ class Feeder:
         #: What `_asked` was before the last turn that found nothing to wait for.
         self._answered: object = None
         self._flushed = threading.Event()
-        self._left = False
+        self._reached = self._left = False
         self._upkeep_at = self._shy_until = -math.inf
         self._due_at = math.inf
         self._joined: dict[str, StoredTask] = {}
@@ -124,15 +125,18 @@ class Feeder:
         return self._report.stats()
 
     def dead_letters(self) -> list[DeadLetter]:
-        found = []
+        found, overdue = [], self._hand.overdue()
         for job, letter in self.backend.letters(letters.PAGE):
             task = self._tasks.get(job.task)
-            found.append(letters.read_letter(job, letter, task.codec if task else None))
+            one = letters.read_letter(job, letter, task.codec if task else None)
+            found.append(
+                replace(one, still_running=True, replayable=False) if job.id in overdue else one
+            )
         return found
 
     def replay(self, ids: list[str] | None) -> int:
         try:
-            return letters.replay(self.backend, ids)
+            return letters.replay(self.backend, ids, self._hand.overdue())
         finally:
             self.start()
 
@@ -181,7 +185,9 @@ class Feeder:
                 return 0
         except Exception as error:
             self._upkeep_at = -math.inf
-            if self._report.failed(error) > PATIENCE and self._draining and not self._ending:
+            # A store that has never worked is more likely a wrong address than an outage.
+            patience = PATIENCE if self._reached else 0
+            if self._report.failed(error) >= patience and self._draining and not self._ending:
                 self._give_up()
             sleep(0 if self._ended else UPKEEP / 5)
             return UPKEEP
@@ -230,6 +236,7 @@ class Feeder:
         if not self._consuming:
             return
         self.backend.join(list(self._joined))
+        self._reached = True
         if self._report.failing:  # A take may have happened though its answer was lost.
             known = self._hand.ids()
             for job in self.backend.owned():
@@ -292,8 +299,7 @@ class Feeder:
             spare = count and count.consumers > 1 and not count.ready and now > taken.since + STALE
             if spare and self._hand.recall(taken):
                 self._shy_until = now + UPKEEP / 5
-        if late := self._hand.late_successes():
-            self.backend.purge(late)
+        self._hand.purge_late_successes(self.backend.purge)
         self._report.dropped(letters.drop_old(self.backend, self._report.stats().dead))
         self.backend.tidy()
         self._report.worked()
@@ -301,6 +307,7 @@ class Feeder:
     def _leave(self) -> None:
         try:
             self._settle()
+            self._hand.purge_late_successes(self.backend.purge)
             if self._consuming:
                 self.backend.leave()
             self._count([])

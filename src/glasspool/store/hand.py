@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from concurrent.futures import BrokenExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from glasspool.events import ERROR
 from glasspool.protocols import HandedBack, Host, Ticket
@@ -101,7 +100,7 @@ class Hand:
             self.refused = True
             self.give_back(job)
         except BaseException as error:  # A class has changed, or the task's key or a cost raised.
-            self._bury_unrun(job, error)
+            self._bury(job, error)
         else:
             self.jobs[ticket] = Taken(job, notes, ticket, key, now)
 
@@ -175,7 +174,7 @@ class Hand:
         elif self._turned_away(taken, error):
             self.give_back(job)
         else:
-            self._bury(job, Failure.of(error), max(ticket.attempts, notes.failed))
+            self._bury(job, error, max(ticket.attempts, notes.failed))
             if ticket.late is not None:
                 self._timed_out[ticket] = job.id
 
@@ -186,38 +185,47 @@ class Hand:
         unrun = taken.ticket.attempts == taken.notes.failed
         return unrun and self._host.closed and isinstance(error, PoolClosed | JobCancelled)
 
-    def late_successes(self) -> list[int]:
-        """Jobs that died of a timeout and then succeeded. Replaying one would run it twice."""
-        ended = [ticket for ticket in self._timed_out if ticket.late != "running"]
-        ids = [(ticket.late, self._timed_out.pop(ticket)) for ticket in ended]
-        return [job for late, job in ids if late == "succeeded"]
+    def overdue(self) -> set[int]:
+        """Dead jobs whose threads still run or have succeeded since. Any thread may ask."""
+        return {job for ticket, job in list(self._timed_out.items()) if ticket.late != "failed"}
 
-    def _bury(self, job: StoredJob, failure: Failure, attempts: int) -> str:
-        """It keeps its options, and a replay starts it afresh."""
+    def purge_late_successes(self, purge: Callable[[list[int]], object]) -> None:
+        """A job that died of a timeout and then succeeded would run twice if it were replayed."""
+        ended = [ticket for ticket in self._timed_out if ticket.late != "running"]
+        if ids := [self._timed_out[ticket] for ticket in ended if ticket.late == "succeeded"]:
+            purge(ids)
+        for ticket in ended:
+            del self._timed_out[ticket]
+
+    def _bury(self, job: StoredJob, error: BaseException, attempts: int = 0) -> str:
+        """It keeps its options, and a replay starts it afresh. The pool leaves the log to us."""
         task, notes, label = self._tasks[job.task], Notes.read(job.notes), None
         with suppress(ValueError, TypeError):
             policy = task.view(job.priority, notes).policy
             label = policy.label and label_of(policy, *task.codec.decode(job.payload))
+        failure, events = Failure.of(error), self._host.events
         letter = write_letter(failure, attempts, label)
         fresh = Notes(options=notes.options).text()
         self.changes.append(Change(job.id, _own_line(job, notes), fresh, letter=letter))
-        return letter
-
-    def _bury_unrun(self, job: StoredJob, error: BaseException, attempts: int = 0) -> str:
-        """The pool never saw this job, so it has logged nothing."""
-        failure = Failure.of(error)
-        about: dict[str, Any] = {"job_id": f"s{job.id}", "task": clean(job.task)}
-        self._host.events.emit(
-            "store.job_dead", ERROR, error=failure.summary, traceback=failure.traceback, **about
+        event = events.record(
+            "store.job_dead",
+            ERROR,
+            job_id=f"s{job.id}",
+            task=clean(job.task),
+            label=label,
+            attempt=attempts,
+            error=failure.summary,
+            traceback=failure.traceback,
         )
-        return self._bury(job, failure, attempts)
+        events.deliver(event, error)
+        return letter
 
     def _bury_killer(self, job: StoredJob, crashes: int) -> None:
         task = self._tasks[job.task]
         error = JobCrashed(
             f"its process died {crashes} times while it had this job, the last time with no other"
         )
-        letter = read_letter(job, self._bury_unrun(job, error, crashes), task.codec)
+        letter = read_letter(job, self._bury(job, error, crashes), task.codec)
         if (handler := task.port.policy.on_dead_letter) is not None:
             try:
                 handler(replace(letter, error=error))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -46,24 +46,28 @@ def pages_of_letters(backend: Backend) -> Iterator[list[DeadLetter]]:
         yield [read_letter(*each) for each in page]
 
 
-def replay(backend: Backend, ids: Iterable[str] | None) -> int:
-    return sum(map(backend.replay, _pages(backend, ids)))
+def replay(backend: Backend, ids: Iterable[str] | None, spared: Container[int] = ()) -> int:
+    return sum(map(backend.replay, _pages(backend, ids, spared)))
 
 
 def purge(backend: Backend, ids: Iterable[str] | None) -> int:
-    return sum(map(backend.purge, _pages(backend, ids)))
+    return sum(map(backend.purge, _pages(backend, ids, ())))
 
 
-def _pages(backend: Backend, ids: Iterable[str] | None) -> Iterable[list[int]]:
+def _pages(
+    backend: Backend, ids: Iterable[str] | None, spared: Container[int]
+) -> Iterable[list[int]]:
     if ids is not None:
         numbers = [int(each[1:]) for each in ids if re.fullmatch("s[0-9]{1,18}", each)]
+        numbers = [number for number in numbers if number not in spared]
         yield from (numbers[start : start + PAGE] for start in range(0, len(numbers), PAGE))
         return
     # Only as many as there are now, or jobs that die again would be replayed for ever.
-    left = sum(count.dead for count in backend.count().values())
-    while left and (page := backend.letters(min(left, PAGE), newest=False)):
-        left -= len(page)
-        yield [job.id for job, _ in page]
+    left, skip = sum(count.dead for count in backend.count().values()), 0
+    while left and (page := backend.letters(min(left, PAGE), newest=False, skip=skip)):
+        numbers = [job.id for job, _ in page if job.id not in spared]
+        left, skip = left - len(page), skip + len(page) - len(numbers)
+        yield numbers
 
 
 def drop_old(backend: Backend, dead: int) -> int:

@@ -47,7 +47,7 @@ class StoredTask:
                 options["label"] = label_of(view, args, kwargs)
             expires = view.total_timeout and wall() + view.total_timeout
             notes = Notes(expires=expires, options=options or None).text()
-        return NewJob(self.name, key, view.priority, view.delay, payload, notes)
+        return NewJob(self.name, key, float(view.priority), view.delay, payload, notes)
 
     def view(self, priority: float, notes: Notes) -> Port:
         """The task under a job's own options. Its delay has been spent in the store."""
