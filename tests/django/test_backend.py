@@ -285,3 +285,10 @@ def test_inline_finishes_a_task_before_enqueue_returns(site, tmp_path):
     with inline(run=False):
         assert tasks.flaky.enqueue(3).status == READY
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_task_that_a_shutdown_drops_from_memory_fails(site):
+    pool = site.pool(paused=True)
+    tasks.echo.enqueue()
+    pool.stop()
+    assert [status for _, status, _ in site.heard] == [READY] + ([] if site.store else [FAILED])
