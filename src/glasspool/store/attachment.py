@@ -11,7 +11,7 @@ from glasspool.records.options import Policy
 from glasspool.store.address import Store
 from glasspool.store.feeder import Feeder
 from glasspool.store.protocol import NewJob
-from glasspool.store.report import Report
+from glasspool.store.report import Reporter
 from glasspool.store.tasks import StoredTask
 from glasspool.threads.clock import clock
 
@@ -38,7 +38,7 @@ class Attachment:
     def after_fork(self) -> None:
         """Make this process's feeder, which opens nothing and starts no thread until it is used."""
         host, backend = self._host, self._store.open(self._host.name)
-        report = Report(host.events, backend.address, self._tasks, self._finders, self._consuming)
+        report = Reporter(host.events, backend.address, self._tasks, self._finders, self._consuming)
         self._feeder = Feeder(host, backend, self._tasks, report, self._consuming, self._limit)
         host.sources.append(self._feeder)
 

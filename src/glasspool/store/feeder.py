@@ -12,10 +12,10 @@ from glasspool.protocols import Host, Request
 from glasspool.records.stats import DeadLetter
 from glasspool.records.stores import StoreStats
 from glasspool.store import letters
-from glasspool.store.appetite import MAX_BYTES, Appetite, Held
-from glasspool.store.hand import Hand
+from glasspool.store.inflight import InFlight
+from glasspool.store.prefetch import MAX_BYTES, HeldLine, Prefetch
 from glasspool.store.protocol import Backend, StoreError
-from glasspool.store.report import Report
+from glasspool.store.report import Reporter
 from glasspool.store.tasks import StoredTask
 from glasspool.threads.clock import clock
 from glasspool.threads.hooks import awaits_secret_fork
@@ -23,13 +23,13 @@ from glasspool.threads.identity import PoolThread
 from glasspool.threads.waker import Waker
 
 #: How often it renews its place, looks for dead owners, flushes and counts.
-UPKEEP = 0.5
+HEARTBEAT = 0.5
 
 #: It rests this long after a short turn, so that quick jobs are taken and removed in batches.
-PACE = 0.005
+BATCH_WINDOW = 0.005
 
 #: A wait or a drain finishes the jobs that are due within this time.
-SOON = 60.0
+DRAIN_HORIZON = 60.0
 
 #: A drain gives up on a store that has failed for this long. Its jobs stay stored.
 PATIENCE = 10.0
@@ -38,7 +38,7 @@ PATIENCE = 10.0
 MAX_HELD = 1000
 
 #: A job that has waited this long for a worker is offered to other processes that have no job.
-STALE = 1.0
+OFFER_AFTER = 1.0
 
 
 class Feeder:
@@ -49,7 +49,7 @@ class Feeder:
         host: Host,
         backend: Backend,
         tasks: Mapping[str, StoredTask],
-        report: Report,
+        report: Reporter,
         consuming: bool,
         max_queue: int | None,
     ) -> None:
@@ -61,31 +61,32 @@ class Feeder:
         self._consuming = consuming
         # Held jobs count against `max_queue` in the pool too, and must leave room for the rest.
         self._max_held = MAX_HELD if max_queue is None else min(MAX_HELD, max_queue // 4)
-        self._hand = Hand(host, tasks, self.wake)
-        self._appetite = Appetite()
+        self._in_flight = InFlight(host, tasks, self.wake)
+        self._prefetch = Prefetch()
         self._waker = Waker()
         self._unstarted = [True]
         self._thread: threading.Thread | None = None
 
-        # Other threads set these. Each push and each wait replaces `_asked`.
-        self._asked = object()
+        # Other threads set these. Each push and each wait replaces `_idle_request`.
+        self._idle_request = object()
         self._draining = self.exiting = False
         self._ending = False
         self._ended = False
 
-        #: What `_asked` was before the last turn that found nothing to wait for.
-        self._answered: object = None
+        #: What `_idle_request` was before the last turn that found nothing to wait for.
+        self._idle_confirmed: object = None
         self._flushed = threading.Event()
         self._reached = self._left = False
-        self._upkeep_at = self._shy_until = -math.inf
+        self._heartbeat_at = -math.inf
+        self._take_after = -math.inf  # It lets other processes get a job that it has offered.
         self._due_at = math.inf
-        self._joined: dict[str, StoredTask] = {}
+        self._declared: dict[str, StoredTask] = {}
 
     # Any thread may call these.
 
     def start(self) -> None:
         """Start unless it has, and have it look at the store again before the pool is idle."""
-        self._asked = object()
+        self._idle_request = object()
         # A thread in uWSGI's master can hang its workers, and a stored job needs none to be safe.
         if self._unstarted and not (self._ending or self._host.inline or awaits_secret_fork()):
             with suppress(IndexError):  # Another thread was first.
@@ -113,7 +114,7 @@ class Feeder:
     @property
     def busy(self) -> bool:
         active = self._consuming and self._thread is not None and not self._ending
-        return active and self._answered is not self._asked
+        return active and self._idle_confirmed is not self._idle_request
 
     def notify(self, request: Request) -> None:
         self._ending |= request in ("exit", "stop")
@@ -125,7 +126,7 @@ class Feeder:
         return self._report.stats()
 
     def dead_letters(self) -> list[DeadLetter]:
-        found, overdue = [], self._hand.overdue()
+        found, overdue = [], self._in_flight.overdue()
         for job, letter in self.backend.letters(letters.PAGE):
             task = self._tasks.get(job.task)
             one = letters.read_letter(job, letter, task.codec if task else None)
@@ -136,7 +137,7 @@ class Feeder:
 
     def replay(self, ids: list[str] | None) -> int:
         try:
-            return letters.replay(self.backend, ids, self._hand.overdue())
+            return letters.replay(self.backend, ids, self._in_flight.overdue())
         finally:
             self.start()
 
@@ -154,28 +155,28 @@ class Feeder:
 
     def _run(self) -> None:
         if self._consuming:
-            with suppress(RuntimeError):  # With no thread to listen, it looks at each upkeep.
+            with suppress(RuntimeError):  # With no thread to listen, it looks at each heartbeat.
                 PoolThread("glasspool-store-listener", self._listen).start()
         while True:
             ended, began = self._ended, clock()
             self._waker.messages.clear()
             rest = self._attempt_turn()
-            if ended and not self._hand.jobs:
+            if ended and not self._in_flight.jobs:
                 break
-            if clock() < began + PACE:
-                sleep(PACE)
+            if clock() < began + BATCH_WINDOW:
+                sleep(BATCH_WINDOW)
             if rest > 0:
-                self._hand.watch()
+                self._in_flight.watch()
                 self._waker.get(rest)
         self._leave()
 
     def _listen(self) -> None:
         while not self._left:
             try:
-                if self.backend.listen(UPKEEP):
+                if self.backend.listen(HEARTBEAT):
                     self.wake()
             except StoreError:  # The feeder meets the same error, and reports it.
-                sleep(UPKEEP)
+                sleep(HEARTBEAT)
         self.backend.close()
 
     def _attempt_turn(self) -> float:
@@ -184,15 +185,16 @@ class Feeder:
             if self._turn():
                 return 0
         except Exception as error:
-            self._upkeep_at = -math.inf
+            self._heartbeat_at = -math.inf
             # A store that has never worked is more likely a wrong address than an outage.
             patience = PATIENCE if self._reached else 0
             if self._report.failed(error) >= patience and self._draining and not self._ending:
                 self._give_up()
-            sleep(0 if self._ended else UPKEEP / 5)
-            return UPKEEP
-        now = clock()
-        return UPKEEP / 5 if now < self._shy_until else min(self._upkeep_at, self._due_at) - now
+            sleep(0 if self._ended else HEARTBEAT / 5)
+            return HEARTBEAT
+        if (now := clock()) < self._take_after:
+            return HEARTBEAT / 5
+        return min(self._heartbeat_at, self._due_at) - now
 
     def _give_up(self) -> None:
         """Take no more jobs, and let the pool end without them."""
@@ -202,104 +204,107 @@ class Feeder:
 
     def _turn(self) -> bool:
         """Returns whether to turn again at once."""
-        hand, asked, now = self._hand, self._asked, clock()
+        in_flight, request, now = self._in_flight, self._idle_request, clock()
         taking = (
             self._consuming and not self._ending and self._host.state in ("running", "draining")
         )
         if not taking:
-            hand.release_lone()
-        if not taking or hand.lone is not None:
-            hand.recall_all()
-        self._appetite.note_ended(ran := hand.collect(), now)
+            in_flight.give_back_isolated()
+        if not taking or in_flight.isolated is not None:
+            in_flight.withdraw_all()
+        self._prefetch.note_ended(ran := in_flight.collect(), now)
         self._settle()
-        upkeep = now >= self._upkeep_at or len(self._tasks) != len(self._joined)
-        if upkeep:
+        heartbeat = now >= self._heartbeat_at or len(self._tasks) != len(self._declared)
+        if heartbeat:
             self._renew(now)
         wanted, took, held = self._take(now) if taking else ([], False, [])
-        self._report.note_turn(stalled=taking and not (took or hand.jobs))
-        if upkeep or not took:
+        self._report.note_turn(stalled=taking and not (took or in_flight.jobs))
+        if heartbeat or not took:
             self._count(wanted)
-            if self._answered is not asked and not took and self._nothing_soon(held):
-                self._answer(asked)
-        if upkeep:
+            if self._idle_confirmed is not request and not took and self._nothing_soon(held):
+                self._confirm_idle(request)
+        if heartbeat:
             self._tidy(now, held)
-        return bool(took or (ran and hand.jobs) or hand.changes)
+        return bool(took or (ran and in_flight.jobs) or in_flight.changes)
 
     def _settle(self) -> None:
-        hand = self._hand
-        if hand.done or hand.changes:
-            self.backend.settle(hand.done, hand.changes)
-            hand.done, hand.changes = [], []
+        in_flight = self._in_flight
+        if in_flight.done or in_flight.changes:
+            self.backend.settle(in_flight.done, in_flight.changes)
+            in_flight.done, in_flight.changes = [], []
 
     def _renew(self, now: float) -> None:
-        self._upkeep_at, self._joined = now + UPKEEP, dict(self._tasks)
+        self._heartbeat_at, self._declared = now + HEARTBEAT, dict(self._tasks)
         if not self._consuming:
             return
-        self.backend.join(list(self._joined))
+        self.backend.join(list(self._declared))
         self._reached = True
         if self._report.failing:  # A take may have happened though its answer was lost.
-            known = self._hand.ids()
+            known = self._in_flight.ids()
             for job in self.backend.owned():
                 if job.id not in known:
-                    self._hand.give_back(job)
+                    self._in_flight.give_back(job)
         while not self._ending and (jobs := self.backend.rescue()):
-            self._hand.blame(jobs)
+            self._in_flight.requeue_orphans(jobs)
             self._settle()
             self._report.rescued(len(jobs))
         self._settle()
 
-    def _take(self, now: float) -> tuple[list[str], bool, list[Held]]:
+    def _take(self, now: float) -> tuple[list[str], bool, list[HeldLine]]:
         """Returns the tasks that it asked for, whether it got a job, and the held lines."""
-        hand = self._hand
-        hand.admit_lone(now)
-        wants, held = self._appetite.wants(self._joined, hand.jobs.values(), self._host.max_workers)
+        in_flight = self._in_flight
+        in_flight.start_isolated(now)
+        wants, held = self._prefetch.wants(
+            self._declared, in_flight.jobs.values(), self._host.max_workers
+        )
         self._schedule_surplus(held)
-        if hand.lone is not None or hand.running_lone() or now < self._shy_until or not wants:
+        if in_flight.isolating() or now < self._take_after or not wants:
             return [], False, held
         if jobs := self.backend.take(wants, MAX_BYTES):
-            self._answered = None
-            hand.admit(jobs, now)
-            if hand.refused:
+            self._idle_confirmed = None
+            in_flight.admit(jobs, now)
+            if in_flight.refused:
                 self._give_up()
         return [want.task for want in wants], bool(jobs), held
 
-    def _schedule_surplus(self, held: list[Held]) -> None:
+    def _schedule_surplus(self, held: list[HeldLine]) -> None:
         for line in held[self._max_held :]:
             if line.opens_in < math.inf:
                 for taken in line.jobs:
-                    self._hand.recall(taken, line.opens_in)
+                    self._in_flight.withdraw(taken, line.opens_in)
 
     def _count(self, wanted: list[str]) -> None:
         counts = self._report.note_counts(self.backend.count())
         waits = [counts[task].due_in for task in wanted if task in counts]
         self._due_at = clock() + min([s for s in waits if s is not None], default=math.inf)
 
-    def _nothing_soon(self, held: list[Held]) -> bool:
+    def _nothing_soon(self, held: list[HeldLine]) -> bool:
         """Whether every job of this pool's tasks is done, another process's, or far off."""
-        far = [taken for line in held if SOON < line.opens_in < math.inf for taken in line.jobs]
-        if len(self._hand) > len(far):
+        far = [line.jobs for line in held if DRAIN_HORIZON < line.opens_in < math.inf]
+        if len(self._in_flight) > sum(map(len, far)):
             return False
-        shut = {taken.job.task for taken in far}
+        shut = {jobs[0].job.task for jobs in far}
         return not any(
-            (count.ready and task not in shut) or (count.due_in is not None and count.due_in < SOON)
+            (count.ready and task not in shut)
+            or (count.due_in is not None and count.due_in < DRAIN_HORIZON)
             for task, count in self._report.counts.items()
             if task in self._tasks
         )
 
-    def _answer(self, asked: object) -> None:
-        if self._draining and self._hand.jobs:  # Only they would keep the pool from ending.
+    def _confirm_idle(self, request: object) -> None:
+        if self._draining and self._in_flight.jobs:  # Only they would keep the pool from ending.
             self._give_up()
-        self._answered = asked
+        self._idle_confirmed = request
         self._host.review()
 
-    def _tidy(self, now: float, held: list[Held]) -> None:
+    def _tidy(self, now: float, held: list[HeldLine]) -> None:
         """It comes last, so that the jobs of a deleted file still run."""
-        for taken in set(self._hand.jobs.values()).difference(*[line.jobs for line in held]):
+        for taken in set(self._in_flight.jobs.values()).difference(*[line.jobs for line in held]):
             count = self._report.counts.get(taken.job.task)
-            spare = count and count.consumers > 1 and not count.ready and now > taken.since + STALE
-            if spare and self._hand.recall(taken):
-                self._shy_until = now + UPKEEP / 5
-        self._hand.purge_late_successes(self.backend.purge)
+            others_idle = count and count.consumers > 1 and not count.ready
+            if others_idle and now > taken.since + OFFER_AFTER and self._in_flight.withdraw(taken):
+                self._take_after = now + HEARTBEAT / 5
+        self._in_flight.purge_late_successes(self.backend.purge)
         self._report.dropped(letters.drop_old(self.backend, self._report.stats().dead))
         self.backend.tidy()
         self._report.worked()
@@ -307,7 +312,7 @@ class Feeder:
     def _leave(self) -> None:
         try:
             self._settle()
-            self._hand.purge_late_successes(self.backend.purge)
+            self._in_flight.purge_late_successes(self.backend.purge)
             if self._consuming:
                 self.backend.leave()
             self._count([])
@@ -317,5 +322,5 @@ class Feeder:
         finally:
             self._left = True
             self.backend.close()
-            self._report.ended(len(self._hand.done))
+            self._report.ended(len(self._in_flight.done))
             self._flushed.set()

@@ -11,11 +11,11 @@ from glasspool.records.text import redact
 
 #: A job that has been in this many processes as they died is a suspect. Suspects wait in a line of
 #: their own, and a process runs one at a time.
-SUSPECT = 3
+SUSPECT_AFTER = 3
 SUSPECTS = "suspects"
 
 #: After this many it runs with no other stored job in its process. Only then can one more kill it.
-ALONE = 4
+ISOLATE_AFTER = 4
 
 #: These options of a view take effect in the producer, or are columns of the job.
 _SPENT = ("priority", "delay", "submit_timeout")
@@ -28,7 +28,7 @@ class Notes(NamedTuple):
     key: str | None = None  # its own line, while it waits among the suspects
     expires: float | None = None  # when its `total_timeout` passes, in seconds since the epoch
     options: dict[str, Any] | None = None  # those of its view that differ from its task's
-    hand: str | None = None  # who made its last attempt
+    owner: str | None = None  # who made its last attempt
     id: int = 0  # what that pool called it
 
     def text(self) -> str:
@@ -38,10 +38,10 @@ class Notes(NamedTuple):
 
     @classmethod
     def read(cls, text: str) -> "Notes":
-        return cls(**json.loads(text)) if text else BLANK
+        return cls(**json.loads(text)) if text else NO_NOTES
 
 
-BLANK = Notes()
+NO_NOTES = Notes()
 
 
 def line_of(key: Hashable) -> str:

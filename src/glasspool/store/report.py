@@ -11,7 +11,7 @@ from glasspool.store.protocol import StoreError, TaskCount
 from glasspool.threads.clock import clock
 
 
-class Report:
+class Reporter:
     def __init__(
         self,
         events: Events,
@@ -24,7 +24,7 @@ class Report:
         self._tasks = tasks
         self._finders = finders
         self._stats = totals(address, {}, consuming)
-        self._strangers: set[str] = set()
+        self._looked_up: set[str] = set()
         self._reported: set[str] = set()
         self._failing_since: float | None = None
         self._moved_at = clock()
@@ -51,27 +51,27 @@ class Report:
         fresh = totals(before.address, counts, before.consuming)
         self._stats = replace(fresh, connected=before.connected, error=before.error)
         if before.consuming:
-            self._look_for_strangers()
+            self._check_undeclared()
         return counts
 
-    def _look_for_strangers(self) -> None:
+    def _check_undeclared(self) -> None:
         """A task gets one chance to be declared late, and is reported if nobody takes its jobs."""
         waiting = {task: n for task, count in self.counts.items() if (n := count.ready)}
-        for task in waiting.keys() - self._strangers:
+        for task in waiting.keys() - self._looked_up:
             for finder in self._finders if task not in self._tasks else ():
                 try:
                     finder(task)
                 except Exception as error:
                     self._events.fault("looking for a stored job's task", error, task=clean(task))
-        self._strangers = set(waiting)
-        orphans = {t for t in waiting if t not in self._tasks and not self.counts[t].consumers}
-        for task in orphans - self._reported:
+        self._looked_up = set(waiting)
+        undeclared = {t for t in waiting if t not in self._tasks and not self.counts[t].consumers}
+        for task in undeclared - self._reported:
             detail = (
                 f"no live process declares this task, so its jobs stay in {self._stats.address}"
             )
             about = {"task": clean(task), "jobs": waiting[task], "detail": detail}
             self._events.emit("store.undeclared", WARNING, **about)
-        self._reported = orphans
+        self._reported = undeclared
 
     def failed(self, error: Exception) -> float:
         """Returns for how long it has been failing."""

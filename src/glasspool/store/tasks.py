@@ -7,7 +7,7 @@ from glasspool.codec import CallCodec
 from glasspool.protocols import Attempts, Port, Ticket
 from glasspool.records.options import Policy
 from glasspool.store.notes import (
-    BLANK,
+    NO_NOTES,
     Notes,
     label_of,
     line_of,
@@ -61,7 +61,7 @@ class StoredTask:
 
     def submit(self, priority: float, notes: Notes, job_id: int, args: Any, kwargs: Any) -> Ticket:
         """Every retry is handed back, so that a backoff costs no memory and survives a kill."""
-        if notes is BLANK and (view := self._views.get(priority)):
+        if notes is NO_NOTES and (view := self._views.get(priority)):
             return view.submit(args, kwargs, hand_back_after=0)
         view = self.view(priority, notes)
         attempts = Attempts(notes.failed, notes.excused)

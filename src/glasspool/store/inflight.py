@@ -15,49 +15,51 @@ from glasspool.records.errors import JobCancelled, JobCrashed, PoolClosed
 from glasspool.records.failure import Failure
 from glasspool.records.text import clean
 from glasspool.store.letters import read_letter, write_letter
-from glasspool.store.notes import ALONE, BLANK, SUSPECT, SUSPECTS, Notes, label_of
+from glasspool.store.notes import ISOLATE_AFTER, NO_NOTES, SUSPECT_AFTER, SUSPECTS, Notes, label_of
 from glasspool.store.protocol import Change, Retry, StoredJob
 from glasspool.store.tasks import StoredTask
 from glasspool.threads.wall import wall
 
 
 @dataclass(slots=True, eq=False)
-class Taken:
+class TakenJob:
     job: StoredJob
     notes: Notes
     ticket: Ticket
     key: Hashable  # as the task's `key` gave it
     since: float
     watched: bool = False
-    back_in: float | None = None  # Once it is recalled, this is how long it is to be scheduled.
+    return_delay: float | None = (
+        None  # Once it is withdrawn, this is how long it is to be scheduled.
+    )
 
 
-class Hand:
+class InFlight:
     def __init__(self, host: Host, tasks: Mapping[str, StoredTask], wake: Callable[[], object]):
         self._name = os.urandom(6).hex()
         self._host = host
         self._tasks = tasks
         self._wake = lambda _: wake()
         self._timed_out: dict[Ticket, int] = {}  # dead, but their threads may yet succeed
-        self.jobs: dict[Ticket, Taken] = {}
+        self.jobs: dict[Ticket, TakenJob] = {}
 
         #: The pool has closed to stored jobs.
         self.refused = False
 
         #: A job on its last chance waits here until the process has no other.
-        self.lone: StoredJob | None = None
+        self.isolated: StoredJob | None = None
 
         #: The outcomes that the store has yet to hear of.
         self.done: list[int] = []
         self.changes: list[Change] = []
 
     def __len__(self) -> int:
-        return len(self.jobs) + (self.lone is not None) + len(self.done) + len(self.changes)
+        return len(self.jobs) + (self.isolated is not None) + len(self.done) + len(self.changes)
 
     def ids(self) -> set[int]:
         known = {*self.done, *(each.id for each in self.changes)}
         known.update(taken.job.id for taken in self.jobs.values())
-        return known if self.lone is None else {*known, self.lone.id}
+        return known if self.isolated is None else {*known, self.isolated.id}
 
     # Jobs come in.
 
@@ -69,32 +71,35 @@ class Hand:
                 self._submit(job, now)
                 continue
             crashes = Notes.read(job.notes).crashes
-            if crashes > ALONE:
-                self._bury_killer(job, crashes)
+            if crashes > ISOLATE_AFTER:
+                self._bury_poison(job, crashes)
             elif has_suspect:
                 self.give_back(job)
-            elif crashes == ALONE:
-                self.lone, has_suspect = job, True
+            elif crashes == ISOLATE_AFTER:
+                self.isolated, has_suspect = job, True
             else:
                 self._submit(job, now)
                 has_suspect = True
 
-    def admit_lone(self, now: float) -> None:
-        if self.lone is not None and len(self) == 1:
-            job, self.lone = self.lone, None
+    def start_isolated(self, now: float) -> None:
+        if self.isolated is not None and len(self) == 1:
+            job, self.isolated = self.isolated, None
             self._submit(job, now)
 
-    def running_lone(self) -> bool:
-        return len(self.jobs) == 1 and next(iter(self.jobs.values())).notes.crashes == ALONE
+    def isolating(self) -> bool:
+        """Whether a job waits to run alone, or does."""
+        if self.isolated is not None:
+            return True
+        return len(self.jobs) == 1 and next(iter(self.jobs.values())).notes.crashes == ISOLATE_AFTER
 
     def _submit(self, job: StoredJob, now: float) -> None:
         task = self._tasks[job.task]
         try:
-            notes = Notes.read(job.notes) if job.notes else BLANK
+            notes = Notes.read(job.notes) if job.notes else NO_NOTES
             args, kwargs = task.codec.decode(job.payload)
             key = task.port.key and task.port.key(*args, **kwargs)
             # A retry that comes back to this pool keeps its id, by which rules and logs know it.
-            job_id = notes.id if notes.hand == self._name else 0
+            job_id = notes.id if notes.owner == self._name else 0
             ticket = task.submit(job.priority, notes, job_id, args, kwargs)
         except (PoolClosed, BrokenExecutor):
             self.refused = True
@@ -102,15 +107,15 @@ class Hand:
         except BaseException as error:  # A class has changed, or the task's key or a cost raised.
             self._bury(job, error)
         else:
-            self.jobs[ticket] = Taken(job, notes, ticket, key, now)
+            self.jobs[ticket] = TakenJob(job, notes, ticket, key, now)
 
-    def blame(self, jobs: list[StoredJob]) -> None:
+    def requeue_orphans(self, jobs: list[StoredJob]) -> None:
         """Give back the jobs of a process that died. Any of them may have killed it."""
-        most = ALONE + (len(jobs) == 1)
+        most = ISOLATE_AFTER + (len(jobs) == 1)
         for job in jobs:
             notes, key = Notes.read(job.notes), job.key
             notes = notes._replace(crashes=max(min(notes.crashes + 1, most), notes.crashes))
-            if notes.crashes >= SUSPECT and key != SUSPECTS:
+            if notes.crashes >= SUSPECT_AFTER and key != SUSPECTS:
                 notes, key = notes._replace(key=key), SUSPECTS
             self.changes.append(Change(job.id, key, notes.text()))
 
@@ -119,20 +124,20 @@ class Hand:
     def give_back(self, job: StoredJob, delay: float = 0) -> None:
         self.changes.append(Change(job.id, job.key, job.notes, delay))
 
-    def recall(self, taken: Taken, back_in: float = 0) -> bool:
+    def withdraw(self, taken: TakenJob, return_delay: float = 0) -> bool:
         """Take a job back from the pool, unless it has started."""
         if withdrawn := taken.ticket.withdraw():
-            taken.back_in = back_in
+            taken.return_delay = return_delay
         return withdrawn
 
-    def recall_all(self) -> None:
+    def withdraw_all(self) -> None:
         for taken in self.jobs.values():
-            self.recall(taken)
+            self.withdraw(taken)
 
-    def release_lone(self) -> None:
-        if self.lone is not None:
-            self.give_back(self.lone)
-            self.lone = None
+    def give_back_isolated(self) -> None:
+        if self.isolated is not None:
+            self.give_back(self.isolated)
+            self.isolated = None
 
     # Jobs end.
 
@@ -149,36 +154,36 @@ class Hand:
         for ticket in [ticket for ticket in self.jobs if ticket.done()]:
             taken = self.jobs.pop(ticket)
             if ticket.cancelled():
-                self._ended_badly(taken, JobCancelled("the job was cancelled"))
+                self._note_failure(taken, JobCancelled("the job was cancelled"))
                 continue
             if (error := ticket.exception()) is None:
                 self.done.append(taken.job.id)
             else:
-                self._ended_badly(taken, error)
+                self._note_failure(taken, error)
             ran.append(taken.job)
         return ran
 
-    def _ended_badly(self, taken: Taken, error: BaseException) -> None:
+    def _note_failure(self, taken: TakenJob, error: BaseException) -> None:
         job, notes, ticket = taken.job, taken.notes, taken.ticket
         if isinstance(error, HandedBack):
             # It has been through an attempt without killing the process, so it is no suspect.
             after = Notes(*error.attempts, expires=notes.expires, options=notes.options)
-            after, delay = after._replace(hand=self._name, id=ticket.id), error.retry_in
+            after, delay = after._replace(owner=self._name, id=ticket.id), error.retry_in
             if notes.expires is not None:
                 delay = min(delay, max(notes.expires - wall(), 0))
             # At the front, a few bad jobs would be all that an open breaker ever probed with.
             line = _own_line(job, notes)
             self.changes.append(Retry(job.id, line, after.text(), delay))
-        elif taken.back_in is not None:
-            self.give_back(job, taken.back_in)
-        elif self._turned_away(taken, error):
+        elif taken.return_delay is not None:
+            self.give_back(job, taken.return_delay)
+        elif self._rejected_by_shutdown(taken, error):
             self.give_back(job)
         else:
             self._bury(job, error, max(ticket.attempts, notes.failed))
             if ticket.late is not None:
                 self._timed_out[ticket] = job.id
 
-    def _turned_away(self, taken: Taken, error: BaseException) -> bool:
+    def _rejected_by_shutdown(self, taken: TakenJob, error: BaseException) -> bool:
         """Whether the pool's end, and not the job, is to blame. A job may raise these too."""
         if self._host.state in ("stopping", "stopped"):
             return isinstance(error, PoolClosed | JobCancelled | BrokenExecutor)
@@ -220,7 +225,7 @@ class Hand:
         events.deliver(event, error)
         return letter
 
-    def _bury_killer(self, job: StoredJob, crashes: int) -> None:
+    def _bury_poison(self, job: StoredJob, crashes: int) -> None:
         task = self._tasks[job.task]
         error = JobCrashed(
             f"its process died {crashes} times while it had this job, the last time with no other"

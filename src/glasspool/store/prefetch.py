@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from glasspool.store.hand import Taken
+from glasspool.store.inflight import TakenJob
 from glasspool.store.notes import SUSPECTS
 from glasspool.store.protocol import StoredJob, Want
 from glasspool.store.tasks import StoredTask
@@ -20,14 +20,14 @@ MAX_AHEAD = 1000
 MAX_BYTES = 8 << 20
 
 
-class Held(NamedTuple):
+class HeldLine(NamedTuple):
     """The waiting jobs of a line that a limit keeps from starting."""
 
-    jobs: list[Taken]
+    jobs: list[TakenJob]
     opens_in: float
 
 
-class Appetite:
+class Prefetch:
     def __init__(self) -> None:
         self._ended: Counter[tuple[str, str]] = Counter()
         self._ended_before = self._ended
@@ -40,13 +40,13 @@ class Appetite:
         self._ended.update([job[1:3] for job in jobs])
 
     def wants(
-        self, tasks: Mapping[str, StoredTask], hand: Iterable[Taken], workers: int
-    ) -> tuple[list[Want], list[Held]]:
-        lines: dict[str, dict[str, _Line]] = defaultdict(lambda: defaultdict(_Line))
+        self, tasks: Mapping[str, StoredTask], in_flight: Iterable[TakenJob], workers: int
+    ) -> tuple[list[Want], list[HeldLine]]:
+        lines: dict[str, dict[str, _LineUse]] = defaultdict(lambda: defaultdict(_LineUse))
         for (task, key), count in (*self._ended.items(), *self._ended_before.items()):
             lines[task][key].ended += count
         size, has_suspect = 0, False
-        for taken in hand:
+        for taken in in_flight:
             job = taken.job
             size += len(job.payload)
             has_suspect |= job.key == SUSPECTS
@@ -56,7 +56,7 @@ class Appetite:
             elif not taken.ticket.done():
                 lines[job.task][job.key].waiting.append(taken)
         most_ahead = MAX_AHEAD if size < MAX_BYTES else 1
-        held: list[Held] = []
+        held: list[HeldLine] = []
         wants = [
             _want(task, lines[name], max(workers, 0), most_ahead, has_suspect, held)
             for name, task in tasks.items()
@@ -64,21 +64,21 @@ class Appetite:
         return [want for want in wants if want.limit > 0], held
 
 
-class _Line:
+class _LineUse:
     __slots__ = ("ended", "running", "waiting")
 
     def __init__(self) -> None:
         self.ended = self.running = 0
-        self.waiting: list[Taken] = []
+        self.waiting: list[TakenJob] = []
 
 
 def _want(
     task: StoredTask,
-    lines: Mapping[str, _Line],
+    lines: Mapping[str, _LineUse],
     idle: int,
     most_ahead: int,
     has_suspect: bool,
-    held: list[Held],
+    held: list[HeldLine],
 ) -> Want:
     """A task always has one job waiting, so that the pool can choose by priority among its tasks.
 
@@ -91,7 +91,7 @@ def _want(
         running += line.running
         opens_in = max(task.port.opens_in(line.waiting[0].key), 0) if line.waiting else 0
         if opens_in:
-            held.append(Held(line.waiting, opens_in))
+            held.append(HeldLine(line.waiting, opens_in))
         if not (keyed and opens_in):
             waiting += len(line.waiting)
         if keyed and opens_in:
