@@ -4,11 +4,13 @@ import json
 import signal
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from benchmarks import store_crash
+from glasspool.store import Store
 from tests.support import PATIENCE, run_python, until
 
 ROOT = Path(__file__).parents[2]
@@ -66,6 +68,22 @@ def test_a_job_that_kills_its_process_dies_alone(app, connect):
     ((job, letter),) = connect().letters(10)
     assert "poison" in job.payload
     assert "its process died 5 times" in letter
+
+
+@only_sqlite
+def test_a_job_that_kills_its_process_spares_the_jobs_of_other_pools(app, address):
+    """After three deaths both are suspects, and the second stays stored while the first runs."""
+    other = f"Pool(name='other', store={address!r}"
+    app(f"push(['poison']); {other}, produce_only=True).task(print, name='say').push('slow')")
+    start = (
+        f"other = {other}); other.task(say.__wrapped__); other.start()\n"
+        "while not other.stats().in_flight: time.sleep(0.01)\n"
+    )
+    assert [app(start + "pool.drain()").returncode for _ in range(3)] == [-signal.SIGKILL] * 3
+    finish = "pool.wait_idle(0.3); open('go', 'w'); other.drain(); pool.drain()"
+    assert app(start + finish).returncode == -signal.SIGKILL
+    with closing(Store(address).open("other")) as backend:
+        assert backend.count() == {}
 
 
 def test_an_exit_waits_only_for_running_jobs(app, connect):

@@ -17,6 +17,7 @@ from glasspool.store.prefetch import MAX_BYTES, HeldLine, Prefetch
 from glasspool.store.protocol import Backend, StoreError
 from glasspool.store.report import Reporter
 from glasspool.store.tasks import StoredTask
+from glasspool.threads import suspects
 from glasspool.threads.clock import clock
 from glasspool.threads.hooks import awaits_secret_fork
 from glasspool.threads.identity import PoolThread
@@ -161,6 +162,8 @@ class Feeder:
             ended, began = self._ended, clock()
             self._waker.messages.clear()
             rest = self._attempt_turn()
+            if not self._in_flight.has_suspect():
+                suspects.release(self)
             if ended and not self._in_flight.jobs:
                 break
             if clock() < began + BATCH_WINDOW:
@@ -254,8 +257,10 @@ class Feeder:
         """Returns the tasks that it asked for, whether it got a job, and the held lines."""
         in_flight = self._in_flight
         in_flight.start_isolated(now)
+        # This comes before the take, since a job is blamed for a death from when it is taken.
+        suspect = not in_flight.has_suspect() and suspects.reserve(self)
         wants, held = self._prefetch.wants(
-            self._declared, in_flight.jobs.values(), self._host.max_workers
+            self._declared, in_flight.jobs.values(), self._host.max_workers, suspect
         )
         self._schedule_surplus(held)
         if in_flight.isolating() or now < self._take_after or not wants:
@@ -321,6 +326,7 @@ class Feeder:
             self._report.failed(error)
         finally:
             self._left = True
+            suspects.release(self)
             self.backend.close()
             self._report.ended(len(self._in_flight.done))
             self._flushed.set()

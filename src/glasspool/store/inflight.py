@@ -41,6 +41,7 @@ class InFlight:
         self._tasks = tasks
         self._wake = lambda _: wake()
         self._timed_out: dict[Ticket, int] = {}  # dead, but their threads may yet succeed
+        self._suspect: Ticket | None = None  # the latest
         self.jobs: dict[Ticket, TakenJob] = {}
 
         #: The pool has closed to stored jobs.
@@ -65,7 +66,6 @@ class InFlight:
 
     def admit(self, jobs: Iterable[StoredJob], now: float) -> None:
         """Each task may have given a suspect, but only one may be in the process."""
-        has_suspect = False
         for job in jobs:
             if job.key != SUSPECTS:
                 self._submit(job, now)
@@ -73,13 +73,15 @@ class InFlight:
             crashes = Notes.read(job.notes).crashes
             if crashes > ISOLATE_AFTER:
                 self._bury_poison(job, crashes)
-            elif has_suspect:
+            elif self.has_suspect():
                 self.give_back(job)
             elif crashes == ISOLATE_AFTER:
-                self.isolated, has_suspect = job, True
+                self.isolated = job
             else:
                 self._submit(job, now)
-                has_suspect = True
+
+    def has_suspect(self) -> bool:
+        return self.isolated is not None or self._suspect in self.jobs
 
     def start_isolated(self, now: float) -> None:
         if self.isolated is not None and len(self) == 1:
@@ -108,6 +110,8 @@ class InFlight:
             self._bury(job, error)
         else:
             self.jobs[ticket] = TakenJob(job, notes, ticket, key, now)
+            if job.key == SUSPECTS:
+                self._suspect = ticket
 
     def requeue_orphans(self, jobs: list[StoredJob]) -> None:
         """Give back the jobs of a process that died. Any of them may have killed it."""

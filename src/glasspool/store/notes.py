@@ -14,7 +14,7 @@ from glasspool.records.text import redact
 SUSPECT_AFTER = 3
 SUSPECTS = "suspects"
 
-#: After this many it runs with no other stored job in its process. Only then can one more kill it.
+#: After this many it runs with no other stored job in its pool. Only then can one more kill it.
 ISOLATE_AFTER = 4
 
 #: These options of a view take effect in the producer, or are columns of the job.

@@ -40,16 +40,20 @@ class Prefetch:
         self._ended.update([job[1:3] for job in jobs])
 
     def wants(
-        self, tasks: Mapping[str, StoredTask], in_flight: Iterable[TakenJob], workers: int
+        self,
+        tasks: Mapping[str, StoredTask],
+        in_flight: Iterable[TakenJob],
+        workers: int,
+        suspect: bool,
     ) -> tuple[list[Want], list[HeldLine]]:
+        """With `suspect`, it also asks for one job of the suspects' line."""
         lines: dict[str, dict[str, _LineUse]] = defaultdict(lambda: defaultdict(_LineUse))
         for (task, key), count in (*self._ended.items(), *self._ended_before.items()):
             lines[task][key].ended += count
-        size, has_suspect = 0, False
+        size = 0
         for taken in in_flight:
             job = taken.job
             size += len(job.payload)
-            has_suspect |= job.key == SUSPECTS
             if taken.ticket.running():
                 lines[job.task][job.key].running += 1
                 workers -= 1
@@ -58,7 +62,7 @@ class Prefetch:
         most_ahead = MAX_AHEAD if size < MAX_BYTES else 1
         held: list[HeldLine] = []
         wants = [
-            _want(task, lines[name], max(workers, 0), most_ahead, has_suspect, held)
+            _want(task, lines[name], max(workers, 0), most_ahead, suspect, held)
             for name, task in tasks.items()
         ]
         return [want for want in wants if want.limit > 0], held
@@ -77,7 +81,7 @@ def _want(
     lines: Mapping[str, _LineUse],
     idle: int,
     most_ahead: int,
-    has_suspect: bool,
+    suspect: bool,
     held: list[HeldLine],
 ) -> Want:
     """A task always has one job waiting, so that the pool can choose by priority among its tasks.
@@ -100,7 +104,7 @@ def _want(
             rooms[key] = used
         elif opens_in:
             idle = 0
-    rooms[SUSPECTS] = 0 if has_suspect else 1
+    rooms[SUSPECTS] = int(suspect)
     free = min(idle, max(task.port.width() - running, 0))
     limit = free + min(max(ended, 1), most_ahead) - waiting
     return Want(task.name, limit, 2 if keyed else limit, rooms)

@@ -3,7 +3,6 @@
 A suspect is an entry whose consumers keep dying. Suspects run one at a time, with nothing else.
 """
 
-import os
 from collections import deque
 
 from glasspool.events import INFO, WARNING
@@ -13,10 +12,8 @@ from glasspool.streams.jobs import Jobs
 from glasspool.streams.lines import KeyLines
 from glasspool.streams.message import FailedEntry, StreamEntry
 from glasspool.streams.report import Reporter
+from glasspool.threads import suspects
 from glasspool.threads.clock import clock
-
-#: For each process, the intake whose suspect is running. Two at once would blame each other.
-_ALONE: dict[int, "Intake"] = {}
 
 
 class Intake:
@@ -125,7 +122,7 @@ class Intake:
 
     def _start_suspect(self) -> None:
         jobs = self._jobs
-        if jobs.unfinished or self._alone or _ALONE.setdefault(os.getpid(), self) is not self:
+        if jobs.unfinished or self._alone or not suspects.reserve(self):
             return
         while self._suspects and not self._alone:
             may_start = self._group.start_alone(self._suspects[0])
@@ -143,5 +140,4 @@ class Intake:
             self._suspects.clear()
         if self._alone not in self._jobs.unfinished:
             self._alone = None
-            if _ALONE.get(os.getpid()) is self:
-                del _ALONE[os.getpid()]
+            suspects.release(self)
