@@ -7,6 +7,7 @@ import pytest
 
 from glasspool import JobTimeout, PoolClosed, current_job
 from glasspool.engine import shutdown
+from glasspool.rules.rule import Rule
 from tests.engine.jobs import same
 from tests.support import PATIENCE, until
 
@@ -165,3 +166,15 @@ def test_a_job_that_comes_with_less_time_than_those_before_it_runs_out_first(mak
     port = make_pool(1, paused=True).task(same, total_timeout=600).port()
     port.submit((1,))
     assert type(port.submit((2,), time_left=SOON).exception(PATIENCE)) is JobTimeout
+
+
+def test_a_job_knows_itself_at_the_moment_when_it_is_given_up(make_pool, latch):
+    seen = []
+
+    class Spy(Rule):
+        def ended(self, job, load, now, seconds, fault):
+            seen.extend(each.job is job for each in pool._engine.runtime.scheduler.workers.all)
+
+    pool = make_pool(1, attempt_timeout=SOON)
+    pool.task(latch, rules=[Spy]).submit().exception(PATIENCE)
+    assert seen == [True]

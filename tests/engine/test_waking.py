@@ -92,3 +92,12 @@ def test_a_waker_gives_each_message_once_and_in_order():
     waker.put(1)
     waker.put(2)
     assert [waker.get(), waker.get(float("inf")), waker.get(0), waker.get(-1)] == [1, 2, None, None]
+
+
+def test_a_finalizer_under_the_lock_cancels_without_waiting_for_a_watcher(make_pool):
+    pool = make_pool(1, paused=True)
+    job = pool.submit(same)
+    with job._condition:
+        assert pool._engine.runtime.scheduler.lock.call(job.cancel)
+    assert wait([job], PATIENCE).done == {job}
+    assert job.cancelled()

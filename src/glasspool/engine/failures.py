@@ -4,10 +4,9 @@
 the lock and acts on that verdict, through the scheduler's operations.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
 from math import inf
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from glasspool.engine.job import CANCELLED, RETURNED, RUNNING, SUCCEEDED, Entry
 from glasspool.engine.outbox import Ending
@@ -22,8 +21,6 @@ from glasspool.records.failure import Failure
 from glasspool.records.options import matches
 from glasspool.rules.rule import Fault
 from glasspool.threads.clock import clock
-
-T = TypeVar("T")
 
 #: A failure that a rule excuses waits no longer than this, since the rule now sets the pace.
 _EXCUSED_BACKOFF = 1.0
@@ -101,11 +98,15 @@ def attempt_failed(
     scheduler: Scheduler, worker: Worker, verdict: Verdict
 ) -> Ending | Retrying | None:
     """Retry the worker's job or end it. None if it had been given up before it raised."""
-    job, asked, error = worker.job, worker.asked, verdict.failure.error
-    assert job is not None
     if worker.overdue:
         _overdue_returned(scheduler, worker, succeeded=False)
         return None
+    return _retry_or_end(scheduler, worker, verdict)
+
+
+def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> Ending | Retrying:
+    job, asked, error = worker.job, worker.asked, verdict.failure.error
+    assert job is not None
     excused = scheduler.end_attempt(worker, clock(), verdict.fault)
     withdrawn = asked == "caller" or job.withdrawn
     obeyed = isinstance(error, JobCancelled)
@@ -144,10 +145,11 @@ def hand_back(scheduler: Scheduler, job: Entry) -> Ending:
 
 def give_up(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> Retrying | None:
     """Treat an attempt as failed while its thread runs on, which makes that thread overdue."""
-    outcome = _leave_running(scheduler, worker, lambda: attempt_failed(scheduler, worker, verdict))
+    _set_overdue(scheduler, worker, True)
+    outcome = _retry_or_end(scheduler, worker, verdict)
+    worker.interrupt("timeout")
     if not isinstance(outcome, Ending):
         return outcome
-    worker.death = outcome.death
     scheduler.outbox.conclude(outcome)
     return None
 
@@ -155,13 +157,13 @@ def give_up(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> Retrying 
 def _overdue_returned(scheduler: Scheduler, worker: Worker, succeeded: bool) -> None:
     job, death = worker.job, worker.death
     assert job is not None
-    _count_overdue(scheduler, worker, -1)
+    _set_overdue(scheduler, worker, False)
     if death is not None and death.late == "succeeded":
         worker.death = None  # Another of its attempts has withdrawn the letter.
     elif death is not None and (succeeded or not job.overdue):
         death.note_late(job, "succeeded" if succeeded else "failed")
-    worker.telling, worker.job, worker.gate = job, None, None
-    worker.overdue, worker.asked = False, None
+    worker.telling = job
+    worker.job = worker.gate = worker.asked = None
 
 
 def late_value_wins(scheduler: Scheduler, worker: Worker) -> bool:
@@ -171,25 +173,18 @@ def late_value_wins(scheduler: Scheduler, worker: Worker) -> bool:
     _overdue_returned(scheduler, worker, succeeded=True)
     if job.state is RUNNING:
         rival = next(each for each in scheduler.workers.all if each.job is job and not each.overdue)
-        _leave_running(scheduler, rival, lambda: scheduler.end_attempt(rival, clock(), None))
+        _set_overdue(scheduler, rival, True)
+        scheduler.end_attempt(rival, clock(), None)
+        rival.interrupt("timeout")
     elif not (job.waiting and scheduler.claim(job)):
         return False
     scheduler.finish(job, SUCCEEDED)
     return True
 
 
-def _leave_running(scheduler: Scheduler, worker: Worker, end_attempt: Callable[[], T]) -> T:
-    """End an attempt for the pool's purposes, although its thread is still in it."""
-    job, gate = worker.job, worker.gate
-    _count_overdue(scheduler, worker, +1)  # This comes first, or its gate would look unused.
-    result = end_attempt()
-    worker.job, worker.gate, worker.overdue = job, gate, True
-    worker.interrupt("timeout")
-    return result
-
-
-def _count_overdue(scheduler: Scheduler, worker: Worker, change: int) -> None:
+def _set_overdue(scheduler: Scheduler, worker: Worker, overdue: bool) -> None:
     assert worker.job is not None and worker.gate is not None  # noqa: PT018
+    worker.overdue, change = overdue, +1 if overdue else -1
     worker.job.detail().overdue += change
     scheduler.workers.count_overdue(change, clock())
     scheduler.ready.count_overdue(worker.gate, change, clock())

@@ -14,7 +14,7 @@ from glasspool.engine.unread import Unread
 from glasspool.engine.waiting import wait_for
 from glasspool.events import DEBUG
 from glasspool.threads.callbacks import future_threads
-from glasspool.threads.identity import on_main_thread
+from glasspool.threads.identity import must_not_wait, on_main_thread
 from glasspool.threads.waker import Waker
 
 R = TypeVar("R")
@@ -101,8 +101,11 @@ class Job(Future[R]):
         self._asked |= even_running
         try:
             won = _claims.setdefault(self, _CALLER) is _CALLER
-            if won and self._decided is None and self._watch and self._watch.held_here():
-                return True  # A signal handler broke into a watcher, so the pool tells everyone.
+            # A signal handler that broke into a watcher must not change the state under it, and a
+            # finalizer inside the pool must not wait for a watcher. The pool then tells everyone.
+            in_watcher = self._watch is not None and self._watch.held_here()
+            if won and self._decided is None and (in_watcher or must_not_wait()):
+                return True
             first = won and self._withdraw(job)
         finally:
             if won or even_running:

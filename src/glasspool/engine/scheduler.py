@@ -199,8 +199,9 @@ class Scheduler:
         assert job is not None and gate is not None  # noqa: PT018
         worker.ran = ran = now - worker.started
         job.spec.tally.runs.append(ran)
-        worker.job = worker.gate = worker.asked = None
         worker.expires = inf
+        if not worker.overdue:  # An overdue thread may ask for `current_job()` at any moment.
+            worker.job = worker.gate = worker.asked = None
         return self.ready.end(gate, job, now, ran, fault)
 
     def _rest(self, worker: Worker) -> None:
@@ -378,6 +379,8 @@ class Scheduler:
         """Withdraw a job that waits, or ask one that runs to end."""
         if job.state is OFFERED:
             self.admission.retract(job)
+            if job.sink is not None and not job.sink._resolved():
+                self.outbox.conclude(Ending(job))
         elif job.waiting:
             self.withdraw(job)
         elif job.state is RUNNING:
