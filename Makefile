@@ -45,12 +45,14 @@ bench: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.latency $(ARGS)
 	$(VENV)/bin/python -m benchmarks.footprint $(ARGS)
 
-# The last of these needs redis-server.
+# The last two of these need redis-server.
 bench-features: $(VENV)/.bench
+	$(VENV)/bin/python -m benchmarks.adaptive
 	$(VENV)/bin/python -m benchmarks.batch
 	$(VENV)/bin/python -m benchmarks.scrape
 	$(VENV)/bin/python -m benchmarks.console
 	$(VENV)/bin/python -m benchmarks.commands
+	$(VENV)/bin/python -m benchmarks.store
 	$(VENV)/bin/python -m benchmarks.streams
 
 # An environment that an old Python made, or that was left without pip, is set up again.

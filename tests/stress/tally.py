@@ -41,7 +41,9 @@ class Ticket:
     def run(self):
         job = current_job()
         self.running.append(job.attempt)
-        self.attempts.append(job.attempt if len(self.running) == 1 or self.idempotent else "overlapped")
+        self.attempts.append(
+            job.attempt if len(self.running) == 1 or self.idempotent else "overlapped"
+        )
         try:
             if self.nap:
                 (job.sleep if self.key else time.sleep)(self.nap)

@@ -61,7 +61,7 @@ class ReadyQueue:
     def peek(self, now: float, past_pool_rules: bool) -> Gate | None:
         """The gate whose first job may start now. That job is left at the head of its `front`."""
         tickets = self._tickets
-        while tickets:
+        while self.pool.waiting > self.held_jobs:
             ticket = tickets[0]
             gate = ticket[3]
             if ticket is not gate.ticket or not gate.waiting:
@@ -217,6 +217,8 @@ class ReadyQueue:
         else:
             gate.ticket, gate.wake_at = None, inf
             del self.gates[gate.limits if gate.limits.key is None else (gate.limits, gate.key)]
+            if not self.gates:
+                self._tickets.clear()
 
     def _wake(self, gate: Gate, when: float) -> None:
         if when < gate.wake_at:
