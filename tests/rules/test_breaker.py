@@ -94,6 +94,33 @@ def test_bad_rows_die_and_hold_it_for_seconds_at_most(simulation, bad):
     assert run.finished_at < 5 + 8
 
 
+def test_probes_get_past_a_long_run_of_rows_that_raise_plain_errors(simulation):
+    bad = range(300, 420)
+    run = simulation(bad=bad.__contains__, kind="error")
+    run.read_ahead = 1000
+    assert sorted(run.run(1000).dead) == list(bad)
+    assert run.finished_at < 5 + 10
+
+
+@pytest.mark.parametrize("rows", [300, 2000])
+def test_an_outage_that_raises_plain_errors_kills_no_job(simulation, rows):
+    run = simulation(down=lambda now: 1 <= now < 590, kind="error")
+    run.read_ahead = rows
+    assert run.run(rows).dead == []
+    assert run.attempts < rows + 500
+
+
+@pytest.mark.parametrize(
+    ("kind", "on", "advises"),
+    [("error", None, True), ("error", OSError, False), ("refused", None, False)],
+)
+def test_it_says_how_long_it_will_wait_and_how_to_leave_bad_rows_out(simulation, kind, on, advises):
+    run = simulation(Breaker(on=on), bad=lambda row: True, kind=kind).run(30, until=1)
+    [(opened_at, _, detail)] = run.events
+    assert ("Breaker(on=...)" in detail) == advises
+    assert "for 500 s more at most" in run.rules[1].status(run, opened_at + 100).detail
+
+
 @pytest.mark.parametrize("begins", [1, 6])
 def test_an_outage_does_not_make_bad_rows_look_like_another(simulation, begins):
     bad = range(600, 630)

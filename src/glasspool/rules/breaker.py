@@ -11,10 +11,13 @@ from glasspool.rules.rule import Fault, JobView, Load, Rule, Status
 # bad jobs in a row are behind it in about five seconds.
 FIRST_PAUSE = 0.01
 PAUSE_GROWTH = 1.06
+# It grows more slowly still while untried jobs fail with errors that are neither refusals nor
+# timeouts. The error only sets the pace: an outage can raise anything, so it never condemns a job.
+DOUBTFUL_GROWTH = 1.02
 LONGEST_PAUSE = 5.0
 GRACE = 5.0  # how long a streak that is too short to open the breaker waits for one more job
 WITNESSES = 3  # the jobs that must succeed at last to show that their failures were an outage
-MOST_CLEARED = 10_000
+MOST_CLEARED = 10_000  # the ids of cleared jobs that are kept
 RAMP = 8  # the job lengths that a reopening lasts at most
 
 
@@ -55,7 +58,7 @@ class CircuitBreaker(Rule):
         self._probe_at = -math.inf
         self._pause = FIRST_PAUSE
         self._passes = 0  # starts that are owed to late successes while it is open
-        self._ramp_limit = 0
+        self._ramp_limit = 0  # how many may run at once while it reopens
         self._ramp_ends = -math.inf
 
     def opens_at(self, job: JobView, load: Load, now: float) -> float:
@@ -89,6 +92,7 @@ class CircuitBreaker(Rule):
         return False
 
     def _witness(self, job: JobView) -> None:
+        """Count a success. Victims that succeed at last show that the others were not bad jobs."""
         self._witnesses += job.id in self._victims
         if self._victims and self._witnesses >= WITNESSES:
             if len(self._cleared) > MOST_CLEARED:  # Jobs that were cancelled are never taken out.
@@ -111,10 +115,13 @@ class CircuitBreaker(Rule):
         self._streak, self._streak_start = set(), math.inf
 
     def _failed(self, job: JobView, load: Load, now: float, start: float, fault: Fault) -> bool:
+        """Returns whether the failure is excused, and so spends no retry."""
         if job.id == self._probe:
             self._probe = None
             if fault.outage:  # Any other error says nothing, so the next job probes at once.
-                self._pause = min(self._pause * PAUSE_GROWTH, LONGEST_PAUSE)
+                doubtful = fault.kind == "error" and not job.failed
+                growth = DOUBTFUL_GROWTH if doubtful else PAUSE_GROWTH
+                self._pause = min(self._pause * growth, LONGEST_PAUSE)
                 self._probe_at = now + self._pause
         if not fault.outage:
             return False
@@ -130,6 +137,7 @@ class CircuitBreaker(Rule):
         return self._state is State.OPEN and not self._give_up_if_due(load, now)
 
     def _count(self, job: JobView, load: Load, now: float, start: float, fault: Fault) -> None:
+        """Add the job to the streak if its failure is news, which may open the breaker."""
         # After a restart, stored jobs that have spent no retry were victims in the last process.
         restarted = self._good_start == -math.inf and 0 < fault.retries == fault.retries_left
         cleared = restarted or job.id in self._cleared
@@ -139,14 +147,17 @@ class CircuitBreaker(Rule):
             self._streak.add(job.id)
             self._streak_start, self._streak_grew = min(start, self._streak_start), now
             if len(self._streak) >= self.options.failures:
-                self._open(load, now)
+                self._open(load, now, fault)
 
-    def _open(self, load: Load, now: float) -> None:
+    def _open(self, load: Load, now: float, fault: Fault) -> None:
         self._state, self._opened_at, self._ramp_ends = State.OPEN, now, -math.inf
         self._pause, self._probe_at, self._passes = FIRST_PAUSE, now + FIRST_PAUSE, 0
         self._victims, self._witnesses = set(self._streak), 0
         jobs = "a job" if len(self._streak) == 1 else f"{len(self._streak)} jobs in a row"
-        load.announce("breaker.opened", logging.WARNING, f"{jobs} failed: {self._error}")
+        detail = f"{jobs} failed: {self._error}"
+        if fault.kind == "error" and self.options.on is None:
+            detail += "; if that is bad input, name only an outage's errors in Breaker(on=...)"
+        load.announce("breaker.opened", logging.WARNING, detail)
 
     @property
     def _gives_up_at(self) -> float:
@@ -179,7 +190,7 @@ class CircuitBreaker(Rule):
         if now >= self._gives_up_at:
             return Status(1, self._gave_up(), alarming=True)
         detail = (
-            f"open for {now - self._opened_at:.0f} s, trying one job at a time; "
-            f"last error: {self._error}"
+            f"open for {now - self._opened_at:.0f} s, trying one job at a time for "
+            f"{self._gives_up_at - now:.0f} s more at most; last error: {self._error}"
         )
         return Status(1, detail, alarming=True)
