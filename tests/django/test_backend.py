@@ -18,7 +18,7 @@ from django.test import override_settings
 from django.utils import timezone
 from prometheus_client import CollectorRegistry
 
-from glasspool import JobTimeout, QueueFull, RateLimit
+from glasspool import JobCancelled, JobTimeout, QueueFull, RateLimit
 from glasspool.django import Backend
 from glasspool.testing import inline
 from tests.django import tasks
@@ -108,6 +108,7 @@ def test_a_task_fails_once_with_its_last_retry_and_can_be_replayed(site):
     result = site.next()
     assert (result.status, kinds(result)) == (FAILED, [ConnectionError] * 2)
     assert "attempt 2" in result.errors[1].traceback
+    assert "runner.py" not in result.errors[1].traceback
     assert site.heard[1:] == [(Backend, RUNNING, None)] * 2 + [(Backend, FAILED, ConnectionError)]
     assert letters.get(timeout=PATIENCE).args == (2,)
     until(pool.replay)
@@ -137,6 +138,51 @@ def test_a_thread_that_outlives_its_timeout_changes_the_result_only_by_success(s
     until(lambda: not pool.stats().overdue)
     result.refresh()
     assert (result.status, kinds(result)) == (status, [JobTimeout])
+
+
+def test_a_timeout_that_the_task_obeys_is_retried(site):
+    site.pool(attempt_timeout=0.1, retries=1)
+    tasks.hang.enqueue()
+    assert site.next().attempts == 2
+
+
+def test_a_running_task_that_an_operator_cancels_fails(site):
+    pool = site.pool(retries=3)
+    tasks.hang.enqueue()
+    until(lambda: len(site.heard) == 2)
+    assert pool.host.cancel(1)
+    result = site.next()
+    assert (result.status, result.attempts, kinds(result)) == (FAILED, 1, [JobCancelled])
+    assert pool.wait_idle(PATIENCE)
+    assert site.finished.empty()
+
+
+@stored
+def test_a_waiting_task_that_an_operator_cancels_fails_and_can_be_replayed(site):
+    letters = SimpleQueue()
+    pool = site.pool(max_workers=1, on_dead_letter=letters.put)
+    tasks.stuck.enqueue(1)
+    until(lambda: len(site.heard) == 2)
+    result = tasks.echo.enqueue(7)
+    until(lambda: pool.host.cancel(2))
+    assert letters.get(timeout=PATIENCE).args == (7,)
+    result.refresh()
+    assert (result.status, result.attempts, kinds(result)) == (FAILED, 0, [JobCancelled])
+    assert site.next() == result
+    tasks.go.put(None)
+    assert site.next().task == tasks.stuck
+    until(pool.replay)
+    assert site.next().return_value == [[7], {}]
+
+
+@stored
+def test_a_task_that_a_shutdown_cuts_short_is_ready_again(site):
+    pool = site.pool()
+    result = tasks.hang.enqueue()
+    until(lambda: len(site.heard) == 2)
+    pool.stop(PATIENCE)
+    result.refresh()
+    assert result.status == READY
 
 
 def test_an_around_that_fails_at_its_end_fails_the_attempt(site):
@@ -280,8 +326,9 @@ def test_inline_finishes_a_task_before_enqueue_returns(site, tmp_path):
         ("tests.django.tasks.flaky", (2,)),
         ("tests.django.tasks.aecho", (5,)),
     ]
-    with pytest.raises(ConnectionError), inline():
-        tasks.flaky.enqueue(3)
+    with inline(), pytest.raises(ConnectionError), inline():
+        result = tasks.flaky.enqueue(3)
+    assert result.status == FAILED
     with inline(run=False):
         assert tasks.flaky.enqueue(3).status == READY
     assert list(tmp_path.iterdir()) == []

@@ -81,7 +81,7 @@ def note_error(state: State, error: BaseException) -> None:
     if isinstance(error, JobCrashed) and error.__cause__ is not None:
         error = error.__cause__
     path = f"{type(error).__module__}.{type(error).__qualname__}"
-    entry = {"exception_class_path": path, "traceback": format_traceback(error)}
+    entry = {"exception_class_path": path, "traceback": format_traceback(error, own_frames=False)}
     state["errors"] = [*state["errors"], entry][-MAX_ERRORS:]
     state["status"] = TaskResultStatus.READY.value
 

@@ -15,7 +15,7 @@ from django.tasks.signals import task_enqueued, task_finished, task_started
 from django.utils import timezone
 from django.utils.module_loading import import_string
 
-from glasspool import DeadLetter, JobCrashed, Pool, RateLimit, Task
+from glasspool import DeadLetter, JobCancelled, JobCrashed, Pool, RateLimit, Task, current_job
 from glasspool.django import results
 from glasspool.django.results import Results, State
 from glasspool.records.lazy import check_not_async
@@ -24,6 +24,7 @@ from glasspool.records.options import check_functions, check_rate_limits
 #: A job has its task's own arguments, and its `State` under this keyword.
 STATE = "django.tasks"
 
+#: What `_attempt` unwinds once the user's own `around` has ended.
 _outermost: ContextVar[ExitStack] = ContextVar("outermost")
 
 
@@ -105,7 +106,10 @@ class Runner:
     def _tracked(
         self, state: State, args: Any, kwargs: Any
     ) -> Iterator[tuple[TaskResult, list[Any]]]:
-        """An attempt that timed out may end after its job has, or while its retry runs."""
+        """Note an attempt's start and end. The attempt puts its value in the list that it gets.
+
+        One that timed out may end after its job has, or while its retry runs.
+        """
         results.note_start(state)
         number, outcome = len(state["worker_ids"]), list[Any]()
         self.results.update(state, args, kwargs)
@@ -116,13 +120,21 @@ class Runner:
         except BaseException as error:
             self.results.refresh(state)
             if state["status"] == TaskResultStatus.RUNNING and len(state["worker_ids"]) == number:
-                results.note_error(state, error)
-                self.results.update(state, args, kwargs)
+                if isinstance(error, JobCancelled) and self._cancelled_by_operator():
+                    self._fail(state, args, kwargs, error)
+                else:
+                    results.note_error(state, error)
+                    self.results.update(state, args, kwargs)
             raise
         self.results.refresh(state)
         if state["status"] != TaskResultStatus.SUCCESSFUL:
             state["value"] = outcome[0] if outcome else None
             self._finish(state, args, kwargs, TaskResultStatus.SUCCESSFUL)
+
+    def _cancelled_by_operator(self) -> bool:
+        """Unlike a timeout or a shutdown, that leads to no retry and to no `on_dead_letter`."""
+        job, stopping = current_job(), self.pool.host.state in ("stopping", "stopped")
+        return job.cancelled and job.remaining != 0 and not stopping
 
     def _died(self, letter: DeadLetter) -> None:
         kwargs = dict(letter.kwargs or {})
@@ -136,7 +148,7 @@ class Runner:
         before = state["errors"] if state["status"] == TaskResultStatus.READY else []
         results.note_error(state, error)
         kinds = [each["exception_class_path"] for each in (*before[-1:], state["errors"][-1])]
-        if len(kinds) > len(set(kinds)):
+        if len(kinds) > len(set(kinds)):  # It was noted already.
             state["errors"] = before
         trace = error.__traceback__
         try:

@@ -182,6 +182,8 @@ class InFlight:
             self.give_back(job, taken.return_delay)
         elif self._rejected_by_shutdown(taken, error):
             self.give_back(job)
+        elif ticket.cancelled():
+            self._bury_and_tell(job, error, notes.failed)
         else:
             self._bury(job, error, max(ticket.attempts, notes.failed))
             if ticket.late is not None:
@@ -230,11 +232,15 @@ class InFlight:
         return letter
 
     def _bury_poison(self, job: StoredJob, crashes: int) -> None:
-        task = self._tasks[job.task]
         error = JobCrashed(
             f"its process died {crashes} times while it had this job, the last time with no other"
         )
-        letter = read_letter(job, self._bury(job, error, crashes), task.codec)
+        self._bury_and_tell(job, error, crashes)
+
+    def _bury_and_tell(self, job: StoredJob, error: BaseException, attempts: int) -> None:
+        """The pool calls `on_dead_letter` only for the deaths that it sees, and not for these."""
+        task = self._tasks[job.task]
+        letter = read_letter(job, self._bury(job, error, attempts), task.codec)
         if (handler := task.port.policy.on_dead_letter) is not None:
             try:
                 handler(replace(letter, error=error))
