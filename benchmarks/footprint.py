@@ -111,6 +111,26 @@ def cancel_futures_time(count):
     return elapsed * 1e3
 
 
+def with_priorities(job, count):
+    with Pool(OPTIONS.workers, paused=True) as pool:
+        task = pool.task(job)
+        for item in range(count):
+            task.options(priority=item * 7919 % count).push(item)
+
+
+def release_time(kind, workers=3000):
+    """How long it takes for thousands of workers that finish together to be gone."""
+    arrived, release = threading.Semaphore(0), threading.Event()
+    with kind(workers) as pool:
+        for _ in range(workers):
+            pool.submit(lambda: (arrived.release(), release.wait()))
+        for _ in range(workers):
+            arrived.acquire()
+        began = time.perf_counter()
+        release.set()
+    return (time.perf_counter() - began) * 1e3
+
+
 def idle_share():
     with Pool(OPTIONS.workers) as pool:
         list(pool.map(time.sleep, [0.01] * OPTIONS.workers))
@@ -138,6 +158,10 @@ def rows():
     yield Row(
         "failing futures", partial(failing, Pool), EXECUTOR, partial(failing, ThreadPoolExecutor)
     )
+    many, few = partial(rate, jobs, with_priorities), partial(rate, jobs // 10, with_priorities)
+    yield Row(f"{jobs:,} priorities", many, f"glasspool, {jobs // 10:,} priorities", few, 0.67)
+    ours, peer = partial(release_time, Pool), partial(release_time, ThreadPoolExecutor)
+    yield Row("3,000 workers finishing together", ours, EXECUTOR, peer, 1, "ms")
     plain = partial(rate, jobs, dropped)
     yield Row("dead letters", partial(rate, jobs, dead_letters), f"{EXECUTOR}, no failure", plain)
     yield Row("events on", partial(rate, jobs, subscribed), f"{EXECUTOR}, no events", plain)

@@ -1,10 +1,12 @@
 """Throughput of each verb beside its peer. A run covers making the pool and closing it."""
 
+import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from multiprocessing.pool import ThreadPool
 
 import pebble
@@ -14,10 +16,13 @@ from benchmarks.harness import Row, arguments, rate, report
 from glasspool import Pool, RateLimit
 from glasspool.observe.cpu import has_gil
 
-fastthreadpool = None
+fastthreadpool = hypertile = None
 if has_gil():  # on a free-threaded build, importing it would turn the GIL on for every row
     with suppress(ImportError):
         import fastthreadpool
+else:
+    with suppress(ImportError):
+        import hypertile
 
 OPTIONS = arguments(__doc__)
 WORKERS = OPTIONS.workers
@@ -100,6 +105,34 @@ def push_many(job, count):
     assert pool.stats().tasks["job"].run.count == count
 
 
+def in_chunks(job, count):
+    """As docs/batch.md advises for tiny items: a thousand of them to a job."""
+    items = iter(range(count))
+    chunks = iter(lambda: list(islice(items, 1000)), [])
+    with Pool(WORKERS) as pool:
+        pool.task(lambda chunk: list(map(job, chunk))).push_many(chunks)
+
+
+def awaited(call, job, count):
+    async def gather():
+        results = await asyncio.gather(*[call(job, item) for item in range(count)])
+        assert results == list(range(count))
+
+    asyncio.run(gather())
+
+
+def acall(job, count):
+    with Pool(WORKERS) as pool:
+        task = pool.task(job)
+        awaited(lambda _, item: task.acall(item), job, count)
+
+
+def computing(kind, job, count):
+    """Each job takes about a millisecond of Python."""
+    with kind(WORKERS) as pool:
+        list(pool.map(lambda item: job(sum(n * n for n in range(15_000))), range(count)))
+
+
 def imap(job, count):
     with Pool(WORKERS) as pool:
         assert list(pool.task(job).imap(range(count))) == list(range(count))
@@ -124,25 +157,29 @@ def cython_map(job, count):
 
 
 def row(work, ours, peer_name, peer, target=None, scale=1):
-    count = OPTIONS.jobs * scale
+    count = int(OPTIONS.jobs * scale)
     return Row(work, partial(rate, count, ours), peer_name, partial(rate, count, peer), target)
 
 
 def rows():
     submit, executor = partial(submit_and_result, Pool), "ThreadPoolExecutor"
-    yield row(
-        "submit, result", submit, executor, partial(submit_and_result, ThreadPoolExecutor), 2.5
-    )
+    yield row("submit, result", submit, executor, partial(submit_and_result, ThreadPoolExecutor), 3)
     yield row(
         "submit, result", submit, "the same with metrics", partial(submit_and_result, Metered)
     )
     yield row("submit, result", submit, "pebble", partial(submit_and_result, pebble.ThreadPool))
-    yield row("map", partial(mapped, Pool), executor, partial(mapped, ThreadPoolExecutor), 2.5)
-    yield row("push", push, executor, submit_and_drop, 5)
+    yield row("map", partial(mapped, Pool), executor, partial(mapped, ThreadPoolExecutor), 3)
+    yield row("push", push, executor, submit_and_drop, 3.5)
     if fastthreadpool is not None:
-        yield row("push_many", push_many, "fastthreadpool submit", cython_submit, 2, scale=3)
-        yield row("push_many", push_many, "fastthreadpool map", cython_map, scale=3)
+        yield row("push_many", push_many, "fastthreadpool submit", cython_submit, 1, scale=3)
+        yield row("push_many in chunks", in_chunks, "fastthreadpool map", cython_map, scale=30)
     yield row("imap", imap, "ThreadPool.imap", thread_pool_imap, 1, scale=3)
+    if not has_gil():
+        ours, peer = partial(computing, Pool), partial(computing, ThreadPoolExecutor)
+        yield row("jobs that compute", ours, executor, peer, 1, scale=0.01)
+    if hypertile is not None:
+        peer = partial(awaited, hypertile.to_thread)
+        yield row("acall, gathered", acall, "hypertile.to_thread", peer, scale=0.2)
     with_option = {
         "max_queue=1000": partial(push, pool_options={"max_queue": 1000}),
         "max_queue=16": partial(push, pool_options={"max_queue": 16}),

@@ -9,7 +9,7 @@ import weakref
 import pytest
 
 from glasspool import Pool
-from tests.engine.jobs import Payload, boom, same
+from tests.engine.jobs import Flaky, Payload, boom, same
 from tests.support import PATIENCE, until
 
 
@@ -158,3 +158,11 @@ def test_a_stop_drops_more_than_one_slice_and_tells_of_it_once(make_pool, log):
     assert [(name, fields["jobs"]) for name, fields in log.at("warning")] == [
         ("pool.stopping", 7000)
     ]
+
+
+def test_cancel_futures_does_not_wait_out_an_outage(make_pool):
+    pool = make_pool(4, retries=3, breaker=True)
+    jobs = [pool.submit(Flaky(10**6)) for _ in range(50)]
+    until(lambda: any(limit.alarming for limit in pool.stats().limits))
+    pool.shutdown(cancel_futures=True)
+    assert all(job.cancelled() or type(job.exception(0)) is ConnectionError for job in jobs)

@@ -13,6 +13,9 @@ from glasspool.records.trends import Percentiles
 from glasspool.wording import words
 from glasspool.wording.words import rate, seconds
 
+#: A task with hundreds of keys has a limit for each. The alarming ones come first.
+MAX_LIMITS = 12
+
 
 @click.command(cls=Command)
 @target_argument
@@ -128,8 +131,9 @@ def _print_tables(shot: Snapshot) -> None:
                 words.held(one),
                 click.style(one.detail, fg="red") if one.alarming else one.detail,
             )
-            for one in now.limits
-        ],
+            for one in now.limits[:MAX_LIMITS]
+        ]
+        + [("…", "", "--json lists more")] * (len(now.limits) > MAX_LIMITS),
         "STORE|>READY|>SCHEDULED|>TAKEN|>DEAD|>UNDECLARED|>OLDEST|STATE": [
             (
                 *(one.address, one.ready, one.scheduled, one.taken, one.dead, one.undeclared),

@@ -29,14 +29,16 @@ def carry_out(pool: Watched, order: Order) -> Outcome:
 def _binding(now: Stats, order: Order) -> list[LimitStats]:
     """The rate limits that keep queued jobs below the rate that was just set."""
     rate = order.rate_limit.n / order.rate_limit.per if order.rate_limit else float("inf")
-    held = {(hold.task, hold.key) for hold in now.holds if hold.reason == "rate_limit"}
+    held = {
+        (hold.task, hold.key, hold.weighted) for hold in now.holds if hold.reason == "rate_limit"
+    }
 
     def binds(limit: LimitStats) -> bool:
         if order.task is not None and limit.task not in (None, order.task):
             return False
-        holding = (limit.task, limit.key) in held
-        if limit.weighted:  # beside the new limit, a hold may be the work of either
-            return holding and (limit.task != order.task or order.rate_limit is None)
+        holding = (limit.task, limit.key, limit.weighted) in held
+        if limit.weighted:
+            return holding
         if limit.key is not None:  # many keys together may reach the rate
             return holding and limit.value < rate
         task = order.task or limit.task

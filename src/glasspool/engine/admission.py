@@ -48,6 +48,7 @@ class Admission:
         self.closed = False
         self.strict = False  # The pool's own jobs are refused too.
         self.stopping = False
+        self.cancelling = False  # `cancel_futures` was asked for, so no job waits out an outage.
         self.lingering = False  # Only the exit has closed it, so it takes any pool's jobs.
 
         # Producers read these without the lock.

@@ -64,7 +64,7 @@ class Dropper:
         if self._doomed:
             scheduler.alarm.poke()
         elif self._lost is not None:
-            self._announce_loss("waiting")
+            self._announce_loss()
         return bool(self._doomed)
 
     def _drop(self, jobs: Iterable[Entry]) -> None:
@@ -87,9 +87,9 @@ class Dropper:
         if dropped and (outbox.owed_letters or any(job.sink is not None for job in dropped)):
             outbox.call(self._completion.conclude_unrun, dropped, self._admission.unrun_error)
 
-    def _announce_loss(self, kind: str) -> None:
+    def _announce_loss(self) -> None:
         lost, self._lost = self._lost, None
-        detail = f"{lost} {kind} job{'' if lost == 1 else 's'} will not run" if lost else None
+        detail = f"{lost} waiting job{'' if lost == 1 else 's'} will not run" if lost else None
         level = WARNING if lost else INFO
         self._scheduler.outbox.announce("pool.stopping", level, jobs=lost, detail=detail)
 
@@ -99,22 +99,24 @@ class Dropper:
         if self._admission.sealed:
             return False
         if not self._doomed:
+            self._admission.cancelling = True
             self._admission.close(strict=True)
             scheduler.shut()
             spared = self._about_to_start()
             self._doomed.extend(job for job in self._waiting() if job not in spared)
-        pushes = []
+        dropped = []
         for job in self._next_slice():
-            if job.failed and (job.sink is None or job.sink._unclaim()):
+            retried = job.failed and job.spec.policy.breaker is None
+            if retried and (job.sink is None or job.sink._unclaim()):
                 continue  # It has started, so it is finished with its retries.
-            if job.sink is None or job.spec.outside:
-                pushes.append(job)  # A push has no future to cancel.
+            if job.sink is None or job.spec.outside or (job.failed and not retried):
+                dropped.append(job)  # It has no future to cancel, or has an error to die of.
             else:
                 scheduler.finish(job, CANCELLED)
                 into.append(Ending(job))
-        self._drop(pushes)
+        self._drop(dropped)
         if not self._doomed and self._lost:
-            self._announce_loss("pushed")
+            self._announce_loss()
         return bool(self._doomed)
 
     def _about_to_start(self) -> set[Entry]:

@@ -115,7 +115,9 @@ def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> End
     if obeyed and withdrawn:
         scheduler.finish(job, CANCELLED)
         return Ending(job, error)
-    halted = scheduler.admission.sealed and not job.spec.outside
+    admission = scheduler.admission
+    ending = admission.sealed or (admission.cancelling and job.spec.policy.breaker is not None)
+    halted = ending and not job.spec.outside
     wanted = verdict.fault.retryable and (excused or job.retries_left) and not (withdrawn or halted)
     if not wanted or (job.sink is not None and not job.sink._unclaim()):
         stopped = obeyed and asked == "stop"

@@ -107,6 +107,7 @@ def _holds(ready: ReadyQueue, first: Gate | None, now: float) -> Iterator[Hold]:
                 waiting=gate.waiting,
                 opens_in=when - now if when < inf else None,
                 detail=rule.holding(gate, now),
+                weighted=bool((status := rule.status(gate, now)) and status.weighted),
             )
 
 

@@ -67,6 +67,7 @@ class Hold:
     opens_in: float | None  # None while it waits for a running job to end
     more: bool = False  # always false, as `waiting` is exact
     detail: str = ""  # the rule's own account, as a phrase that follows "held by"
+    weighted: bool = False  # the rule counts units of cost, and not starts
 
 
 @dataclass(frozen=True, slots=True)

@@ -65,6 +65,9 @@ def producers_blocked(now: Stats, rejected: int, span: float) -> Finding:
 def _advice(now: Stats, hold: Hold) -> tuple[str, str, str]:
     """A kind, a title and a remedy. A rule that is not named here gets the last."""
     match hold.reason:
+        case "rate_limit" if hold.weighted:
+            remedy = "More workers will not help. Only the program can raise a limit with a cost."
+            return "rate_limited", "Held by a quota", remedy
         case "rate_limit":
             how = command("rate", now, "RATE", task=hold.task)
             remedy = f"More workers will not help. If it is safe, raise the limit with {how}."
