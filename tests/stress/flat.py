@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import threading
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,6 +70,8 @@ def many_jobs(count):
                 assert sum(future.exception() is None for future in futures) == 495
                 pool.wait_idle()
                 done += 2500
+            while any(limit.key for limit in pool.stats().limits):  # The timer forgets these.
+                time.sleep(0.001)
             assert pool.stats().submitted == 8 + done
             yield done
 

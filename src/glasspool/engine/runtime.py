@@ -67,6 +67,8 @@ class Runtime:
         recruit = self._recruit() if scheduler.needs_worker(now) else None
         scheduler.review()  # An alarm that it set only afterwards would ask for another tick.
         alarm.ticking = False
+        if scheduler.lock.unattended:  # A booking would keep the ended pool from being freed.
+            alarm.at = inf
         return overruns, recruit, *scheduler.outbox.take()
 
     def _recruit(self) -> Worker:

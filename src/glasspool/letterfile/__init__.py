@@ -1,7 +1,7 @@
 """Dead letters in a file of JSON lines, and their replay. docs/dead-letters.md has the format.
 
 `writer` appends, `replay` runs the jobs, and `edit` takes their records out. `record` is the
-format, and `disk` the locking. Those that need more than the core load on first use.
+format, and `disk` the locking. Those that need other modules load on first use.
 """
 
 import os

@@ -79,8 +79,8 @@ class Timer:
         alarm.poked = False
         self.forget(alarm)
         alarm.tick()
-        if alarm.at < inf:
-            self._due[alarm] = alarm.at
+        if (when := alarm.at) < inf:
+            self._due[alarm] = when
 
     def _run(self) -> None:
         here.needed = True
@@ -112,7 +112,7 @@ class Timer:
         now = clock()
         soonest = min([end, *self._due.values()])
         if soonest <= now:
-            for alarm in [each for each in list(self._due) if each.at <= now]:
+            for alarm in [each for each in list(self._due) if self._due.get(each, inf) <= now]:
                 self._tick(alarm)
         if (call := self._calls.get(soonest - now)) is not None:
             call()
