@@ -43,6 +43,9 @@ class DeadlineHeap(Generic[T]):
                 yield item
         self._alarm(heap[0][0] if heap else inf)
 
+    def clear(self) -> None:
+        self._heap.clear()
+
     def __iter__(self) -> Iterator[T]:
         """The soonest first."""
         return (item for when, _, item in in_order(self._heap) if self._valid(item, when))

@@ -140,6 +140,8 @@ class Scheduler:
             self.ready.remove(job, clock())
         else:
             self._count_scheduled(job, -1)
+            if not self.scheduled:
+                self.timers.scheduled.clear()
 
     def _schedule(self, job: Entry, due: float) -> None:
         job.state, job.detail().due = SCHEDULED, due
