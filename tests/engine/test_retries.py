@@ -170,7 +170,8 @@ def test_a_finished_job_pins_no_argument(make_pool, options, end):
         pool.wait_idle()
     if end == "die":
         del job  # its traceback holds the frame, as with any exception
-        pool.stats()  # without the GIL, a worker frees what it made only once it is awake
+        # Without the GIL, a worker frees what it made only once it is awake, which `stats` sees to.
+        until(lambda: pool.stats() and alive() is None)
     until(lambda: alive() is None)
 
 
