@@ -14,9 +14,9 @@ from statistics import geometric_mean, mean, median
 
 import pyrate_limiter
 import tenacity
-from adaptive_services import LENGTH, Api, Queues, Refuses, Slows, in_process, over_http
-from harness import rate
 
+from benchmarks.adaptive_services import LENGTH, Api, Queues, Refuses, Slows, in_process, over_http
+from benchmarks.harness import rate
 from glasspool import Pool, RateLimit
 
 QUIET = logging.Logger("quiet", logging.CRITICAL)
