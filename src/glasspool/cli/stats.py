@@ -9,6 +9,7 @@ from glasspool.cli.targets import Command, each, json_option, target_argument, t
 from glasspool.control import sums
 from glasspool.control.wire import Snapshot
 from glasspool.observe.history import stored_letters
+from glasspool.records.stats import LimitStats
 from glasspool.records.trends import Percentiles
 from glasspool.wording import words
 from glasspool.wording.words import rate, seconds
@@ -110,6 +111,16 @@ def _print_counts(title: str, shot: Snapshot) -> None:
             click.echo(f"  {label:<11}{text}")
 
 
+def _limit_rows(limits: tuple[LimitStats, ...]) -> list[tuple[object, ...]]:
+    rows: list[tuple[object, ...]] = []
+    for one in limits[:MAX_LIMITS]:
+        detail = click.style(one.detail, fg="red") if one.alarming else one.detail
+        rows.append((words.limit(one), words.held(one), detail))
+    if len(limits) > MAX_LIMITS:
+        rows.append(("…", "", "--json lists more"))
+    return rows
+
+
 def _print_tables(shot: Snapshot) -> None:
     now, trends = shot.stats, shot.task_trends
     tables: dict[str, list[tuple[object, ...]]] = {
@@ -125,15 +136,7 @@ def _print_tables(shot: Snapshot) -> None:
             (words.held(hold), words.limit(hold), words.waiting(hold), words.opens(hold))
             for hold in now.holds
         ],
-        "LIMIT|OF|NOW": [
-            (
-                words.limit(one),
-                words.held(one),
-                click.style(one.detail, fg="red") if one.alarming else one.detail,
-            )
-            for one in now.limits[:MAX_LIMITS]
-        ]
-        + [("…", "", "--json lists more")] * (len(now.limits) > MAX_LIMITS),
+        "LIMIT|OF|NOW": _limit_rows(now.limits),
         "STORE|>READY|>SCHEDULED|>TAKEN|>DEAD|>UNDECLARED|>OLDEST|STATE": [
             (
                 *(one.address, one.ready, one.scheduled, one.taken, one.dead, one.undeclared),
