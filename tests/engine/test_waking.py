@@ -1,7 +1,9 @@
 """Races between a job's end and those who wait for it, each held open by hand."""
 
 import _thread
+import gc
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import wait
@@ -9,6 +11,7 @@ from concurrent.futures._base import _AllCompletedWaiter, _AsCompletedWaiter
 
 import pytest
 
+from glasspool.threads import stacks
 from glasspool.threads.waker import Waker
 from tests.engine.jobs import same
 from tests.support import PATIENCE, until
@@ -101,3 +104,10 @@ def test_a_finalizer_under_the_lock_cancels_without_waiting_for_a_watcher(make_p
         assert pool._engine.runtime.scheduler.lock.call(job.cancel)
     assert wait([job], PATIENCE).done == {job}
     assert job.cancelled()
+
+
+def test_no_collection_runs_on_python_3_11_while_another_threads_stack_is_walked(monkeypatch):
+    collecting = []
+    monkeypatch.setattr(stacks, "_walk", lambda frame: collecting.append(gc.isenabled()))
+    stacks.read_stacks([threading.get_ident()])
+    assert (collecting, gc.isenabled()) == ([sys.version_info >= (3, 12)], True)

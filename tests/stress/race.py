@@ -35,6 +35,7 @@ def main():
 
     def stray(hook):
         if hook.exc_type is not Interrupt:  # which may land in any finalizer
+            traceback.print_exception(hook.exc_value)  # now, as the round may hang for it
             game.faults.append(hook.exc_value)
 
     sys.unraisablehook = threading.excepthook = stray

@@ -39,8 +39,8 @@ class Death:
 
     def note_late(self, job: Entry, late: Late) -> None:
         self.late = late
-        if job.sink is not None:
-            job.sink._note_late(late)
+        if (sink := job.sink) is not None:  # A callback thread may be letting go of it.
+            sink._note_late(late)
 
     def letter(self, job: Entry | None = None, error: BaseException | None = None) -> DeadLetter:
         """The letter to keep, or with `job` and `error` the whole one that a handler gets."""

@@ -46,8 +46,6 @@ class Runtime:
     def _tick(self) -> None:
         scheduler = self.scheduler
         overruns, recruit, endings, calls = scheduler.lock.hold(self._decide)
-        if overruns:
-            self.timeouts.give_up(overruns)
         if endings:
             future_threads.send(partial(self._resolve, endings))
         for call in calls:
@@ -59,6 +57,8 @@ class Runtime:
                 scheduler.lock.hold(partial(self._failed_to_start, recruit, error))
             else:
                 scheduler.workers.failing_since = 0.0
+        if overruns:
+            self.timeouts.give_up(overruns)
 
     def _decide(self) -> tuple[list[Overrun], Worker | None, list[Ending], _Calls]:
         scheduler, alarm, now = self.scheduler, self.scheduler.alarm, clock()

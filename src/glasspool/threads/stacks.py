@@ -3,15 +3,22 @@
 import gc
 import os
 import sys
-from collections.abc import Collection, Iterable
+import threading
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import dropwhile
 from types import FrameType
+
+from glasspool.threads.hooks import after_fork, before_fork
 
 #: A file, a line and a function.
 Place = tuple[str, int, str]
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+_lock = threading.RLock()
+before_fork(lambda: _lock.acquire(), lambda: _lock.release())
 
 
 def is_the_pools(file: str) -> bool:
@@ -27,19 +34,36 @@ def job_part(places: Iterable[Place]) -> list[Place]:
 
 def read_stacks(threads: Collection[int]) -> dict[int, list[Place]]:
     """The stack of each thread, from its outermost call. One that has ended has none."""
-    # Before 3.11.9 a collection that starts inside `_current_frames` can deadlock.
-    guard = sys.version_info < (3, 11, 9) and gc.isenabled()
-    if guard:
-        gc.disable()
-    try:
+    with _collections_held_off():
         frames = sys._current_frames()
-    finally:
+        stacks = {thread: _walk(frames.get(thread)) for thread in threads}
+    frames.clear()  # It holds this very frame: a cycle that would pin every thread's locals.
+    return stacks
+
+
+@contextmanager
+def _collections_held_off() -> Iterator[None]:
+    """Python 3.11 may collect garbage inside `_current_frames` and `f_back`.
+
+    A finalizer can then let the other thread run on, and the frame that comes back is freed memory.
+    The lock keeps one reader from turning the collector on under another, or a fork from leaving
+    it off.
+    """
+    with _lock:
+        guard = sys.version_info < (3, 12) and gc.isenabled()
         if guard:
-            gc.enable()
-    try:
-        return {thread: _walk(frames.get(thread)) for thread in threads}
-    finally:
-        frames.clear()  # it holds this very frame: a cycle that would pin every thread's locals
+            gc.disable()
+        try:
+            yield
+        finally:
+            if guard:
+                gc.enable()
+
+
+@after_fork
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
 
 
 def _walk(frame: FrameType | None) -> list[Place]:

@@ -1,7 +1,7 @@
 """The process's one timer thread. It keeps time for every pool and never runs a job or handler."""
 
+import sys
 import threading
-import traceback
 from collections.abc import Callable
 from functools import partial
 from math import inf
@@ -101,7 +101,7 @@ class Timer:
                 try:
                     self._step(end)
                 except Exception:  # This is a fault in one pool, and the others need their timer.
-                    traceback.print_exc()
+                    threading.excepthook(threading.ExceptHookArgs([*sys.exc_info(), None]))
             if not self.regular:
                 self._due.clear()
                 return
