@@ -1,7 +1,7 @@
 """`Job`: a standard future that has no lock until somebody watches it."""
 
 from _thread import RLock
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextlib import suppress
@@ -42,7 +42,8 @@ class Job(Future[R]):
 
     The pool stores the outcome and sets `_decided`, and only then looks for a `_watch`. A watcher
     installs the `_watch`, and only then looks at `_decided`. So at least one sees the other, and
-    the state never changes behind the back of someone who holds the lock.
+    the state never changes behind the back of someone who holds the lock. A caller that only
+    sleeps in `result` needs no lock, and joins `_sleepers` in the same way.
     """
 
     __slots__ = (
@@ -57,6 +58,7 @@ class Job(Future[R]):
     _asked = False
     _late: Late | None = None
     _unread: Unread | None = None
+    _sleepers: list[Waker] | None = None
 
     def __init__(self) -> None:
         self.id = 0
@@ -151,14 +153,15 @@ class Job(Future[R]):
     def _wait(self, timeout: float | None) -> None:
         job = self._entry
         if job is not None:
-            watch, waker = self._watched(), Waker()
-            watch.waiters.append(waker)
+            sleepers, waker = self.__dict__.setdefault("_sleepers", []), Waker()
+            sleepers.append(waker)
             try:
                 if self._decided is None:
                     self._sleep(job.spec, waker, timeout)
             finally:
-                watch.waiters.remove(waker)
+                sleepers.remove(waker)
             if self._decided is not None and self._state is not FINISHED:
+                self._watched()
                 self._notify()
         if self._state is not FINISHED:
             raise CancelledError if self.cancelled() else TimeoutError
@@ -215,13 +218,13 @@ class Job(Future[R]):
                 watch.lock.release()
             raise
 
-    def _publish(self, waiters: list[Any]) -> None:
+    def _publish(self, waiters: Iterable[Any]) -> None:
         state = self._state = self._decided  # type: ignore[assignment]
         self._entry = None
-        for waiter in list(waiters):  # A waker leaves the list without the lock.
-            if type(waiter) is Waker:
-                waiter.put()
-            elif state is FINISHED and not on_main_thread():
+        if self._sleepers:
+            self._wake(self._sleepers)
+        for waiter in list(waiters):
+            if state is FINISHED and not on_main_thread():
                 self._tell(waiter)
             else:  # A signal handler or a finalizer may have interrupted the waiter's lock holder.
                 future_threads.soon(self._tell, waiter)
@@ -242,7 +245,7 @@ class Job(Future[R]):
             self._result, self._exception = result, exception
             self._decided = state
         if self._watch is None:
-            self._publish([])
+            self._publish(())
         else:
             self._notify()
         _claims.pop(self, None)
@@ -276,7 +279,13 @@ class Job(Future[R]):
             return False
         self._state = FINISHED
         self._entry = None
+        if self._sleepers:
+            self._wake(self._sleepers)
         return True
+
+    def _wake(self, sleepers: list[Waker]) -> None:
+        for waker in list(sleepers):
+            waker.put()
 
     def _notify(self) -> None:
         if (watch := self._watch) is not None:

@@ -27,7 +27,7 @@ def must_not_wait() -> bool:
     """True for a finalizer that fired under a lock, on the timer, or on a worker counted idle."""
     # Here and throughout, `list(shared)` is the atomic snapshot. On Python 3.11 `dict.copy` and
     # `list.copy` can run a finalizer, and so another thread, half-way.
-    return here.needed or threading.get_ident() in list(HOLDERS.values())
+    return here.needed or (bool(HOLDERS) and threading.get_ident() in list(HOLDERS.values()))
 
 
 def on_main_thread() -> bool:

@@ -1,7 +1,6 @@
 """A sleep that any thread, signal handler or finalizer can end."""
 
 from _thread import allocate_lock
-from collections import deque
 from math import inf
 from threading import TIMEOUT_MAX
 from typing import Any
@@ -24,7 +23,7 @@ class Waker:
     __slots__ = ("_bell", "messages")
 
     def __init__(self) -> None:
-        self.messages: deque[Any] = deque()
+        self.messages: list[Any] = []
         self._bell = bell = allocate_lock()
         bell.acquire()
 
@@ -47,4 +46,4 @@ class Waker:
                 self._bell.acquire(True, longest)
             elif not self._bell.acquire(True, max(left, 0)):
                 return None
-        return self.messages.popleft()
+        return self.messages.pop(0)
