@@ -120,9 +120,9 @@ class Events:
             self._write(event)
         self._publish(event)
 
-    def record(self, name: str, level: int, **fields: Any) -> Event:
+    def record(self, name: str, level: int, *fields: Any, **named: Any) -> Event:
         """Make a notable event and remember it. This alone runs no user code."""
-        event = Event(name, level, self.pool, time.time(), next(self._seq), **fields)
+        event = Event(name, level, self.pool, time.time(), next(self._seq), *fields, **named)
         self.recent.append(event)
         return event
 

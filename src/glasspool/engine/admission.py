@@ -24,7 +24,7 @@ from glasspool.records.errors import PoolClosed, PoolDraining, QueueFull
 BUSY_SOURCE = object()
 
 
-@dataclass(slots=True, weakref_slot=True)
+@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Offer:
     """A producer's wait for a verdict. `tell` gets None for yes, or the error."""
 

@@ -3,25 +3,16 @@
 All of this runs outside the lock, after the scheduler has counted the job.
 """
 
-from collections.abc import Callable, Iterable
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from glasspool.engine.job import CANCELLED, Entry, Sink, declared
+from glasspool.engine.job import CANCELLED, Entry, declared
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
 from glasspool.engine.unread import Unread
-from glasspool.events import DEBUG, ERROR, WARNING, Event, Events
+from glasspool.events import DEBUG, ERROR, WARNING, Events
 from glasspool.records.lazy import check_ran
 from glasspool.threads.clock import clock
-
-
-class Resolved(NamedTuple):
-    """An ending whose caller has been woken."""
-
-    ending: Ending
-    sink: Sink | None  # It is None if its callbacks are not ours to run.
-    event: Event | None
 
 
 class Completion:
@@ -32,50 +23,44 @@ class Completion:
         #: When a callback or handler last returned. A shutdown waits while this keeps moving.
         self.progress_at = 0.0
 
-    def conclude(self, endings: Iterable[Ending]) -> None:
-        self.resolve(endings)()
+    def conclude(self, endings: Sequence[Ending]) -> None:
+        self.resolve(endings)
+        self.tell(endings)
 
-    def resolve(self, endings: Iterable[Ending]) -> Callable[[], None]:
-        """Wake every caller, which runs no user code. Returns the rest, which may be slow."""
-        return partial(self._tell, [self._resolve(ending) for ending in endings])
+    def resolve(self, endings: Sequence[Ending]) -> None:
+        """Wake every caller, which runs no user code."""
+        events = self._events
+        for ending in endings:
+            job, error, death = ending.job, ending.error, ending.death
+            sink, unread = job.sink, None
+            if death is not None and error is not None:
+                ending.event = event = death.record_in(events, ERROR if sink is None else DEBUG)
+                if sink is not None and not (ending.expected or job.spec.outside):
+                    unread = Unread(events, event, error, job.from_log, job.carrier)
+            if sink is not None and error is not None:
+                sink._fail(job, error, unread)
+            elif sink is not None and not sink._withdraw(job):
+                continue  # Its caller cancelled it, and runs its callbacks.
+            ending.sink = sink
+            if job.state is CANCELLED:
+                ending.event = events.record("job.cancelled", DEBUG, **job.describe())
 
-    def _resolve(self, ending: Ending) -> Resolved:
-        job, error, death = ending.job, ending.error, ending.death
-        sink, event, unread = job.sink, None, None
-        if death is not None and error is not None:
-            event = self._events.record(
-                "job.dead",
-                ERROR if sink is None else DEBUG,
-                **job.describe(),
-                attempt=death.attempts,
-                error=death.summary,
-                traceback=death.traceback,
-            )
-            if sink is not None and not (ending.expected or job.spec.outside):
-                unread = Unread(self._events, event, error, job.from_log, job.carrier)
-        if sink is not None and error is not None:
-            sink._fail(job, error, unread)
-        elif sink is not None and not sink._withdraw(job):
-            return Resolved(ending, None, None)
-        if job.state is CANCELLED:
-            event = self._events.record("job.cancelled", DEBUG, **job.describe())
-        return Resolved(ending, sink, event)
-
-    def _tell(self, resolved: list[Resolved]) -> None:
-        for _, sink, _ in resolved:
-            if sink is not None:
-                sink._run_callbacks()
+    def tell(self, endings: Sequence[Ending]) -> None:
+        """Run the callbacks, the log and the handlers of resolved endings, which may be slow."""
+        for ending in endings:
+            if ending.sink is not None:
+                ending.sink._run_callbacks()
                 self.progress_at = clock()
-        for ending, _, event in resolved:
-            job = ending.job
+        for ending in endings:
+            job, event = ending.job, ending.event
             if event is not None and self._events.wanted(event.level):
                 job.carrier(self._events.deliver, event, ending.error, job.from_log)
-            if ending.death is not None:
+            if ending.death is not None and job.spec.policy.on_dead_letter is not None:
                 self._hand_over(job, ending.death, ending.error)
-            if ending.evicted is not None and not self._warned_of_eviction:
+            if ending.evicted is not None and ending.evicted.call is not None:
                 self._warn_of_eviction(ending.evicted, job)
-            job.empty()
             if not job.overdue:  # That thread has yet to tell the future how it got on.
+                job.empty()
                 job.sink = None
             self.progress_at = clock()
 
@@ -94,9 +79,7 @@ class Completion:
             self.progress_at = clock()
 
     def _hand_over(self, job: Entry, death: Death, error: BaseException | None) -> None:
-        if (handler := job.spec.policy.on_dead_letter) is None:
-            return
-        self._call_handler(job, handler, death, error)
+        self._call_handler(job, job.spec.policy.on_dead_letter, death, error)
         self._owed_letters.discard(job)
         if death.late is not None:
             self.withdraw_letter(job, death)
@@ -112,7 +95,7 @@ class Completion:
             self._call_handler(job, withdraw, death, None)
 
     def _call_handler(
-        self, job: Entry, handler: Callable[..., object], death: Death, error: BaseException | None
+        self, job: Entry, handler: Any, death: Death, error: BaseException | None
     ) -> None:
         try:
             check_ran("the handler", job.carrier(handler, death.letter(job, error)))
@@ -120,8 +103,8 @@ class Completion:
             self._events.fault("on_dead_letter", raised, job.from_log, **job.describe())
 
     def _warn_of_eviction(self, evicted: Death, cause: Entry) -> None:
-        only_copy = evicted.call is not None and evicted.spec.policy.on_dead_letter is None
-        if only_copy and evicted.id != cause.id:
+        only_copy = evicted.spec.policy.on_dead_letter is None
+        if only_copy and evicted.id != cause.id and not self._warned_of_eviction:
             self._warned_of_eviction = True
             detail = (
                 "max_dead_letters is reached, so the oldest dead pushes can no longer be "

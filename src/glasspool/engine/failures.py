@@ -26,11 +26,14 @@ from glasspool.threads.clock import clock
 _EXCUSED_BACKOFF = 1.0
 
 
-class Verdict(NamedTuple):
-    failure: Failure
-    kept: Failure  # This copy pins no frames or sockets, so it may wait in memory.
-    fault: Fault
-    delay: float = 0  # This is the backoff, if the fault is retryable.
+class Verdict:
+    __slots__ = ("delay", "error", "fault", "kept")
+
+    def __init__(self, error: BaseException, kept: Failure, fault: Fault, delay: float) -> None:
+        self.error = error
+        self.kept = kept  # This pins no frames or sockets, so it may wait in memory.
+        self.fault = fault
+        self.delay = delay  # This is the backoff, if the fault is retryable.
 
 
 class Retrying(NamedTuple):
@@ -67,21 +70,19 @@ def judge(job: Entry, failure: Failure, events: Events, auto: bool, final: bool 
             outage = retryable if policy.breaker.on is None else matches(policy.breaker.on, error)
     except BaseException as raised:
         events.fault(asking, raised, job.from_log, **job.describe())
-    fault = Fault(
-        _kind(type(error).__mro__), failure.summary, retryable, outage, policy.retries, left, hold
-    )
+    kind = _kind(type(error).__mro__)
+    fault = Fault(kind, failure.summary, retryable, outage, policy.retries, left, hold)
     needs_copy = retryable or job.sink is None
-    return Verdict(failure, failure.kept() if needs_copy else failure, fault, delay)
+    return Verdict(error, failure.kept() if needs_copy else failure, fault, delay)
 
 
 def unretried(job: Entry, failure: Failure) -> Verdict:
     """The verdict on an attempt that the pool itself ends for good, which asks no user code."""
     policy, timeout = job.spec.policy, isinstance(failure.error, JobTimeout)
     outage = timeout and policy.breaker is not None
-    fault = Fault(
-        _kind(type(failure.error).__mro__), failure.summary, False, outage, policy.retries, 0
-    )
-    return Verdict(failure, failure, fault)
+    kind = _kind(type(failure.error).__mro__)
+    fault = Fault(kind, failure.summary, False, outage, policy.retries, 0)
+    return Verdict(failure.error, failure, fault, 0)
 
 
 @lru_cache(256)
@@ -105,7 +106,7 @@ def attempt_failed(
 
 
 def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> Ending | Retrying:
-    job, asked, error = worker.job, worker.asked, verdict.failure.error
+    job, asked, error = worker.job, worker.asked, verdict.error
     assert job is not None
     excused = scheduler.end_attempt(worker, clock(), verdict.fault)
     withdrawn = asked == "caller" or job.withdrawn

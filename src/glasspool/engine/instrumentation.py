@@ -11,7 +11,7 @@ from concurrent.futures import thread
 from concurrent.futures.thread import ThreadPoolExecutor
 from contextvars import Context, copy_context
 from functools import partial
-from operator import call
+from types import MethodType
 from typing import Any
 
 from glasspool.engine.unread import Carrier
@@ -43,11 +43,14 @@ def capture(copy: bool, follow_patch: bool) -> Carrier | None:
     """What carries this thread's context variables, if `copy`, and its patched context to a job."""
     patched = follow_patch and ThreadPoolExecutor.submit is not STANDARD_SUBMIT
     carrier = _through_patch() if patched else None
-    return partial(_in_copy, copy_context(), carrier or call) if copy else carrier
+    if not copy:
+        return carrier
+    in_copy = MethodType(_in_copy, copy_context())  # It is a third of the size of a partial.
+    return in_copy if carrier is None else partial(in_copy, carrier)
 
 
-def _in_copy(context: Context, inner: Carrier, fn: Callable[..., Any], *args: Any) -> Any:
-    return context.copy().run(inner, fn, *args)
+def _in_copy(context: Context, fn: Callable[..., Any], *args: Any) -> Any:
+    return context.copy().run(fn, *args)
 
 
 def _through_patch() -> Carrier | None:

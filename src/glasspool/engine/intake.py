@@ -53,9 +53,7 @@ class Intake:
         mode: Mode = "block",
         details: Details | None = None,
     ) -> Entry:
-        job = (
-            Entry()
-        )  # It is filled in here, as a call to `__init__` would cost a tenth of the job.
+        job = Entry()  # It is filled in here, since an `__init__` would cost a tenth of the job.
         job.spec = spec
         job.fn = fn
         job.args = args

@@ -43,7 +43,7 @@ SUCCEEDED, DEAD, CANCELLED, DISCARDED, RETURNED, OFFERED, SCHEDULED, QUEUED, RUN
 Late = Literal["running", "succeeded", "failed"]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class TaskSpec:
     """What the jobs of one task, or of one view of it, have in common."""
 
@@ -99,7 +99,7 @@ class Sink(Protocol):
         """Whether a caller that waits on this sink has something to wake up to."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Details:
     """What only some jobs need: the results of their options, and the history of their retries."""
 
@@ -186,7 +186,8 @@ class Entry:
 
     @property
     def retries_left(self) -> int:
-        return max(self.spec.policy.retries - self.failed + self.excused, 0)
+        retries, details = self.spec.policy.retries, self.details
+        return retries if details is None else max(retries - details.failed + details.excused, 0)
 
     @property
     def costs(self) -> Mapping[Callable[..., float], float]:
@@ -232,7 +233,7 @@ def after_attempts(job: Entry, error: Exception, stack: str = "") -> Failure:
         return failure
     error.__cause__ = earlier.error
     text = f"{earlier.traceback}\nAfter that attempt:\n\n{failure.traceback}"
-    return failure._replace(traceback=text)
+    return Failure(error, failure.summary, text)
 
 
 def _ended() -> None:

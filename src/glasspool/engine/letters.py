@@ -6,6 +6,7 @@ from heapq import merge
 from itertools import count
 
 from glasspool.engine.job import Entry, Late
+from glasspool.events import Event, Events
 from glasspool.records.failure import Failure
 from glasspool.records.stats import DeadLetter
 
@@ -36,6 +37,11 @@ class Death:
     @property
     def replayable(self) -> bool:
         return self.call is not None and self.late in (None, "failed")
+
+    def record_in(self, events: Events, level: int) -> Event:
+        names, times = (self.id, self.spec.name, self.label), (None, None, None)
+        text = self.summary, self.traceback
+        return events.record("job.dead", level, *names, self.attempts, *times, *text)
 
     def note_late(self, job: Entry, late: Late) -> None:
         self.late = late

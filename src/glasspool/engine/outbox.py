@@ -2,23 +2,31 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from glasspool.engine.job import Entry
+from glasspool.engine.job import Entry, Sink
 from glasspool.engine.letters import Death
-from glasspool.events import Events
+from glasspool.events import Event, Events
 
 T = TypeVar("T")
 
 
-class Ending(NamedTuple):
+class Ending:
     """A job that has ended, other than by success, and whose caller has yet to hear of it."""
 
-    job: Entry
-    error: BaseException | None = None  # It is None if the job was withdrawn while it waited.
-    death: Death | None = None  # It is None unless the job is dead.
-    expected: bool = False  # A shutdown's one warning covers it, so its future need not be read.
-    evicted: Death | None = None  # This letter made room, and is dropped outside the lock.
+    __slots__ = ("death", "error", "event", "evicted", "expected", "job", "sink")
+
+    def __init__(
+        self, job: Entry, error: BaseException | None = None, death: Death | None = None
+    ) -> None:
+        self.job = job
+        self.error = error  # It is None if the job was withdrawn while it waited.
+        self.death = death  # It is None unless the job is dead.
+        self.expected = False  # A shutdown's one warning covers it, so nobody need read its future.
+        self.evicted: Death | None = None  # This letter made room, and is dropped outside the lock.
+        # `Completion.resolve` sets these: whose callbacks to run, and what to log.
+        self.sink: Sink | None = None
+        self.event: Event | None = None
 
 
 class Outbox:

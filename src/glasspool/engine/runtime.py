@@ -61,14 +61,10 @@ class Runtime:
             self.timeouts.give_up(overruns)
 
     def _decide(self) -> tuple[list[Overrun], Worker | None, list[Ending], _Calls]:
-        scheduler, alarm, now = self.scheduler, self.scheduler.alarm, clock()
-        alarm.at, alarm.ticking = inf, True
+        scheduler, now = self.scheduler, clock()
+        scheduler.alarm.at = inf
         overruns = self.timeouts.tick(now) + self.shutdown.tick(now, self.timeouts.stuck_since)
         recruit = self._recruit() if scheduler.needs_worker(now) else None
-        scheduler.review()  # An alarm that it set only afterwards would ask for another tick.
-        alarm.ticking = False
-        if scheduler.lock.unattended:  # A booking would keep the ended pool from being freed.
-            alarm.at = inf
         return overruns, recruit, *scheduler.outbox.take()
 
     def _recruit(self) -> Worker:
@@ -97,7 +93,8 @@ class Runtime:
 
     def _resolve(self, endings: list[Ending]) -> None:
         here.needed = True  # The timer may need a lock that this thread holds.
-        callback_threads.send(partial(self._run_callback, self.completion.resolve(endings)))
+        self.completion.resolve(endings)
+        callback_threads.send(partial(self._run_callback, partial(self.completion.tell, endings)))
 
     def _run_callback(self, call: Callable[[], object]) -> None:
         current.pool = self.scheduler

@@ -106,8 +106,9 @@ class Scheduler:
             spec.tally.fold()
         worker.attempt = 1 if job.details is None else job.details.failed + 1
         if spec.longest_attempt < inf:
-            deadline = inf if job.details is None else job.details.deadline
-            worker.expires = min(now + spec.longest_attempt, deadline)
+            worker.expires = now + spec.longest_attempt
+            if job.details is not None and job.details.deadline < worker.expires:
+                worker.expires = job.details.deadline
             self.timers.watch(worker.expires)
         return job
 
@@ -361,9 +362,11 @@ class Scheduler:
             for worker in self.workers.all:
                 if worker.job is job:
                     worker.death = death
-        evicted = None if job.spec.outside else self.letters.add(death)
+        ending = Ending(job, error, death)
+        ending.expected = expected
+        ending.evicted = None if job.spec.outside else self.letters.add(death)
         self.outbox.owe_letter(job)
-        return Ending(job, error, death, expected, evicted)
+        return ending
 
     def claim(self, job: Entry) -> bool:
         """Win a waiting job in order to end it. If its caller was first, it is withdrawn."""

@@ -14,8 +14,10 @@ ShutdownMode = Literal["drain", "immediate"]
 AUTO_CEILING = 256
 
 
-@dataclass(slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True, eq=False, repr=False)
 class Settings:
+    """The options of `Pool` that are not a policy."""
+
     name: str
     max_workers: int
     auto: bool

@@ -13,7 +13,6 @@ from glasspool.events import ERROR, INFO, WARNING
 from glasspool.records.errors import PoolClosed
 from glasspool.records.stats import ShutdownReport, State
 from glasspool.threads.clock import clock
-from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
 
 #: Past a shutdown's timeout, handlers are waited for as long as one finishes this often.
@@ -176,7 +175,8 @@ class Shutdown:
         workers = scheduler.workers
         if admission.sealed:
             workers.dismissing = True
-            self.dropper.drop_slice()
+            if scheduler.unfinished or self.dropper.busy:
+                self.dropper.drop_slice()
         if scheduler.outbox.unfinished or self.dropper.busy:
             return
         if self.abandoned:
@@ -205,7 +205,7 @@ class Shutdown:
 
     def worker_left(self, worker: Worker) -> None:
         """On the worker's thread. The last one out ends the pool, which saves starting a thread."""
-        if self._scheduler.lock.call(lambda: self._leave(worker)):
+        if self._scheduler.lock.hold(lambda: self._leave(worker), in_line=True):
             self._finish()
 
     def _leave(self, worker: Worker) -> bool:
@@ -224,8 +224,8 @@ class Shutdown:
 
     def _finish(self) -> None:
         self._scheduler.lock.unattended = True
-        self._deadline = self._pushes_die_at = self._scheduler.alarm.at = inf
-        timer.forget(self._scheduler.alarm)
+        self._deadline = self._pushes_die_at = inf
+        self._scheduler.alarm.close()
         try:
             self._scheduler.events.emit("pool.stopped", INFO)
             self._on_end()

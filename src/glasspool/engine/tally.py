@@ -10,7 +10,7 @@ from glasspool.records.stats import Progress, TaskStats
 FOLD_AT = 1024
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False, repr=False)
 class Batch:
     """An `imap` or `push_many`. Its progress is read off its task's counts, which costs no job."""
 
@@ -40,8 +40,7 @@ class Tally:
 
     def fold(self) -> None:
         waits, runs, self.waits, self.runs = self.waits, self.runs, [], []
-        self._wait += Histogram.of(waits)
-        self._run += Histogram.of(runs)
+        self._wait, self._run = self._wait.plus(waits), self._run.plus(runs)
         self._frozen = None
 
     def freeze(self, in_flight: int) -> TaskStats:

@@ -2,8 +2,6 @@
 
 import sys
 from collections.abc import Callable
-from itertools import count
-from operator import call
 from typing import Any
 from weakref import ref
 
@@ -15,47 +13,48 @@ from glasspool.threads.identity import must_not_wait
 #: Calls `fn(*args)` in the context that a job was submitted from.
 Carrier = Callable[..., Any]
 
-# The error and the context are held weakly here, since they may lead back to the future.
-_unread: dict[int, tuple[Events, Event, bool, "ref[Unread]"]] = {}
-_tickets = count()
+# Each is held weakly and by its id, since its error and its context may lead back to the future.
+_unread: dict[int, Callable[[], "Unread | None"]] = {}
 after_fork(_unread.clear)
 
 
 class Unread:
     """It travels with a failed future, and logs the failure if it is dropped undismissed."""
 
-    __slots__ = ("__weakref__", "_ticket", "carrier", "error")
+    __slots__ = ("__weakref__", "_carrier", "_death", "_error", "_events", "_from_log")
 
     def __init__(
         self, events: Events, death: Event, error: BaseException, from_log: bool, carrier: Carrier
     ) -> None:
-        self.error, self.carrier = error, carrier
-        self._ticket = next(_tickets)
-        _unread[self._ticket] = events, death, from_log, ref(self)
+        self._events, self._death, self._error = events, death, error
+        self._from_log, self._carrier = from_log, carrier
+        _unread[id(self)] = ref(self)
 
-    def dismiss(self) -> None:
-        _unread.pop(self._ticket, None)
+    def dismiss(self) -> bool:
+        """True for the one caller that comes first."""
+        return _unread.pop(id(self), None) is not None
 
     def __del__(self) -> None:
-        if self._ticket not in _unread or sys.is_finalizing():
+        if id(self) not in _unread or sys.is_finalizing():
             return
         if must_not_wait():
-            callback_threads.soon(_report, self._ticket, self.error, self.carrier)
+            _unread[id(self)] = lambda: self  # The exit may come before that thread does.
+            callback_threads.soon(self.report)
         else:
-            _report(self._ticket, self.error, self.carrier)
+            self.report()
 
-
-def _report(ticket: int, error: BaseException | None = None, carrier: Carrier = call) -> None:
-    if (found := _unread.pop(ticket, None)) is None:
-        return
-    events, death, from_log, held = found
-    if (unread := held()) is not None:
-        error, carrier = unread.error, unread.carrier
-    fields = {**death.fields(), "detail": "a job failed and nobody read its exception"}
-    del fields["pool"]
-    carrier(events.deliver, events.record("job.unread", ERROR, **fields), error, from_log)
+    def report(self) -> None:
+        if self.dismiss():
+            fields = {
+                **self._death.fields(),
+                "detail": "a job failed and nobody read its exception",
+            }
+            del fields["pool"]
+            event = self._events.record("job.unread", ERROR, **fields)
+            self._carrier(self._events.deliver, event, self._error, self._from_log)
 
 
 def report_all_unread() -> None:
-    for ticket in list(_unread):
-        _report(ticket)
+    for held in list(_unread.values()):
+        if (unread := held()) is not None:
+            unread.report()

@@ -1,17 +1,16 @@
 """An error with its text, and a copy of it that is cheap to keep."""
 
-from typing import NamedTuple
-
 from glasspool.records.copies import light_copy
 from glasspool.records.text import describe, format_traceback
 
 
-class Failure(NamedTuple):
+class Failure:
     """It is made outside the scheduler's lock, since `str(error)` is user code."""
 
-    error: BaseException
-    summary: str
-    traceback: str
+    __slots__ = ("error", "summary", "traceback")
+
+    def __init__(self, error: BaseException, summary: str, traceback: str) -> None:
+        self.error, self.summary, self.traceback = error, summary, traceback
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":

@@ -24,15 +24,19 @@ class Histogram:
 
     @classmethod
     def of(cls, durations: Iterable[float]) -> "Histogram":
+        return cls().plus(durations)
+
+    def plus(self, durations: Iterable[float]) -> "Histogram":
         ordered = sorted(durations)
-        counts, peaks = [0] * len(_FLOORS), [0.0] * len(_FLOORS)
+        counts, peaks = list(self.counts), list(self.peaks)
         start = 0
         while start < len(ordered):
             bucket = bisect_left(BOUNDS, ordered[start])
             end = bisect_right(ordered, BOUNDS[bucket]) if bucket < len(BOUNDS) else len(ordered)
-            counts[bucket], peaks[bucket] = end - start, ordered[end - 1]
+            counts[bucket] += end - start
+            peaks[bucket] = max(peaks[bucket], ordered[end - 1])
             start = end
-        return cls(tuple(counts), sum(ordered, 0.0), tuple(peaks))
+        return Histogram(tuple(counts), sum(ordered, self.sum), tuple(peaks))
 
     @property
     def count(self) -> int:

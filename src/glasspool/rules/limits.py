@@ -10,7 +10,7 @@ from glasspool.rules.rate import RateWindow
 from glasspool.rules.rule import Rule
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Limits:
     """The limits of a pool, or of a task and all its `options` views."""
 

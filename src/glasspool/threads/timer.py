@@ -22,9 +22,9 @@ class Alarm:
         self.tick = tick
         #: The timer is on its way, so nobody else need poke it.
         self.poked = False
-        #: Only a holder of the pool's lock changes these two.
+        #: Only a holder of the pool's lock changes this.
         self.at = inf
-        self.ticking = False
+        self.closed = False
 
     def poke(self) -> None:
         """Ask for a tick now. Any thread, signal handler or finalizer may."""
@@ -42,8 +42,12 @@ class Alarm:
         """Ask for a tick no later than `when`. Each tick forgets this, so ask again from there."""
         if when < self.at:
             self.at = when
-            if not self.ticking:
-                self.poke()
+            timer.book(self)
+
+    def close(self) -> None:
+        """The pool has ended, and a booking would keep it from being freed."""
+        self.closed = True
+        timer.booked.discard(self)
 
 
 class Timer:
@@ -53,8 +57,10 @@ class Timer:
     def reset(self) -> None:
         #: The thread lives as long as this holds anything.
         self.regular: set[Callable[[], object]] = set()
+        self.booked: set[Alarm] = set()
         self._calls = Waker()
-        self._due: dict[Alarm, float] = {}
+        #: The thread looks at the bookings by this time, without being woken.
+        self._looks_at = -inf
         self._running = threading.Lock()
 
     def start(self) -> None:
@@ -71,16 +77,17 @@ class Timer:
     def visit(self, alarm: Alarm) -> None:
         self.soon(partial(self._tick, alarm))
 
-    def forget(self, alarm: Alarm) -> None:
-        """Drop a booking. That of a pool which has ended would keep it from being freed."""
-        self._due.pop(alarm, None)
+    def book(self, alarm: Alarm) -> None:
+        self.booked.add(alarm)
+        if alarm.closed:
+            self.booked.discard(alarm)
+        elif alarm.at < self._looks_at:
+            self._calls.put(bool)
 
     def _tick(self, alarm: Alarm) -> None:
         alarm.poked = False
-        self.forget(alarm)
+        self.booked.discard(alarm)
         alarm.tick()
-        if (when := alarm.at) < inf:
-            self._due[alarm] = when
 
     def _run(self) -> None:
         here.needed = True
@@ -103,18 +110,19 @@ class Timer:
                 except Exception:  # This is a fault in one pool, and the others need their timer.
                     threading.excepthook(threading.ExceptHookArgs([*sys.exc_info(), None]))
             if not self.regular:
-                self._due.clear()
                 return
             self._make_regular_calls()
 
     def _step(self, end: float) -> None:
         """Tick each alarm that is due, and then make one call, so that no pool starves another."""
         now = clock()
-        soonest = min([end, *self._due.values()])
-        if soonest <= now:
-            for alarm in [each for each in list(self._due) if self._due.get(each, inf) <= now]:
-                self._tick(alarm)
-        if (call := self._calls.get(soonest - now)) is not None:
+        for alarm in [each for each in list(self.booked) if each.at <= now]:
+            self._tick(alarm)
+        self._looks_at = end  # This comes first, so that no booking falls between the two.
+        self._looks_at = soonest = min([end, *[each.at for each in list(self.booked)]])
+        call = self._calls.get(soonest - clock())
+        self._looks_at = -inf
+        if call is not None:
             call()
 
     def _make_regular_calls(self) -> None:
