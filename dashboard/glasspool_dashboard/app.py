@@ -41,8 +41,6 @@ class Dashboard(App[None]):
     TITLE = "glasspool"
     CSS_PATH = "dashboard.tcss"
     ENABLE_COMMAND_PALETTE = False
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (100, "-medium"), (150, "-wide")]  # noqa: RUF012
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (32, "-middling"), (44, "-tall")]  # noqa: RUF012
     BINDINGS: ClassVar[Keys] = [
         key("question_mark", "help", "? help"),
         key("q", "leave", "q quit"),

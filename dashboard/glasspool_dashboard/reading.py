@@ -13,7 +13,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 INTERVAL = 1.0
-GLANCE = 0.25  # how long the first screen waits to learn which pools there are
+GLANCE = 0.25  # how long a new screen waits for an answer before it is drawn without one
 PATIENCE = 2.5  # seconds before a pool is shown as not answering
 
 

@@ -2,8 +2,10 @@
 
 from glasspool.control.opening import find
 from glasspool_dashboard import reading
-from tests.control.harness import GATED
+from glasspool_dashboard.widgets.tile import Tile
+from tests.control.harness import GATED, remote
 from tests.dashboard.driver import dashboard, in_loop
+from tests.support import PATIENCE
 
 
 @in_loop
@@ -21,6 +23,26 @@ async def test_it_reads_the_counts_and_drains(program):
         assert top.tiles == ["0", "0", "0", "20", "1"]
         assert "/s " not in top.text.split("Findings")[0]
     assert child.line() == "succeeded 20 discarded 0"
+
+
+@in_loop
+async def test_a_pool_that_answers_at_once_is_never_drawn_empty(program, monkeypatch):
+    monkeypatch.setattr(reading, "GLANCE", PATIENCE)
+    drawn, render = [], Tile.render
+    monkeypatch.setattr(Tile, "render", lambda tile: drawn.append(tile.value) or render(tile))
+    program(GATED)
+    async with dashboard() as top:
+        await top.sees("RUNNING")
+    assert sorted(drawn[:5]) == [0, 0, 1, 2, 18]
+
+
+@in_loop
+async def test_a_pool_that_is_slow_to_answer_does_not_hold_up_the_screen(program):
+    child = program(GATED)
+    pool = remote()
+    child.freeze()
+    async with dashboard(reader=pool) as top:
+        await top.sees("CONNECTING", "q quit")
 
 
 @in_loop

@@ -8,13 +8,24 @@ from textual.widgets import Input
 
 from glasspool_dashboard.keys import Keys, key
 
+_WIDTHS = [(0, "-narrow"), (100, "-medium"), (150, "-wide")]
+_HEIGHTS = [(0, "-short"), (32, "-middling"), (44, "-tall")]
+
+
+def _size_class(breakpoints: list[tuple[int, str]], cells: int) -> str:
+    return [name for least, name in breakpoints if cells >= least][-1]
+
 
 class FilteredScreen(Screen[None]):
     AUTO_FOCUS = ""
+    HORIZONTAL_BREAKPOINTS = _WIDTHS
+    VERTICAL_BREAKPOINTS = _HEIGHTS
     BINDINGS: ClassVar[Keys] = [key("slash", "filter", "/ filter")]
 
     def __init__(self) -> None:
-        super().__init__()
+        # Textual sets these classes only after it has drawn the screen once without them.
+        width, height = self.app.size
+        super().__init__(classes=f"{_size_class(_WIDTHS, width)} {_size_class(_HEIGHTS, height)}")
         self.poked = asyncio.Event()  # asks for the next reading now
         self._box: Input | None = None
 

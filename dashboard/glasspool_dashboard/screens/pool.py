@@ -1,7 +1,8 @@
 """A pool, the pools of one name, or a record: the tabs, and the worker that keeps them current."""
 
+import asyncio
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import ClassVar
 
 from rich.text import Text
@@ -14,6 +15,7 @@ from textual.widgets import Static, Tab, Tabs
 
 from glasspool.control.errors import ControlError, Gone, Refused
 from glasspool.control.reader import Reader
+from glasspool_dashboard import reading
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.dead import Dead
 from glasspool_dashboard.panes.events import Events
@@ -60,6 +62,7 @@ class PoolScreen(Steering):
         self._scene: Scene | None = None
         self._present: Scene | None = None  # the latest that was not history
         self._state = ""
+        self._framed = asyncio.Event()  # The heading has something to show.
         self._lost = False  # nothing can be read now, and the panes keep what they had
         self._back = 0  # how many of the record's moments before the present the user wants
         self._heading, self._notice = Bar(id="heading"), Static(id="notice", markup=False)
@@ -72,8 +75,20 @@ class PoolScreen(Steering):
         yield from (self._heading, self._tabs, self._notice, self._body, KeyBar())
 
     def on_mount(self) -> None:
-        self._show_frame("connecting", [])
         self._follow()
+
+    async def on_screen_resume(self) -> None:
+        """Textual first draws the screen when this returns, so give the pool a moment to answer.
+
+        An empty screen costs as much to draw as a full one, and would delay the full one.
+        """
+        if self._framed.is_set():
+            return self.poked.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(reading.GLANCE):
+                await self._framed.wait()
+        if not self._framed.is_set():
+            self._show_frame("connecting", [])
 
     # Reading.
 
@@ -149,6 +164,7 @@ class PoolScreen(Steering):
         if notices:
             self._notice.update(Text("\n").join(notices))
         self._notice.display = bool(notices)
+        self._framed.set()
 
     # Looking.
 
@@ -198,9 +214,6 @@ class PoolScreen(Steering):
 
     def focus_content(self) -> None:
         self.pane.take_focus()
-
-    def on_screen_resume(self) -> None:
-        self.poked.set()
 
     def on_pane_stale(self) -> None:
         self.poked.set()
