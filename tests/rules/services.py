@@ -129,8 +129,10 @@ def report(kinds, seeds):
     print(f"{'Service':16} speed: mean  worst tenth  worst  under 0.9   size: mean  worst   dead")
     for kind in kinds:
         speeds, sizes, dead = zip(*(score(kind, seed) for seed in seeds), strict=True)
+        # The default method extrapolates from a few seeds, to a speed that no service had.
+        tenth = quantiles(speeds, n=10, method="inclusive")[0] if len(speeds) > 1 else speeds[0]
         print(
-            f"{kind:16}{mean(speeds):12.3f}{quantiles(speeds, n=10)[0]:13.3f}{min(speeds):7.2f}"
+            f"{kind:16}{mean(speeds):12.3f}{tenth:13.3f}{min(speeds):7.2f}"
             f"{mean(speed < 0.9 for speed in speeds):11.0%}"
             f"{mean(sizes):13.2f}{max(sizes):7.2f}{sum(dead):7}",
             flush=True,
