@@ -21,8 +21,8 @@ from contextlib import ExitStack, suppress
 from typing import NamedTuple
 
 import redis
-from streams_redis import RedisServer
 
+from benchmarks.streams_redis import RedisServer
 from glasspool import Pool, PoolClosed, RateLimit
 from glasspool.records.histogram import Histogram
 from glasspool.store import StoreError

@@ -17,11 +17,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from statistics import mean
 
-import incident_programs
-from incident_programs import HEALTHY, INCIDENTS, MEND
+from benchmarks.incident_programs import HEALTHY, INCIDENTS, MEND
 
+ROOT = Path(__file__).parent.parent
 NAMED_WITHIN = 15  # seconds
 HELPED_WITHIN = 20
 HEALTHY_FOR = 30
@@ -69,9 +70,9 @@ class Program:
 
 @contextmanager
 def running(name):
-    command = [sys.executable, incident_programs.__file__, name]
+    command = [sys.executable, "-m", "benchmarks.incident_programs", name]
     with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as process:
         try:
             yield Program(process)
