@@ -14,7 +14,7 @@ from urllib.request import urlopen
 from local_llm import llm
 from tqdm import tqdm
 
-from glasspool import Pool, RateLimit, RetryAfter
+from glasspool import Pool, RateLimit, RetryAfter, current_job
 
 
 @dataclass(frozen=True)
@@ -47,13 +47,14 @@ def main(count: int = 2000) -> None:
             name="classify",  # The saved results belong to this name.
             rate_limit=[RateLimit(20, per=0.1), RateLimit(1200, per=0.1, cost=tokens)],
             breaker=True,  # During an outage the batch waits, and spends no retries.
+            attempt_timeout=30,
             retries=3,
             retry_on=OSError,
         )
         def classify(review: Review) -> Verdict:
             request = json.dumps({"prompt": review.text}).encode()
             try:
-                with urlopen(api.url, request, timeout=30) as response:
+                with urlopen(api.url, request, timeout=current_job().remaining) as response:
                     answer = json.load(response)
             except HTTPError as error:
                 if error.code == 429:

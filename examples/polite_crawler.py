@@ -13,7 +13,7 @@ from urllib.request import urlopen
 
 from local_sites import site
 
-from glasspool import Pool, RateLimit, RetryAfter
+from glasspool import Pool, RateLimit, RetryAfter, current_job
 
 
 def host_of(url: str) -> str:
@@ -33,7 +33,7 @@ class Links(HTMLParser):
 
 def download(url: str) -> str:
     try:
-        with urlopen(url, timeout=10) as response:
+        with urlopen(url, timeout=current_job().remaining) as response:
             return response.read().decode(errors="replace")
     except HTTPError as error:
         error.close()
@@ -67,6 +67,7 @@ def crawl(seeds: list[str]) -> dict[str, float]:
             key=host_of,
             rate_limit=RateLimit(20, per=1.0),
             max_concurrency=2,
+            attempt_timeout=30,
             retries=3,
             retry_on=may_pass,
             label=str,
