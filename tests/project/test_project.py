@@ -14,6 +14,12 @@ from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PRINTS = {
+    "api-batch.md": "".join(f"review number {n} -> REVIEW NUMBER {n}\n" for n in range(200)),
+    "crawl.md": "visited 4 pages\n",
+    "pipeline.md": "wrote 1000 pages\n",
+    "web-apps.md": "welcoming user 7",
+}
 
 
 def code_of(page):
@@ -24,6 +30,7 @@ def code_of(page):
 def test_a_pages_examples_run(page, tmp_path):
     done = run_python(code_of(page), cwd=tmp_path)
     assert done.returncode == 0, done.stderr
+    assert PRINTS.get(page.name, "") in done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
