@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import store_crash
+from glasspool import Pool
 from glasspool.store import Store
 from tests.support import PATIENCE, run_python, until
 
@@ -183,3 +184,39 @@ def test_the_example_delivers_every_webhook():
     command = [sys.executable, ROOT / "examples/webhooks_service.py"]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE * 2)
     assert ended.stdout.endswith("200 of 200 webhooks arrived.\n")
+
+
+LOGGING_APP = """
+import logging, os, signal
+from glasspool import Pool
+
+# Under DEBUG, Django gives its own logger a handler, and leaves the root with none.
+framework = logging.getLogger("framework")
+framework.addHandler(logging.StreamHandler())
+pool = Pool(1, name="mail", store="logging.db")
+
+@pool.task
+def job():
+    framework.warning("from the framework")
+    pool.resize(2)
+    logging.warning("from the job")  # This gives the root a handler.
+    pool.resize(3)
+    os.kill(os.getpid(), signal.SIGTERM)
+"""
+
+
+def test_consume_logs_each_line_once(tmp_path):
+    (tmp_path / "app.py").write_text(LOGGING_APP)
+    command = [*COMMAND, "consume", "app:pool"]
+    with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as worker:
+        try:
+            next(line for line in worker.stderr if "Consuming" in line)
+            producer = Pool(name="mail", store=tmp_path / "logging.db", produce_only=True)
+            with producer:
+                producer.task(print, name="job").push()
+            assert worker.wait(PATIENCE) == 0
+        finally:
+            worker.kill()
+        log = worker.stderr.read()
+    lines = "from the framework", "max_workers=2", "from the job", "max_workers=3"
+    assert [log.count(line) for line in lines] == [1, 1, 1, 1], log

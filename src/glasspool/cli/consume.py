@@ -177,11 +177,18 @@ def _check_signature(port: Port) -> None:
 
 
 def _show_events() -> None:
-    """Unless the module has set logging up in its own way."""
+    """Log the pool's events to stderr, unless the module has set logging up in its own way.
+
+    A handler on the root would repeat the lines of each logger that has its own, as Django's has.
+    """
     logger = logging.getLogger("glasspool")
     if not logger.hasHandlers():
-        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-        logger.setLevel(logging.INFO)
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        # A job may give the root a handler later, as its first `logging.warning` does.
+        handler.addFilter(lambda _: not (logger.propagate and logging.root.handlers))
+        logger.addHandler(handler)
+        logger.setLevel(logger.level or logging.INFO)
 
 
 class _Signals:
