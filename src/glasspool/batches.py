@@ -1,6 +1,7 @@
 """The verbs that take many items: `push_many`, and `imap` with its checkpoint."""
 
 import os
+import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ class Target(NamedTuple):
 
 def push_many(target: Target, items: Iterable[Any], total: int | None) -> int:
     admit, spec, fn, accepted = target.engine.intake.admit, target.spec, target.fn, 0
-    batch = _begin(spec, _total(items, total))
+    batch = _begin(spec, total_of(items, total))
     try:
         for item in items:
             admit(spec, fn, (item,), None)
@@ -40,6 +41,27 @@ def push_many(target: Target, items: Iterable[Any], total: int | None) -> int:
     finally:
         batch.total, batch.reading = accepted, False
     return accepted
+
+
+class StoredMeter:
+    """The `Meter` of a stored `push_many`, whose progress only the store knows.
+
+    Its jobs may run in other processes, and each retry passes through this pool as a new job. So
+    the task's own counts are left out, and the jobs that are done are shown as skipped ones.
+    """
+
+    def __init__(self, target: Target, total: int | None) -> None:
+        target.engine.wake()  # After a fork, this resets the task's tally.
+        self._batch = target.spec.tally.batch = Batch(clock(), sys.maxsize, total)
+
+    def show(self, done: int) -> None:
+        self._batch.skipped = done
+
+    def set_total(self, total: int) -> None:
+        self._batch.total = total
+
+    def close(self) -> None:
+        self._batch.abandon()
 
 
 @dataclass(kw_only=True)
@@ -60,7 +82,7 @@ class Imap:
             self.buffersize = checks.check_count("buffersize", self.buffersize, 1)
         if self.id is not None and self.checkpoint is None:
             raise TypeError("id says how a checkpoint knows an item: give checkpoint= too")
-        return self._stream(target, _total(items, self.total), iter(items))
+        return self._stream(target, total_of(items, self.total), iter(items))
 
     def _stream(self, target: Target, total: int | None, items: Iterator[Any]) -> Iterator[Any]:
         engine, admit, spec, fn = target.engine, target.engine.intake.admit, target.spec, target.fn
@@ -106,7 +128,7 @@ def _begin(spec: TaskSpec, total: int | None) -> Batch:
     return batch
 
 
-def _total(items: Iterable[Any], total: int | None) -> int | None:
+def total_of(items: Iterable[Any], total: int | None) -> int | None:
     if total is not None:
         return checks.check_count("total", total)
     return len(items) if isinstance(items, Sized) else None

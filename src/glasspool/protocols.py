@@ -217,6 +217,14 @@ class Port(Protocol):
         """
 
 
+class Meter(Protocol):
+    """Shows the progress of a `push_many` in its pool's stats."""
+
+    def show(self, done: int) -> None: ...
+    def set_total(self, total: int) -> None: ...
+    def close(self) -> None: ...
+
+
 class JobStore(Protocol):
     """Where a pool with `store=` keeps its pushed jobs. `glasspool.store` has the docstrings."""
 
@@ -227,8 +235,6 @@ class JobStore(Protocol):
     def put(self, key: str, value: str, seconds: float) -> None: ...
     def get(self, key: str) -> str | None: ...
     def push(
-        self,
-        port: Port,
-        calls: Iterable[tuple[tuple[Any, ...], dict[str, Any]]],
-        block: bool = True,
-    ) -> int: ...
+        self, port: Port, args: tuple[Any, ...], kwargs: Mapping[str, Any], block: bool
+    ) -> None: ...
+    def push_many(self, port: Port, items: Iterable[Any], meter: Meter) -> int: ...

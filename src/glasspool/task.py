@@ -25,7 +25,7 @@ from glasspool.engine.engine import Engine
 from glasspool.engine.future import Job
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.port import TaskPort
-from glasspool.protocols import Port
+from glasspool.protocols import JobStore, Port
 from glasspool.records.naming import is_method
 from glasspool.records.options import (
     Concurrency,
@@ -248,26 +248,38 @@ class StoredTask(Task[P, R]):
     """A task of a pool that has a store. Its pushes go there, and come back through its port."""
 
     def push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._store([(args, kwargs)], block=True)
+        self._push(args, kwargs, block=True)
 
     def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._store([(args, kwargs)], block=False)
+        self._push(args, kwargs, block=False)
 
     def push_many(self, items: Iterable[Any], *, total: int | None = None) -> int:
-        return self._store((((item,), {}) for item in items), block=True)
+        store, port = self._way_in()
+        total = batches.total_of(items, total)
+        if self._engine.inline:
+            count = 0
+            for item in items:
+                self._push((item,), {}, block=True)
+                count += 1
+            return count
+        return store.push_many(port, items, batches.StoredMeter(self._target(), total))
 
-    def _store(self, calls: Iterable[tuple[tuple[Any, ...], dict[str, Any]]], block: bool) -> int:
-        if self._spec.instance:
-            raise TypeError(
-                f"{self.name} is a method, and its self cannot be stored: use a function"
-            )
+    def _push(self, args: tuple[Any, ...], kwargs: dict[str, Any], block: bool) -> None:
+        store, port = self._way_in()
         if self._engine.inline:  # No job touches the store, but arguments must still suit it.
             from glasspool.codec import CallCodec
 
             codec = CallCodec(self._fn)
-            decoded = (codec.decode(codec.encode(*call)) for call in calls)
-            return len([self._admit(self._spec, self._fn, *call) for call in decoded])
+            self._admit(self._spec, self._fn, *codec.decode(codec.encode(args, kwargs)))
+        else:
+            store.push(port, args, kwargs, block)
+
+    def _way_in(self) -> tuple[JobStore, Port]:
+        if self._spec.instance:
+            raise TypeError(
+                f"{self.name} is a method, and its self cannot be stored: use a function"
+            )
         if self._port is None:
             self._port = self.port()
         assert self._engine.store is not None
-        return self._engine.store.push(self._port, calls, block=block)
+        return self._engine.store, self._port

@@ -396,3 +396,59 @@ def test_inline_touches_no_store(pools, path, tmp_path):
 def test_a_store_needs_a_name(path):
     with pytest.raises((TypeError, ValueError), match="name"):
         Pool(store=path)
+
+
+def progress(pool):
+    return [(each.task, each.done, each.total) for each in pool.stats().progress]
+
+
+def test_push_many_shows_its_progress_and_counts_no_retry_as_done(pools, address):
+    go, pool = threading.Event(), pools(address, 1)
+
+    @pool.task(name="job", retries=1, backoff=0)
+    def job(number):
+        if number < 3 and current_job().attempt == 1:
+            fails()
+        if number == 0:  # Its retry is behind every job that was stored before it.
+            go.wait()
+
+    def items():
+        yield from range(10)
+        assert progress(pool) == [("job", 0, 12)]
+
+    pool.pause()
+    assert job.push_many(items(), total=12) == 10
+    pool.resume()
+    until(lambda: progress(pool) == [("job", 7, 10)])
+    go.set()
+    assert pool.wait_idle(PATIENCE)
+    assert progress(pool) == []
+
+
+def test_progress_counts_what_other_processes_run_and_no_other_push(pools, address):
+    go, producer, worker = threading.Event(), pools(address, produce_only=True), pools(address, 1)
+    task = producer.task(print, name="job")
+    task.push("earlier")
+    task.push_many(range(10))
+    task.push("later")
+    assert progress(producer) == [("job", 0, 10)]
+    worker.task(lambda item: item == 4 and go.wait(), name="job")
+    worker.start()
+    until(lambda: progress(producer) == [("job", 4, 10)])
+    go.set()
+    until(lambda: progress(producer) == [])
+
+
+def test_progress_ends_with_an_empty_batch_or_with_the_pool(pools, path):
+    pool = pools(path, produce_only=True)
+    task = pool.task(print)
+    with pytest.raises(ValueError, match="total"):
+        task.push_many([1], total=-1)
+    with pytest.raises(TypeError):
+        task.push_many([object()])
+    assert progress(pool) == []
+    with pytest.raises(TypeError):
+        task.push_many([1, 2, object()])
+    assert progress(pool) == [("print", 0, 2)]
+    pool.stop()
+    assert progress(pool) == []

@@ -5,17 +5,16 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from glasspool.protocols import Host, Port
+from glasspool.protocols import Host, Meter, Port
 from glasspool.records.errors import PoolClosed, PoolDraining, PoolError, QueueFull
 from glasspool.records.options import Policy
 from glasspool.store.address import Store
 from glasspool.store.feeder import Feeder
+from glasspool.store.progress import Progress
 from glasspool.store.protocol import NewJob
 from glasspool.store.report import Reporter
 from glasspool.store.tasks import StoredTask
 from glasspool.threads.clock import clock
-
-Call = tuple[tuple[Any, ...], Mapping[str, Any] | None]
 
 #: `push_many` stores what it has read once it has this many jobs or bytes, or has read this long.
 BATCH, BATCH_BYTES, BATCH_SECONDS = 1000, 2 << 20, 0.02
@@ -80,23 +79,28 @@ class Attachment:
             return self._inline_values.get(key)
         return self._own_feeder().backend.get(key)
 
-    def push(self, port: Port, calls: Iterable[Call], block: bool = True) -> int:
-        """Store a job for each call. After an error, the calls before it have been stored."""
-        task, policy, accepted = self._tasks[port.name], port.policy, 0
-        patience = policy.submit_timeout if block else 0
+    def push(
+        self, port: Port, args: tuple[Any, ...], kwargs: Mapping[str, Any], block: bool
+    ) -> None:
+        row = self._tasks[port.name].row(port.policy, args, kwargs)
+        self._store_all([row], port.policy.submit_timeout if block else 0)
+
+    def push_many(self, port: Port, items: Iterable[Any], meter: Meter) -> int:
+        """Store a job for each item. After an error, the items before it have been stored."""
+        progress = self._own_feeder().progress[port.name] = Progress(meter)
+        accepted = 0
         try:
-            if isinstance(calls, list) and len(calls) == 1:
-                self._store_all([task.row(policy, *calls[0])], patience)
-                return 1
-            for rows in _batches(task, policy, calls):
+            for rows in _batches(self._tasks[port.name], port.policy, items):
                 read = len(rows)
                 try:
-                    self._store_all(rows, patience)
+                    self._store_all(rows, port.policy.submit_timeout)
                 finally:
                     accepted += read - len(rows)
         except PoolError as error:
             error.accepted = accepted
             raise
+        finally:
+            progress.all_stored(accepted)
         return accepted
 
     def _store_all(self, rows: list[NewJob], patience: float | None) -> None:
@@ -108,6 +112,8 @@ class Attachment:
             if limit is not None and patience is None and not self._host.may_wait():
                 limit = None  # The pool's own job could wait for ever for itself to make room.
             stored = feeder.backend.push(rows, limit)
+            if (progress := feeder.progress.get(rows[0].task)) is not None:
+                progress.pushed += stored
             del rows[:stored]
             feeder.start()
             if not rows:
@@ -133,13 +139,13 @@ class Attachment:
             raise kind(f"cannot schedule new futures after shutdown of pool {host.name!r}")
 
 
-def _batches(task: StoredTask, policy: Policy, calls: Iterable[Call]) -> Iterator[list[NewJob]]:
+def _batches(task: StoredTask, policy: Policy, items: Iterable[Any]) -> Iterator[list[NewJob]]:
     """An input that has been slow is stored job by job, as its next item may be long in coming."""
     rows: list[NewJob] = []
     size, most, began = 0, 1, clock()
     try:
-        for args, kwargs in calls:
-            rows.append(row := task.row(policy, args, kwargs))
+        for item in items:
+            rows.append(row := task.row(policy, (item,), None))
             size += len(row.payload)
             slow = clock() - began > BATCH_SECONDS
             if slow or len(rows) >= most or size >= BATCH_BYTES:

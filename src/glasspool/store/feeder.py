@@ -14,7 +14,8 @@ from glasspool.records.stores import StoreStats
 from glasspool.store import letters
 from glasspool.store.inflight import InFlight
 from glasspool.store.prefetch import MAX_BYTES, HeldLine, Prefetch
-from glasspool.store.protocol import Backend, StoreError
+from glasspool.store.progress import Progress
+from glasspool.store.protocol import Backend, StoreError, TaskCount
 from glasspool.store.report import Reporter
 from glasspool.store.tasks import StoredTask
 from glasspool.threads import suspects
@@ -56,6 +57,8 @@ class Feeder:
     ) -> None:
         self.pid = os.getpid()
         self.backend = backend
+        #: Each task's latest `push_many`.
+        self.progress: dict[str, Progress] = {}
         self._host = host
         self._tasks = tasks
         self._report = report
@@ -279,7 +282,10 @@ class Feeder:
                     self._in_flight.withdraw(taken, line.opens_in)
 
     def _count(self, wanted: list[str]) -> None:
+        marks = [(task, each, each.mark()) for task, each in list(self.progress.items())]
         counts = self._report.note_counts(self.backend.count())
+        for task, progress, mark in marks:
+            progress.note_count(mark, counts.get(task, TaskCount()))
         waits = [counts[task].due_in for task in wanted if task in counts]
         self._due_at = clock() + min([s for s in waits if s is not None], default=math.inf)
 
@@ -326,6 +332,8 @@ class Feeder:
             self._report.failed(error)
         finally:
             self._left = True
+            for progress in list(self.progress.values()):
+                progress.close()
             suspects.release(self)
             self.backend.close()
             self._report.ended(len(self._in_flight.done))
