@@ -84,6 +84,13 @@ class Source(Protocol):
         turns false.
         """
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether the pool's end left work of this source undone, or outcomes unrecorded.
+
+        It is read once the pool has stopped, from memory.
+        """
+
     def notify(self, request: Request) -> None:
         """Called before the pool acts on `request`. It may run in a signal handler."""
 

@@ -90,7 +90,8 @@ class Feeder:
 
     def start(self) -> None:
         """Start unless it has, and have it look at the store again before the pool is idle."""
-        self._idle_request = object()
+        if not self._ending:  # From then on, the last request says what the pool left undone.
+            self._idle_request = object()
         # A thread in uWSGI's master can hang its workers, and a stored job needs none to be safe.
         if self._unstarted and not (self._ending or self._host.inline or awaits_secret_fork()):
             with suppress(IndexError):  # Another thread was first.
@@ -117,13 +118,20 @@ class Feeder:
 
     @property
     def busy(self) -> bool:
-        active = self._consuming and self._thread is not None and not self._ending
+        return self._may_have_jobs() and not self._ending
+
+    @property
+    def cut_short(self) -> bool:
+        return (self._draining and self._may_have_jobs()) or len(self._in_flight) > 0
+
+    def _may_have_jobs(self) -> bool:
+        active = self._consuming and self._thread is not None
         return active and self._idle_confirmed is not self._idle_request
 
     def notify(self, request: Request) -> None:
         self._ending |= request in ("exit", "stop")
         self.exiting |= request == "exit"
-        self._draining |= request == "drain"
+        self._draining |= request == "drain" and not self._ending
         self.start()
 
     def stats(self) -> StoreStats:

@@ -171,6 +171,11 @@ class Consumer:
     #: A stream has no end, so a pool that is asked to finish waits only for the entries in hand.
     busy = False
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether it holds entries that Redis has not heard the end of."""
+        return self._loop.holding
+
     def notify(self, request: Request) -> None:
         """Hear that the pool is about to end. This is safe in a signal handler."""
         if request == "exit":

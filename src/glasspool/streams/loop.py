@@ -60,6 +60,10 @@ class ConsumerLoop:
         #: Set once Redis has heard of every entry, or never will.
         self.settled = threading.Event()
 
+    @property
+    def holding(self) -> bool:
+        return bool(self._jobs.held)
+
     def wake(self) -> None:
         if not self._wakes.messages:
             self._wakes.put()
