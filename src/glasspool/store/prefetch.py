@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from glasspool.store.inflight import TakenJob
 from glasspool.store.notes import SUSPECTS
-from glasspool.store.protocol import StoredJob, Want
+from glasspool.store.protocol import StoredJob, Want, count_lines
 from glasspool.store.tasks import StoredTask
 
 #: It takes ahead as many jobs as ended in the last one or two periods of this length.
@@ -37,7 +37,7 @@ class Prefetch:
         if now >= self._period_ends:
             self._ended_before = self._ended if now < self._period_ends + PERIOD else Counter()
             self._ended, self._period_ends = Counter(), now + PERIOD
-        self._ended.update([job[1:3] for job in jobs])
+        self._ended.update(count_lines(jobs))
 
     def wants(
         self,

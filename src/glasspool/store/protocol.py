@@ -10,7 +10,9 @@ Ready jobs wait in lines, one for each task and key. A line is ordered by priori
 and then by id. Times cross this seam as seconds from now, so that only the backend's clock counts.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from glasspool.records.errors import PoolError
@@ -36,6 +38,11 @@ class StoredJob(NamedTuple):
     priority: float
     payload: str
     notes: str
+
+
+def count_lines(jobs: Iterable[StoredJob]) -> Counter[tuple[str, str]]:
+    """How many of these jobs belong to each task and key."""
+    return Counter(map(attrgetter("task", "key"), jobs))
 
 
 class Change(NamedTuple):

@@ -13,7 +13,7 @@ from typing import Any
 from glasspool.database import Database
 from glasspool.store import tables
 from glasspool.store.owners import Owners
-from glasspool.store.protocol import Change, NewJob, Retry, StoredJob, TaskCount, Want
+from glasspool.store.protocol import Change, NewJob, Retry, StoredJob, TaskCount, Want, count_lines
 from glasspool.store.tables import AMONG
 from glasspool.threads.clock import clock
 from glasspool.threads.wall import wall
@@ -89,7 +89,7 @@ class SqliteBackend:
             found.sort()
             fit = bisect_left(list(accumulate([size for _, _, size in found])), max_bytes) + 1
             jobs = self._own(db, [job for _, job, _ in found[:fit]])
-            lines = Counter([job[1:3] for job in jobs]).items()
+            lines = count_lines(jobs).items()
             left = [(self._pool, task, "ready", key, count) for (task, key), count in lines]
             tables.account(db, left, [])
             return jobs

@@ -1,11 +1,11 @@
 """The tables of an SQLite store, and the statements that move jobs within one transaction.
 
 Python gives up the GIL for each row that it steps through, and may wait 5 ms to get it back while
-it holds the file's write lock. So batches travel as one JSON value, in one step.
+it holds the file's write lock. So batches travel in one step, as a JSON array for each column.
 """
 
 import json
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from sqlite3 import Connection
@@ -58,11 +58,11 @@ _ROWS = 100
 _as_job = partial(tuple.__new__, StoredJob)
 
 
-def rows(db: Connection, columns: str, query: str, *values: Any) -> list[Any]:
-    """The `columns` of each row of `query`. Its ORDER BY only serves its LIMIT."""
-    sql = f"SELECT json_group_array(json_array({columns})) FROM ({query})"
-    found: list[Any] = json.loads(db.execute(sql, values).fetchone()[0])
-    return found
+def rows(db: Connection, columns: str, query: str, *values: Any) -> Iterator[Any]:
+    """The `columns` of each row of `query`, as a tuple. Its ORDER BY only serves its LIMIT."""
+    arrays = ", ".join([f"json_group_array({column})" for column in columns.split(",")])
+    found = db.execute(f"SELECT {arrays} FROM ({query})", values).fetchone()
+    return zip(*map(json.loads, found), strict=True)
 
 
 def append(db: Connection, pool: str, jobs: Sequence[NewJob]) -> int:
@@ -115,7 +115,7 @@ def _places(db: Connection, where: str, value: Any) -> list[Any]:
     """Taken jobs are few, so they are counted when somebody asks."""
     query = f"""SELECT pool, task, state, key, count(*) AS n FROM jobs
         WHERE {where} AND state != 'taken' GROUP BY 1, 2, 3, 4"""
-    return rows(db, "pool, task, state, key, n", query, value)
+    return list(rows(db, "pool, task, state, key, n", query, value))
 
 
 def account(db: Connection, left: list[Any], entered: list[Any]) -> None:
@@ -160,7 +160,7 @@ def promote(db: Connection, pool: str, task: str) -> None:
 
 
 def best(db: Connection, pool: str, want: Want) -> list[Any]:
-    """The jobs that a take should get, each as [-priority, id, size]."""
+    """The jobs that a take should get, each as (-priority, id, size)."""
     heads = """SELECT priority, id, key FROM heads WHERE pool = ? AND task = ?
         ORDER BY priority DESC, id LIMIT ?"""
     line = """SELECT priority, id, size FROM jobs
@@ -168,8 +168,8 @@ def best(db: Connection, pool: str, want: Want) -> list[Any]:
         ORDER BY priority DESC, id LIMIT ?"""
     found: list[Any] = []
     enough = want.limit + len(want.rooms)
-    for *head, key in sorted(rows(db, "-priority, id, key", heads, pool, want.task, enough)):
-        if len(found) == want.limit and (not found or head > found[-1]):
+    for rank, job, key in sorted(rows(db, "-priority, id, key", heads, pool, want.task, enough)):
+        if len(found) == want.limit and (not found or (rank, job) > found[-1]):
             break
         if room := min(want.rooms.get(key, want.per_key), want.limit):
             found += rows(db, "-priority, id, size", line, pool, want.task, key, room)
