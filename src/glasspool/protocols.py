@@ -84,6 +84,13 @@ class Source(Protocol):
         turns false.
         """
 
+    @property
+    def cut_short(self) -> bool:
+        """Whether the pool's end left work of this source undone, or outcomes unrecorded.
+
+        It is read once the pool has stopped, from memory.
+        """
+
     def notify(self, request: Request) -> None:
         """Called before the pool acts on `request`. It may run in a signal handler."""
 
@@ -217,6 +224,14 @@ class Port(Protocol):
         """
 
 
+class Meter(Protocol):
+    """Shows the progress of a `push_many` in its pool's stats."""
+
+    def show(self, done: int) -> None: ...
+    def set_total(self, total: int) -> None: ...
+    def close(self) -> None: ...
+
+
 class JobStore(Protocol):
     """Where a pool with `store=` keeps its pushed jobs. `glasspool.store` has the docstrings."""
 
@@ -227,8 +242,6 @@ class JobStore(Protocol):
     def put(self, key: str, value: str, seconds: float) -> None: ...
     def get(self, key: str) -> str | None: ...
     def push(
-        self,
-        port: Port,
-        calls: Iterable[tuple[tuple[Any, ...], dict[str, Any]]],
-        block: bool = True,
-    ) -> int: ...
+        self, port: Port, args: tuple[Any, ...], kwargs: Mapping[str, Any], block: bool
+    ) -> None: ...
+    def push_many(self, port: Port, items: Iterable[Any], meter: Meter) -> int: ...

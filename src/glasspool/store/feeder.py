@@ -14,7 +14,8 @@ from glasspool.records.stores import StoreStats
 from glasspool.store import letters
 from glasspool.store.inflight import InFlight
 from glasspool.store.prefetch import MAX_BYTES, HeldLine, Prefetch
-from glasspool.store.protocol import Backend, StoreError
+from glasspool.store.progress import Progress
+from glasspool.store.protocol import Backend, StoreError, TaskCount
 from glasspool.store.report import Reporter
 from glasspool.store.tasks import StoredTask
 from glasspool.threads import suspects
@@ -56,6 +57,8 @@ class Feeder:
     ) -> None:
         self.pid = os.getpid()
         self.backend = backend
+        #: Each task's latest `push_many`.
+        self.progress: dict[str, Progress] = {}
         self._host = host
         self._tasks = tasks
         self._report = report
@@ -87,7 +90,8 @@ class Feeder:
 
     def start(self) -> None:
         """Start unless it has, and have it look at the store again before the pool is idle."""
-        self._idle_request = object()
+        if not self._ending:  # From then on, the last request says what the pool left undone.
+            self._idle_request = object()
         # A thread in uWSGI's master can hang its workers, and a stored job needs none to be safe.
         if self._unstarted and not (self._ending or self._host.inline or awaits_secret_fork()):
             with suppress(IndexError):  # Another thread was first.
@@ -114,13 +118,20 @@ class Feeder:
 
     @property
     def busy(self) -> bool:
-        active = self._consuming and self._thread is not None and not self._ending
+        return self._may_have_jobs() and not self._ending
+
+    @property
+    def cut_short(self) -> bool:
+        return (self._draining and self._may_have_jobs()) or len(self._in_flight) > 0
+
+    def _may_have_jobs(self) -> bool:
+        active = self._consuming and self._thread is not None
         return active and self._idle_confirmed is not self._idle_request
 
     def notify(self, request: Request) -> None:
         self._ending |= request in ("exit", "stop")
         self.exiting |= request == "exit"
-        self._draining |= request == "drain"
+        self._draining |= request == "drain" and not self._ending
         self.start()
 
     def stats(self) -> StoreStats:
@@ -279,7 +290,10 @@ class Feeder:
                     self._in_flight.withdraw(taken, line.opens_in)
 
     def _count(self, wanted: list[str]) -> None:
+        marks = [(task, each, each.mark()) for task, each in list(self.progress.items())]
         counts = self._report.note_counts(self.backend.count())
+        for task, progress, mark in marks:
+            progress.note_count(mark, counts.get(task, TaskCount()))
         waits = [counts[task].due_in for task in wanted if task in counts]
         self._due_at = clock() + min([s for s in waits if s is not None], default=math.inf)
 
@@ -326,6 +340,8 @@ class Feeder:
             self._report.failed(error)
         finally:
             self._left = True
+            for progress in list(self.progress.values()):
+                progress.close()
             suspects.release(self)
             self.backend.close()
             self._report.ended(len(self._in_flight.done))
