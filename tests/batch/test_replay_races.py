@@ -107,6 +107,14 @@ def test_a_record_leaves_as_its_job_succeeds_and_no_sooner(held, path):
     assert saved(path) == list(range(5, 20))
 
 
+def test_a_job_that_an_operator_cancels_keeps_its_record_and_the_rest_go_on(held, path):
+    pool, hold, call = held
+    assert pool.host.cancel(pool.running()[0].id + 1)
+    hold.release()
+    report = call.result(PATIENCE)
+    assert (report.succeeded, report.cancelled, saved(path)) == (19, 1, [6])
+
+
 @pytest.mark.parametrize(("how", "first_left"), [("stop", 6), ("drain", 9)])
 def test_a_shutdown_keeps_what_did_not_run(how, first_left, held, path):
     pool, hold, call = held

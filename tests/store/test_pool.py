@@ -9,6 +9,7 @@ import pytest
 
 from glasspool import (
     Backoff,
+    JobCancelled,
     Pool,
     PoolClosed,
     QueueFull,
@@ -291,6 +292,63 @@ def test_a_timed_out_job_that_then_succeeds_leaves_no_letter(pools, address):
     until(lambda: not pool.stats().overdue)
     pool.drain()
     assert pool.dead_letters() == []
+
+
+@pytest.mark.parametrize(("item", "attempts"), [("running", 1), ("waiting", 0)])
+@pytest.mark.parametrize("draining", [False, True])
+def test_a_job_that_an_operator_cancels_goes_to_the_handler_once(
+    pools, address, item, attempts, draining
+):
+    pool, told = pools(address, 1), []
+    task = pool.task(lambda _: current_job().sleep(600), retries=3, on_dead_letter=told.append)
+    task.push_many(["running", "waiting"])
+    until(lambda: pool.running() and pool.stats().queued)
+    if draining:
+        pool.drain(wait=False)
+    assert pool.host.cancel(pool.running()[0].id + (item == "waiting"))
+    (letter,) = until(pool.dead_letters)
+    pool.stop()
+    assert [(each.args, each.attempts) for each in (letter, *told)] == [((item,), attempts)] * 2
+    assert isinstance(told[0].error, JobCancelled)
+    assert (stored(pool).ready, stored(pool).dead, pool.stats().dead) == (1, 1, 1)
+
+
+def test_a_drain_that_never_reaches_its_store_is_not_complete(pools, tmp_path):
+    pool = pools(tmp_path / "missing" / "jobs.db")
+    pool.task(print)
+    assert not pool.drain().complete
+
+
+@pytest.mark.parametrize("broken", ["take", "settle"])
+@pytest.mark.parametrize("ending", ["patience", "timeout"])
+def test_a_drain_that_ends_in_an_outage_is_not_complete(
+    pools, address, monkeypatch, broken, ending
+):
+    def down(*_):
+        raise StoreError("down")
+
+    pool = pools(address)
+    monkeypatch.setattr(type(Store(address).open("mail")), broken, down)
+    if ending == "patience":
+        monkeypatch.setattr(feeder, "PATIENCE", 0.1)
+    pool.task(int).push()
+    assert not pool.drain(0.1 if ending == "timeout" else None).complete
+
+
+def test_jobs_that_are_meant_to_stay_stored_leave_an_end_complete(pools, address):
+    drained, stopped, producer = pools(address), pools(address), pools(address, produce_only=True)
+    drained.task(int, name="now").push()
+    drained.task(int, name="later", delay=3600).push()
+    drained.task(int, name="held", rate_limit=RateLimit(1, 3600)).push_many(range(3))
+    assert drained.drain().complete
+    assert drained.drain().complete
+    assert drained.stop().complete
+    producer.task(int).push()
+    assert producer.drain().complete
+    stopped.pause()
+    stopped.task(int).push()
+    assert stopped.stop().complete
+    assert stopped.drain().complete
 
 
 def test_a_dead_job_is_logged_as_an_error(pools, address, caplog):

@@ -177,10 +177,11 @@ def test_a_key_function_that_raises_kills_only_its_entry(rig):
 
 def test_a_job_that_an_operator_cancels_is_kept_as_dead(rig):
     rig.fill(1)
-    pool = rig.pool()
-    rig.consume(pool.task(rig.gate()))
+    pool, told = rig.pool(), []
+    rig.consume(pool.task(rig.gate(), on_dead_letter=told.append))
     pool._engine.cancel(until(pool.running)[0].id)
     assert until(pool.dead_letters)[0].summary.startswith("JobCancelled")
+    assert len(until(lambda: told)) == 1
 
 
 @pytest.mark.parametrize("succeeds", [False, True])

@@ -119,7 +119,7 @@ def test_a_drain_ends_and_warns_when_redis_stays_down(rig, monkeypatch):
     until(lambda: len(gate) == 2)
     rig.server.kill()
     gate.open.set()
-    pool.drain()
+    assert not pool.drain().complete
     assert [event.jobs for event in rig.named("unacknowledged")] == [2]
 
 

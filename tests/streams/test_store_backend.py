@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from glasspool import Pool
 from glasspool.store.protocol import Change, NewJob, Retry, StoreError, Want
 from glasspool.store.redis import RedisBackend
 from tests.support import needs, until
@@ -95,6 +96,15 @@ def test_an_unreachable_redis_is_a_clear_error_and_a_later_push_works(durable):
     durable.server.start()
     store.push([job("after")])
     assert [each.payload for each in take(store)] == ["before", "after"]
+
+
+def test_a_drain_that_gives_up_on_redis_is_not_complete(durable, monkeypatch):
+    monkeypatch.setattr("glasspool.store.feeder.PATIENCE", 0.1)
+    pool = Pool(1, name="mail", store=durable.server.url, registry=None, attach=False)
+    pool.task(print)
+    assert pool.wait_idle()
+    durable.server.kill()
+    assert not pool.drain().complete
 
 
 def test_a_full_redis_refuses_a_push_whole_and_can_still_be_emptied(rig):

@@ -120,7 +120,7 @@ class Runner:
         except BaseException as error:
             self.results.refresh(state)
             if state["status"] == TaskResultStatus.RUNNING and len(state["worker_ids"]) == number:
-                if isinstance(error, JobCancelled) and self._cancelled_by_operator():
+                if isinstance(error, JobCancelled) and self._cancelled_in_memory():
                     self._fail(state, args, kwargs, error)
                 else:
                     results.note_error(state, error)
@@ -131,8 +131,10 @@ class Runner:
             state["value"] = outcome[0] if outcome else None
             self._finish(state, args, kwargs, TaskResultStatus.SUCCESSFUL)
 
-    def _cancelled_by_operator(self) -> bool:
-        """Unlike a timeout or a shutdown, that leads to no retry and to no `on_dead_letter`."""
+    def _cancelled_in_memory(self) -> bool:
+        """Without a store, an operator's cancel leads to no retry and to no `on_dead_letter`."""
+        if self.pool.store is not None:
+            return False
         job, stopping = current_job(), self.pool.host.state in ("stopping", "stopped")
         return job.cancelled and job.remaining != 0 and not stopping
 

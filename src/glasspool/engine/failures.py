@@ -113,7 +113,8 @@ def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> End
     obeyed = isinstance(error, JobCancelled)
     if scheduler.admission.sealed and job.spec.outside and (obeyed or type(error) is PoolClosed):
         return hand_back(scheduler, job)
-    if obeyed and withdrawn:
+    # A source keeps a job that an operator has cancelled as a dead letter, so that one dies below.
+    if obeyed and (job.withdrawn if job.spec.outside else withdrawn):
         scheduler.finish(job, CANCELLED)
         return Ending(job, error)
     admission = scheduler.admission

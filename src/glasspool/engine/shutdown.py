@@ -269,7 +269,8 @@ class Shutdown:
         scheduler = self._scheduler
         unrun = self.dropper.unrun()
         running = tuple(job.record() for job in _jobs_of(list(scheduler.workers.all)))
-        complete = self.over and not (unrun or running or self._cut_short)
+        cut_short = self._cut_short or any(source.cut_short for source in list(scheduler.sources))
+        complete = self.over and not (unrun or running or cut_short)
         dead = scheduler.dead - self._dead_before if self.begun else 0
         return ShutdownReport(complete, dead, unrun, running)
 

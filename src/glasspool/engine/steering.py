@@ -3,10 +3,11 @@
 from itertools import chain
 from typing import Literal
 
-from glasspool.engine.job import CANCELLED, RETURNED
+from glasspool.engine.job import CANCELLED, RETURNED, Entry, after_attempts
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import AUTO_CEILING, Settings
+from glasspool.records.errors import JobCancelled
 from glasspool.records.stats import JobRecord
 from glasspool.rules.limits import Limits
 from glasspool.threads.clock import clock
@@ -37,9 +38,19 @@ def cancel_by_id(scheduler: Scheduler, job_id: int) -> bool:
     running = (each.job for each in scheduler.workers.all if each.job and not each.overdue)
     for job in chain(running, scheduler.timers.scheduled, *scheduler.ready.gates.values()):
         if job.id == job_id > 0:
-            scheduler.cancel(job)
+            _cancel(scheduler, job)
             return True
     return False
+
+
+def _cancel(scheduler: Scheduler, job: Entry) -> None:
+    """A source keeps a job that an operator has cancelled as a dead letter, so that one dies."""
+    if not (job.spec.outside and job.waiting):
+        scheduler.cancel(job)
+    elif scheduler.claim(job):
+        error = JobCancelled("the job was cancelled")
+        failure = after_attempts(job, error)
+        scheduler.outbox.conclude(scheduler.kill(job, error, failure, job.failed))
 
 
 def pop(scheduler: Scheduler, into: list[Ending]) -> JobRecord | None:

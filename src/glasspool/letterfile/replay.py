@@ -219,7 +219,7 @@ class Replay:
                 return
             if (error := job.exception()) is None:
                 outcome, text = "succeeded", None
-            elif not (job.attempts or isinstance(error, JobTimeout)):
+            elif not (job.attempts or isinstance(error, JobTimeout | JobCancelled)):
                 self._cut_short = error  # a shutdown dropped it
             elif not self._was_stopped(error):
                 outcome = "failed"

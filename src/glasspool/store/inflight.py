@@ -182,7 +182,7 @@ class InFlight:
             self.give_back(job, taken.return_delay)
         elif self._rejected_by_shutdown(taken, error):
             self.give_back(job)
-        elif ticket.cancelled():
+        elif ticket.cancelled():  # `Pool.pop` took it out.
             self._bury_and_tell(job, error, notes.failed)
         else:
             self._bury(job, error, max(ticket.attempts, notes.failed))
@@ -193,8 +193,9 @@ class InFlight:
         """Whether the pool's end, and not the job, is to blame. A job may raise these too."""
         if self._host.state in ("stopping", "stopped"):
             return isinstance(error, PoolClosed | JobCancelled | BrokenExecutor)
-        unrun = taken.ticket.attempts == taken.notes.failed
-        return unrun and self._host.closed and isinstance(error, PoolClosed | JobCancelled)
+        ticket = taken.ticket
+        unrun = ticket.attempts == taken.notes.failed
+        return unrun and self._host.closed and (ticket.cancelled() or isinstance(error, PoolClosed))
 
     def overdue(self) -> set[int]:
         """Dead jobs whose threads still run or have succeeded since. Any thread may ask."""
