@@ -10,7 +10,7 @@ from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
-from glasspool.observe.cpu import has_gil
+from glasspool.threads.identity import has_gil
 
 
 class Row(NamedTuple):

@@ -14,7 +14,7 @@ import prometheus_client as prometheus
 
 from benchmarks.harness import Row, arguments, rate, report
 from glasspool import Pool, RateLimit
-from glasspool.observe.cpu import has_gil
+from glasspool.threads.identity import has_gil
 
 fastthreadpool = hypertile = None
 if has_gil():  # on a free-threaded build, importing it would turn the GIL on for every row

@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError
 import pytest
 
 from glasspool import JobTimeout, PoolClosed, PoolDeadlock, QueueFull, RateLimit, current_job
-from glasspool.observe.cpu import has_gil
+from glasspool.threads.identity import has_gil
 from tests.batch.helpers import Hold, assert_freed, events
 from tests.support import PATIENCE, until
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures.thread import ThreadPoolExecutor
 from functools import partial
 from math import inf
-from queue import SimpleQueue
 from typing import Any, Literal
 
 from glasspool.engine.admission import BUSY_SOURCE, Offer
@@ -21,6 +20,7 @@ from glasspool.records.options import RateLimit
 from glasspool.records.text import describe, redact
 from glasspool.threads.clock import clock
 from glasspool.threads.identity import must_not_wait
+from glasspool.threads.waker import Waker
 
 #: What a producer does about a full queue: wait, raise, or leave the verdict to the job's future.
 Mode = Literal["block", "refuse", "defer"]
@@ -98,9 +98,9 @@ class Intake:
             ):
                 if not self._offer(job, mode):
                     return job
-            elif workers.idle:
-                if not workers.rung:
-                    workers.ring()
+            elif (idle := workers.next_idle) is not None:
+                if not idle.rung:
+                    idle.ring()
             elif not scheduler.alarm.poked and (
                 workers.vacancy or spec.timed or len(inbox) > _LONG_INBOX
             ):
@@ -153,7 +153,7 @@ class Intake:
             offer = Offer(job, partial(self._defer_verdict, job), patience, sender)
             scheduler.lock.post(partial(scheduler.decide, offer))
             return False
-        verdict: SimpleQueue[Exception | None] = SimpleQueue()
+        verdict = Waker()
         own = current.worker if current.worker and current.worker.pool is scheduler else None
         offer = Offer(job, verdict.put, patience, sender, own, forced=must_not_wait())
         scheduler.lock.send(partial(scheduler.decide, offer))

@@ -8,6 +8,7 @@
 - A finalizer can fire on the thread that holds the lock. It may read, and posts its changes too.
 """
 
+import os
 import sys
 import threading
 import time
@@ -18,7 +19,7 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from glasspool.threads.identity import HOLDERS, on_main_thread
+from glasspool.threads.identity import HOLDERS, has_gil, on_main_thread
 
 T = TypeVar("T")
 Command = Callable[[], object]
@@ -29,6 +30,9 @@ try_lock = HOLDERS.setdefault
 
 #: In a forked child, this holds the parent's locks for good.
 _PARENT = -1
+
+_yield_core = getattr(os, "sched_yield", None)  # Windows has none.
+_WORTH_A_TRY, _MOST_TRIES = 4e-6, 250
 
 
 class Lock:
@@ -42,10 +46,20 @@ class Lock:
         self.inherited = False
         self._turnstile = threading.Lock()
 
-    def acquire(self, me: int, in_line: bool = False) -> None:
-        """Workers wait `in_line`, so that one naps at a time: thousands would starve the holder."""
+    def acquire(self, me: int, in_line: bool = False, worth: float = 0) -> None:
+        """Workers wait `in_line`, so that one naps at a time: thousands would starve the holder.
+
+        Without the GIL the holder is about to leave, and a nap lasts as long as ten holds. So a
+        worker first keeps trying for as long as its jobs are `worth`. If they are tiny it naps at
+        once, since one worker is then faster than two.
+        """
         if self.inherited:
             raise SystemExit  # A job forked and the child returned from it: see `PoolThread`.
+        if _yield_core is not None and not has_gil():
+            for _ in range(min(int(worth / _WORTH_A_TRY), _MOST_TRIES)):
+                _yield_core()
+                if self not in HOLDERS and try_lock(self, me) == me:
+                    return
         with self._turnstile if in_line else nullcontext():
             nap = 1e-6
             while try_lock(self, me) != me:

@@ -166,7 +166,7 @@ class Scheduler:
         """Finish `done`, which returned `value`, and give the worker its next job or None."""
         lock, workers, admission = self.lock, self.workers, self.admission
         if try_lock(lock, worker.ident) is not worker.ident:
-            lock.acquire(worker.ident, in_line=True)
+            lock.acquire(worker.ident, in_line=True, worth=clock() - worker.started)
         try:
             now = clock()  # One reading ends the last job and starts the next.
             if done is not None:
@@ -187,7 +187,8 @@ class Scheduler:
             if not (self.paused or admission.sealed or workers.surplus):
                 job = self.start(worker, now)
                 if job is not None:
-                    if not workers.rung if workers.idle else workers.vacancy:
+                    idle = workers.next_idle
+                    if workers.vacancy if idle is None else not idle.rung:
                         self._share_work(now)
                     return job
             if done is None:  # Otherwise it first drops that job, which may run finalizers.
@@ -225,7 +226,7 @@ class Scheduler:
     def needs_worker(self, now: float) -> bool:
         """Whether to start a thread: more jobs may start than there are workers free for them."""
         workers = self.workers
-        coming = workers.idle + workers.starting
+        coming = len(workers.idle) + workers.starting
         if not workers.vacancy or self.ready.pool.waiting - self.ready.held_jobs <= coming:
             return False
         if workers.failing_since and now < workers.retry_at:
@@ -240,18 +241,18 @@ class Scheduler:
             self.collect()
         if not self.ready.pool.waiting:
             return
-        if workers.idle:
-            if not workers.rung and self.may_start(now):
-                workers.ring()
+        if (idle := workers.next_idle) is not None:
+            if not idle.rung and self.may_start(now):
+                idle.ring()
         elif not self.alarm.poked and self.needs_worker(now):
             self.alarm.poke()
 
     def nudge(self) -> None:
         """Get some thread to look at the inbox and the commands. Any thread may call this."""
-        if not self.workers.idle:
+        if (idle := self.workers.next_idle) is None:
             self.alarm.poke()
-        elif not self.workers.rung:
-            self.workers.ring()
+        else:
+            idle.ring()
 
     def _catch_up(self) -> float:
         """Collect the inbox and run the commands. Returns the time after that."""
@@ -277,8 +278,8 @@ class Scheduler:
             deadlocks.break_a_wait(now, self.scheduled)
         self.on_review(now)
         self._share_work(now)
-        if workers.idle and not workers.rung and (workers.surplus or workers.dismissing):
-            workers.ring()
+        if workers.next_idle is not None and (workers.surplus or workers.dismissing):
+            workers.next_idle.ring()
 
     def block(self, worker: Worker, wait: Wait | None) -> None:
         """A worker begins to wait for a job of this pool, or with None has stopped waiting."""

@@ -94,7 +94,7 @@ class WorkerLoop:
             scheduler.nudge()  # Their sender may have counted on this worker.
         if self._worker.status == "retired":
             return False
-        scheduler.workers.bell.get()
+        self._worker.bell.acquire()
         return True
 
     def _tell_success(self, job: Entry) -> None:

@@ -1,8 +1,8 @@
 """The workers: what each is doing, whom to wake, and when to start or retire one."""
 
 import threading
+from _thread import allocate_lock
 from math import inf
-from queue import SimpleQueue
 from typing import Literal
 
 from glasspool.engine.gate import Gate
@@ -45,6 +45,21 @@ class Worker:
         self.telling: Entry | None = None  # It is running the callbacks or handlers of this job.
         self.sleepers: set[Waker] = set()  # These belong to calls of `current_job().sleep`.
 
+        #: It sleeps by acquiring this. A lock, unlike a queue, spins for a moment without the GIL.
+        self.bell = allocate_lock()
+        self.bell.acquire()
+        #: It is on its way. It wakes the next if there is more, so a burst costs one wake-up.
+        self.rung = False
+
+    def ring(self) -> None:
+        """Wake it. Any thread, signal handler or finalizer may."""
+        if not self.rung:
+            try:
+                self.rung = True
+                self.bell.release()
+            except RuntimeError:  # It is ringing already.
+                pass
+
     def interrupt(self, who: Asker) -> None:
         """Ask the attempt to end."""
         if self.asked is None or who == "caller":
@@ -69,14 +84,16 @@ def _leave_the_parents_pool() -> None:
 
 
 class Workers:
-    """It changes only under the scheduler's lock, but any thread may `ring`."""
+    """It changes only under the scheduler's lock, but any thread may ring `next_idle`."""
 
     def __init__(self, size: int, max_overdue: int | None) -> None:
         self.size = size
         self._max_overdue = max_overdue
         self.all: dict[Worker, None] = {}
         self.leaving: set[Worker] = set()  # These have retired, and are in their finalizer.
-        self.idle = 0  # These sleep on the bell, or have woken and are not yet under the lock.
+        self.idle: dict[Worker, None] = {}  # These sleep, or have yet to take the lock on waking.
+        #: The last of those, whose caches and connections are the warmest, is the one to wake.
+        self.next_idle: Worker | None = None
         self.starting = 0
         self.overdue = 0
         self.last_overdue_at = -inf
@@ -86,24 +103,16 @@ class Workers:
         self.dismissing = False
         #: No thread has started since this time, and none is tried before `retry_at`.
         self.failing_since = self.retry_at = 0.0
-        self.bell: SimpleQueue[None] = SimpleQueue()
-        #: A worker is on its way. It wakes the next if there is more, so a burst costs one wake-up.
-        self.rung = False
 
     @property
     def busy(self) -> int:
-        return len(self.all) - self.idle - self.starting
+        return len(self.all) - len(self.idle) - self.starting
 
     @property
     def free(self) -> int:
         """How many more jobs could be running, counting the threads that it may still start."""
         unstarted = 0 if self.failing_since else max(self.size - self._usable(), 0)
-        return self.idle + self.starting + unstarted
-
-    def ring(self) -> None:
-        """Wake one worker. Any thread, signal handler or finalizer may."""
-        self.rung = True
-        self.bell.put(None)
+        return len(self.idle) + self.starting + unstarted
 
     def resize(self, size: int) -> None:
         self.size = size
@@ -134,15 +143,16 @@ class Workers:
     def report_in(self, worker: Worker) -> None:
         """A new or woken worker is back. It calls this, and `rest`, on its own thread."""
         if worker.status == "idle":
-            self.idle -= 1
-            self.rung = here.needed = False
+            del self.idle[worker]
+            self.next_idle = next(reversed(self.idle)) if self.idle else None
+            worker.rung = here.needed = False
         else:
             self.starting -= 1
         worker.status = "busy"
 
     def rest(self, worker: Worker) -> None:
         worker.status = "idle"
-        self.idle += 1
+        self.idle[worker], self.next_idle = None, worker
         here.needed = True
 
     def retire(self, worker: Worker) -> None:

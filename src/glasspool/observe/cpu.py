@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from glasspool.records.stats import RunningJob, Stats
 from glasspool.threads.clock import clock
+from glasspool.threads.identity import has_gil
 
 #: Below this many cores for the whole process, the workers are not looked at one by one.
 NOTABLE = 0.15
@@ -24,10 +25,6 @@ def usable_cores() -> int:
     if sys.platform == "linux":
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
-
-
-def has_gil() -> bool:
-    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
 
 
 def thread_clocks(threads: Collection[int]) -> dict[int, float]:

@@ -34,6 +34,10 @@ def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
+def has_gil() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
 def refuse_late_patch() -> None:
     """Greenlets that wait on the system's locks, as ours would, block each other for good."""
     if not isinstance(here, threading.local):

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from glasspool.observe.cpu import has_gil, usable_cores
+from glasspool.observe.cpu import usable_cores
 from glasspool.observe.findings.case import (
     Case,
     backlog,
@@ -18,6 +18,7 @@ from glasspool.observe.history import Sample, latencies
 from glasspool.records.findings import Ceiling, Finding
 from glasspool.records.histogram import BOUNDS
 from glasspool.records.profile import Profile
+from glasspool.threads.identity import has_gil
 from glasspool.wording import load as say
 
 MEASURED_AFTER = 4  # seconds at one size, before its pace counts
