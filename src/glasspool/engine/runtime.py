@@ -1,5 +1,6 @@
 """A pool's moving parts in one process, and the timer's tick that drives them."""
 
+import _thread
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -18,11 +19,14 @@ from glasspool.records.text import describe
 from glasspool.rules.limits import Limits
 from glasspool.threads.callbacks import callback_threads, future_threads
 from glasspool.threads.clock import clock
-from glasspool.threads.identity import WorkerThread, here
+from glasspool.threads.identity import WorkerThread, has_gil, here
 from glasspool.threads.timer import Alarm
 
 #: After a thread fails to start: how soon to try again, and how long to try with no worker at all.
 _RETRY_AFTER, _GIVE_UP_AFTER = 0.25, 2.0
+#: It starts no more threads than this in one tick, so that starting many delays no timer.
+#: Without the GIL, to start them one by one is quick enough, and stops sooner on busy cores.
+_STARTS_A_TICK = 64
 
 _Calls = list[Callable[[], object]]
 
@@ -45,27 +49,22 @@ class Runtime:
 
     def _tick(self) -> None:
         scheduler = self.scheduler
-        overruns, recruit, endings, calls = scheduler.lock.hold(self._decide)
+        overruns, recruits, endings, calls = scheduler.lock.hold(self._decide)
         if endings:
             future_threads.send(partial(self._resolve, endings))
         for call in calls:
             callback_threads.send(partial(self._run_callback, call))
-        if recruit is not None:  # It starts one a tick, so that starting many delays no timer.
-            try:
-                recruit.thread.start()
-            except Exception as error:
-                scheduler.lock.hold(partial(self._failed_to_start, recruit, error))
-            else:
-                scheduler.workers.failing_since = 0.0
+        if recruits:
+            self._start_all(recruits)
         if overruns:
             self.timeouts.give_up(overruns)
 
-    def _decide(self) -> tuple[list[Overrun], Worker | None, list[Ending], _Calls]:
+    def _decide(self) -> tuple[list[Overrun], list[Worker], list[Ending], _Calls]:
         scheduler, now = self.scheduler, clock()
         scheduler.alarm.at = inf
         overruns = self.timeouts.tick(now) + self.shutdown.tick(now, self.timeouts.stuck_since)
-        recruit = self._recruit() if scheduler.needs_worker(now) else None
-        return overruns, recruit, *scheduler.outbox.take()
+        wanted = min(scheduler.workers_wanted(now), _STARTS_A_TICK if has_gil() else 1)
+        return overruns, [self._recruit() for _ in range(wanted)], *scheduler.outbox.take()
 
     def _recruit(self) -> Worker:
         worker = Worker(self.scheduler)
@@ -74,6 +73,26 @@ class Runtime:
         worker.thread = WorkerThread(name, partial(loop.run, self._settings, self.shutdown))
         self.scheduler.workers.add(worker)
         return worker
+
+    def _start_all(self, recruits: list[Worker]) -> None:
+        """`Thread.start` waits for its thread, which takes 10 ms while another one computes.
+
+        So all but one are started from bare threads, which wait side by side.
+        """
+        for worker in recruits[1:]:
+            try:
+                _thread.start_new_thread(self._start, (worker,))
+            except RuntimeError:
+                self._start(worker)
+        self._start(recruits[0])
+
+    def _start(self, worker: Worker) -> None:
+        try:
+            worker.thread.start()
+        except Exception as error:
+            self.scheduler.lock.hold(partial(self._failed_to_start, worker, error))
+        else:
+            self.scheduler.workers.failing_since = 0.0
 
     def _failed_to_start(self, worker: Worker, error: Exception) -> None:
         workers, now = self.scheduler.workers, clock()

@@ -111,8 +111,11 @@ class Workers:
     @property
     def free(self) -> int:
         """How many more jobs could be running, counting the threads that it may still start."""
-        unstarted = 0 if self.failing_since else max(self.size - self._usable(), 0)
-        return len(self.idle) + self.starting + unstarted
+        return len(self.idle) + self.starting + (0 if self.failing_since else self.unstarted)
+
+    @property
+    def unstarted(self) -> int:
+        return max(self.size - self._usable(), 0)
 
     def resize(self, size: int) -> None:
         self.size = size
