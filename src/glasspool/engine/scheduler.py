@@ -46,6 +46,10 @@ from glasspool.threads.clock import clock
 from glasspool.threads.identity import HOLDERS
 from glasspool.threads.timer import Alarm
 
+#: A draining pool keeps this many idle workers. To put thousands to sleep, only to wake them one
+#: by one at the end, would double the time that they take to leave.
+_MOST_IDLE = 256
+
 
 class Scheduler:
     def __init__(self, settings: Settings, limits: Limits, events: Events, alarm: Alarm) -> None:
@@ -213,7 +217,8 @@ class Scheduler:
         workers = self.workers
         workers.rest(worker)
         self.review()
-        if workers.surplus or workers.dismissing:
+        spare = self.admission.shut and len(workers.idle) > max(self.scheduled, _MOST_IDLE)
+        if workers.surplus or workers.dismissing or (spare and not self.ready.pool.waiting):
             workers.report_in(worker)
             workers.retire(worker)
             self.review()

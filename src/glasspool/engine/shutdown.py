@@ -211,9 +211,10 @@ class Shutdown:
     def _leave(self, worker: Worker) -> bool:
         scheduler, workers = self._scheduler, self._scheduler.workers
         workers.leaving.remove(worker)
+        if self.begun:
+            self._dismissed.append(worker)
         if not workers.dismissing:
             return False
-        self._dismissed.append(worker)
         busy = workers.all or workers.leaving or scheduler.outbox.unfinished or scheduler.unfinished
         if busy or self._finishing:
             return False

@@ -2,6 +2,7 @@
 
 import threading
 from _thread import allocate_lock
+from collections import OrderedDict
 from math import inf
 from typing import Literal
 
@@ -91,7 +92,8 @@ class Workers:
         self._max_overdue = max_overdue
         self.all: dict[Worker, None] = {}
         self.leaving: set[Worker] = set()  # These have retired, and are in their finalizer.
-        self.idle: dict[Worker, None] = {}  # These sleep, or have yet to take the lock on waking.
+        #: These sleep, or have yet to take the lock on waking.
+        self.idle: OrderedDict[Worker, None] = OrderedDict()
         #: The last of those, whose caches and connections are the warmest, is the one to wake.
         self.next_idle: Worker | None = None
         self.starting = 0
