@@ -37,6 +37,20 @@ class _Watch:
         return self.lock._is_owned()  # type: ignore[attr-defined, no-any-return]
 
 
+class _OfWatch:
+    """An attribute that a job has only once it is watched. From then on it is a plain one."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, job: "Job[Any] | None", owner: type | None = None) -> Any:
+        if job is None:
+            return self
+        watch, fields = job._watched(), job.__dict__
+        fields["_condition"], fields["_waiters"] = watch.lock, watch.waiters
+        return fields[self._name]
+
+
 class Job(Future[R]):
     """The future of one job. `id` names it in events and the dashboard.
 
@@ -188,13 +202,8 @@ class Job(Future[R]):
 
     # What `concurrent.futures.wait` and `as_completed` use, beside `_state`.
 
-    @property
-    def _condition(self) -> RLock:  # type: ignore[override]
-        return self._watched().lock
-
-    @property
-    def _waiters(self) -> list[Any]:  # type: ignore[override]
-        return self._watched().waiters
+    _condition: Any = _OfWatch()
+    _waiters: Any = _OfWatch()
 
     def _watched(self) -> _Watch:
         if self._watch is None:

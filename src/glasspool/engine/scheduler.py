@@ -254,7 +254,7 @@ class Scheduler:
         if (idle := workers.next_idle) is not None:
             if not idle.rung and self.open_gate(now):
                 idle.ring()
-        elif not self.alarm.poked and self.workers_wanted(now):
+        elif workers.vacancy and not self.alarm.poked and self.workers_wanted(now):
             self.alarm.poke()
 
     def nudge(self) -> None:

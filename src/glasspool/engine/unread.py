@@ -45,10 +45,8 @@ class Unread:
 
     def report(self) -> None:
         if self.dismiss():
-            fields = {
-                **self._death.fields(),
-                "detail": "a job failed and nobody read its exception",
-            }
+            fields = self._death.fields()
+            fields["detail"] = "a job failed and nobody read its exception"
             del fields["pool"]
             event = self._events.record("job.unread", ERROR, **fields)
             self._carrier(self._events.deliver, event, self._error, self._from_log)
