@@ -20,20 +20,16 @@ from glasspool.records.errors import (
     RetryAfter,
 )
 from glasspool.records.options import Backoff, Breaker, RateLimit
-from glasspool.records.stats import (
-    DeadLetter,
-    JobRecord,
-    RunningJob,
-    ShutdownReport,
-    Stats,
-    TaskStats,
-)
+from glasspool.records.outcomes import DeadLetter, JobRecord, ShutdownReport
 from glasspool.task import Task
 
 # A program imports these only if it uses them.
 _ON_DEMAND = {
     "DeadLetterFile": "glasspool.letterfile",
     "ReplayReport": "glasspool.letterfile",
+    "RunningJob": "glasspool.records.stats",
+    "Stats": "glasspool.records.stats",
+    "TaskStats": "glasspool.records.stats",
     "Store": "glasspool.store",
     "StoreError": "glasspool.store",
     "serve_metrics": "glasspool.observe.serve",
@@ -42,6 +38,7 @@ _ON_DEMAND = {
 if TYPE_CHECKING:
     from glasspool.letterfile import DeadLetterFile, ReplayReport
     from glasspool.observe.serve import serve_metrics
+    from glasspool.records.stats import RunningJob, Stats, TaskStats
     from glasspool.store import Store, StoreError
 else:
 

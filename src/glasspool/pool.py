@@ -33,7 +33,7 @@ from glasspool.records.options import (
     check_functions,
     check_rate_limits,
 )
-from glasspool.records.stats import DeadLetter, JobRecord, RunningJob, ShutdownReport, Stats
+from glasspool.records.outcomes import DeadLetter, JobRecord, ShutdownReport
 from glasspool.records.text import clean
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Rule
@@ -45,6 +45,7 @@ from glasspool.threads.identity import on_main_thread
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
+    from glasspool.records.stats import RunningJob, Stats
     from glasspool.store import Store
 
 P = ParamSpec("P")
@@ -298,10 +299,10 @@ class Pool(ExecutorInsides):
     #: Its store, if it has one.
     store: Live[JobStore | None] = Live(lambda engine: engine.store)
 
-    def stats(self) -> Stats:
+    def stats(self) -> "Stats":
         return self._engine.stats()
 
-    def running(self) -> list[RunningJob]:
+    def running(self) -> "list[RunningJob]":
         """The jobs on workers now, oldest first."""
         return self._engine.running()
 

@@ -15,7 +15,6 @@ from glasspool.engine.engine import Engine, live
 from glasspool.engine.unread import report_all_unread
 from glasspool.events import WARNING
 from glasspool.records.errors import PoolClosed
-from glasspool.records.stats import Counts
 from glasspool.threads import hooks
 from glasspool.threads.callbacks import callback_threads
 from glasspool.threads.clock import clock
@@ -127,14 +126,10 @@ class _Patience:
         counts = {"running": stats.in_flight, "queued": stats.queued}
         counts["in a delay or backoff"] = stats.scheduled
         jobs = ", ".join(f"{count} {state}" for state, count in counts.items() if count)
-        tasks = [name for name, task in stats.tasks.items() if _unfinished(task)]
+        tasks = [name for name, task in stats.tasks.items() if task.unfinished]
         what = f"jobs of {', '.join(tasks[:5])} ({jobs})" if jobs else "a callback or handler"
         detail = f"the exit is waiting for {what}: Ctrl-C stops it, and shutdown_timeout bounds it"
-        engine.events.emit("pool.exit_waiting", WARNING, jobs=_unfinished(stats), detail=detail)
-
-
-def _unfinished(counts: Counts) -> int:
-    return counts.queued + counts.scheduled + counts.in_flight
+        engine.events.emit("pool.exit_waiting", WARNING, jobs=stats.unfinished, detail=detail)
 
 
 def _wait_idle(pools: set[Engine], patience: _Patience) -> int:

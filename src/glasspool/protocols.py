@@ -6,13 +6,16 @@ outside the pool and hands them in through a task's `Port`.
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol, Self, Unpack
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self, Unpack
 
 from glasspool.events import Events
 from glasspool.records.options import Policy, PolicyOptions, RateLimit
-from glasspool.records.stats import DeadLetter, RunningJob, ShutdownReport, State, Stats, WaitingJob
-from glasspool.records.stores import StoreStats
-from glasspool.records.streams import StreamStats
+from glasspool.records.outcomes import DeadLetter, ShutdownReport, State
+
+if TYPE_CHECKING:
+    from glasspool.records.stats import RunningJob, Stats, WaitingJob
+    from glasspool.records.stores import StoreStats
+    from glasspool.records.streams import StreamStats
 
 Ids = Iterable[int | str] | None
 
@@ -36,12 +39,12 @@ class Watched(Protocol):
     def on_task(self, fn: Callable[[str], object]) -> None:
         """Call `fn` with the name of each task that is declared from now on, before its jobs."""
 
-    def stats(self) -> Stats:
+    def stats(self) -> "Stats":
         """Its cost does not depend on the queue's length. An unchanged task keeps its object."""
 
-    def running(self) -> list[RunningJob]: ...
+    def running(self) -> "list[RunningJob]": ...
 
-    def waiting(self, limit: int = 50) -> list[WaitingJob]:
+    def waiting(self, limit: int = 50) -> "list[WaitingJob]":
         """Up to `limit` jobs that are next to start, then up to `limit` scheduled ones."""
 
     def dead_letters(self) -> list[DeadLetter]:
@@ -94,7 +97,7 @@ class Source(Protocol):
     def notify(self, request: Request) -> None:
         """Called before the pool acts on `request`. It may run in a signal handler."""
 
-    def stats(self) -> StreamStats | StoreStats:
+    def stats(self) -> "StreamStats | StoreStats":
         """From memory: it is called for every snapshot."""
 
     def dead_letters(self) -> list[DeadLetter]: ...

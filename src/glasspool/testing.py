@@ -17,7 +17,7 @@ from glasspool.events import Events
 from glasspool.records.errors import JobTimeout
 from glasspool.records.failure import Failure
 from glasspool.records.lazy import LAZY
-from glasspool.records.stats import JobRecord
+from glasspool.records.outcomes import JobRecord
 from glasspool.threads.clock import clock
 
 __all__ = ["inline"]

@@ -50,7 +50,8 @@ def test_tasks_are_typed(tmp_path):
 def test_importing_the_library_loads_no_heavy_dependency():
     done = run_python("""
         import sys, glasspool
-        print({"asyncio", "click", "redis", "structlog", "textual"} & set(sys.modules))
+        heavy = {"asyncio", "click", "redis", "structlog", "textual", "glasspool.records.stats"}
+        print(heavy & set(sys.modules))
         with glasspool.Pool() as pool:
             pool.task(abs, retries=1).push(1)
         features = {"codec", "checkpoint", "letterfile", "rules.auto", "rules.breaker", "store"}

@@ -11,7 +11,7 @@ from glasspool.control.errors import ControlError
 from glasspool.control.rates import parse_rate
 from glasspool.control.reader import Reader
 from glasspool.control.wire import Outcome, Selection, Snapshot
-from glasspool.observe.history import stored_letters, unfinished
+from glasspool.observe.history import stored_letters
 from glasspool.records.stats import RunningJob, Stats
 from glasspool.records.text import clean, clip
 from glasspool.wording.words import plural
@@ -151,7 +151,7 @@ class Steering(FilteredScreen):
 
         now = self._now
         if how == "drain":
-            jobs = plural(unfinished(now), "accepted job")
+            jobs = plural(now.unfinished, "accepted job")
             then = f"It will refuse new jobs, finish {jobs} with their retries, and stop for good."
         else:
             jobs = plural(now.queued + now.scheduled, "waiting job")

@@ -25,7 +25,6 @@ from glasspool.control.client import Follower, RemotePool
 from glasspool.control.discovery import Listed
 from glasspool.control.errors import ControlError, Gone, NotAnswering
 from glasspool.control.wire import Ending
-from glasspool.observe.history import unfinished
 from glasspool.records.checks import MAX_SECONDS
 from glasspool.wording import outcomes, words
 
@@ -50,7 +49,7 @@ def drain(target: str | None, timeout: float | None, no_wait: bool, every: bool,
     Exits with 0 only if nothing was dropped or left running.
     """
     found = to_change(target, every)
-    jobs = words.plural(sum(unfinished(shot.stats) for _, shot in found), "job")
+    jobs = words.plural(sum(shot.stats.unfinished for _, shot in found), "job")
     confirm(f"Drain {names(found)}? It will finish {jobs} and take no more.", yes)
     _shut_down(found, "drain", timeout, no_wait)
 

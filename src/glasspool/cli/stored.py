@@ -13,7 +13,7 @@ from glasspool.cli import output
 from glasspool.cli.targets import confirm
 from glasspool.control.letters import select
 from glasspool.control.wire import Selection
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.text import clean, clean_block
 from glasspool.store import Store, StoreError, letters
 from glasspool.store.protocol import Backend, TaskCount

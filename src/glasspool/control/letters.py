@@ -11,7 +11,7 @@ from glasspool.control.wire import MAX_GROUPS, NEWEST, Group, Letter, Outcome, S
 from glasspool.observe.history import STREAM_LISTS, unlisted_letters
 from glasspool.protocols import Watched
 from glasspool.records.errors import PoolClosed, QueueFull
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.text import clean
 from glasspool.wording import outcomes
 

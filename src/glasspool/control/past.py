@@ -28,8 +28,8 @@ from glasspool.events import RECENT, Event
 from glasspool.observe.history import KEPT
 from glasspool.recorder import file
 from glasspool.recorder.file import Entry
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.profile import Profile
-from glasspool.records.stats import DeadLetter
 from glasspool.records.text import clean
 from glasspool.records.trends import Point
 

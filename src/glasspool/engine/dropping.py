@@ -13,7 +13,7 @@ from glasspool.engine.job import CANCELLED, DISCARDED, Entry
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.events import INFO, WARNING
-from glasspool.records.stats import JobRecord
+from glasspool.records.outcomes import JobRecord
 from glasspool.threads.clock import clock
 
 

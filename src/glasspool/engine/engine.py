@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from glasspool.engine import replay, snapshot, steering
+from glasspool.engine import replay, steering
 from glasspool.engine.intake import Intake, detours
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.outbox import Ending, Loan
@@ -22,22 +22,16 @@ from glasspool.protocols import Ids, JobStore, Request, Source
 from glasspool.records import checks
 from glasspool.records.errors import PoolClosed, PoolDeadlock
 from glasspool.records.options import Policy, RateLimit, check_concurrency, check_rate_limits
-from glasspool.records.stats import (
-    DeadLetter,
-    JobRecord,
-    RunningJob,
-    ShutdownReport,
-    State,
-    Stats,
-    WaitingJob,
-)
-from glasspool.records.stores import StoreStats
+from glasspool.records.outcomes import DeadLetter, JobRecord, ShutdownReport, State
 from glasspool.rules.limits import Limits
 from glasspool.threads import hooks
 from glasspool.threads.clock import clock
 from glasspool.threads.identity import must_not_wait, refuse_late_patch
 from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
+
+if TYPE_CHECKING:
+    from glasspool.records.stats import RunningJob, Stats, WaitingJob
 
 T = TypeVar("T")
 
@@ -56,6 +50,10 @@ class Engine:
         log: Log,
         on_start: Callable[["Engine"], object],
     ) -> None:
+        # Its records take a sixth of the package's time to import, and need a pool to describe.
+        from glasspool.engine import snapshot
+
+        self._snapshot = snapshot
         self.name = settings.name
         self.events = Events(settings.name, log)
         self.tasks = Tasks(policy)
@@ -162,25 +160,19 @@ class Engine:
     def inline(self) -> bool:
         return bool(detours)
 
-    def stats(self) -> Stats:
+    def stats(self) -> "Stats":
         lock, tallies, max_queue = self._awake().lock, self.tasks.tallies, self.settings.max_queue
         outside, intruding = [source.stats() for source in list(self.sources)], lock.held_here()
-        stats = lock.call(
-            lambda: snapshot.stats(self.runtime, list(tallies.values()), max_queue, intruding),
-            reading=True,
-        )
-        if not outside:
-            return stats
-        streams = tuple(each for each in outside if not isinstance(each, StoreStats))
-        stores = tuple(each for each in outside if isinstance(each, StoreStats))
-        return replace(stats, streams=streams, stores=stores)
+        read = partial(self._snapshot.stats, self.runtime)
+        stats = lock.call(lambda: read(list(tallies.values()), max_queue, intruding), reading=True)
+        return self._snapshot.with_sources(stats, outside)
 
-    def running(self) -> list[RunningJob]:
+    def running(self) -> "list[RunningJob]":
         scheduler = self._awake()
-        return scheduler.lock.call(partial(snapshot.running, scheduler), reading=True)
+        return scheduler.lock.call(partial(self._snapshot.running, scheduler), reading=True)
 
-    def waiting(self, limit: int = 50) -> list[WaitingJob]:
-        return self._call(snapshot.waiting, limit) or []
+    def waiting(self, limit: int = 50) -> "list[WaitingJob]":
+        return self._call(self._snapshot.waiting, limit) or []
 
     def _call(self, command: Callable[..., T], *args: object) -> T:
         scheduler = self._awake()

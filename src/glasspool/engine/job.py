@@ -13,7 +13,7 @@ from glasspool.engine.unread import Carrier, Unread
 from glasspool.events import Events
 from glasspool.records.failure import Failure
 from glasspool.records.options import Policy
-from glasspool.records.stats import JobRecord
+from glasspool.records.outcomes import JobRecord
 from glasspool.rules.limits import Limits
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ from itertools import count
 from glasspool.engine.job import Entry, Late
 from glasspool.events import Event, Events
 from glasspool.records.failure import Failure
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 
 
 class Death:

@@ -9,7 +9,7 @@ from glasspool.engine.scheduler import Scheduler
 from glasspool.protocols import Ids, Source
 from glasspool.records import checks
 from glasspool.records.errors import PoolError
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 
 
 def dead_letters(scheduler: Scheduler) -> list[DeadLetter]:

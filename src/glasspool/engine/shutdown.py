@@ -11,7 +11,7 @@ from glasspool.engine.timeouts import GRACE, Overrun
 from glasspool.engine.workers import Worker
 from glasspool.events import ERROR, INFO, WARNING
 from glasspool.records.errors import PoolClosed
-from glasspool.records.stats import ShutdownReport, State
+from glasspool.records.outcomes import ShutdownReport, State
 from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 

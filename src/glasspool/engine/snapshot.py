@@ -24,11 +24,15 @@ from glasspool.records.stats import (
     Counts,
     Hold,
     LimitStats,
+    Progress,
     RunningJob,
     Stats,
+    TaskStats,
     TaskTable,
     WaitingJob,
 )
+from glasspool.records.stores import StoreStats
+from glasspool.records.streams import StreamStats
 from glasspool.records.text import clean
 from glasspool.threads.clock import clock
 
@@ -46,7 +50,7 @@ def stats(runtime: Runtime, tallies: list[Tally], max_queue: int | None, intrudi
     in_flight = Counter(
         [each.job.spec.tally for each in workers.all if each.job and not each.overdue]
     )
-    tasks = TaskTable({tally.name: tally.freeze(in_flight[tally]) for tally in tallies})
+    tasks = TaskTable({tally.name: _task_stats(tally, in_flight[tally]) for tally in tallies})
     counted = Stats(
         *map(sum, zip(*map(_counts_of, tasks.values()), strict=True)),
         name=scheduler.events.pool,
@@ -62,7 +66,7 @@ def stats(runtime: Runtime, tallies: list[Tally], max_queue: int | None, intrudi
         dead_letters_stored=len(scheduler.letters),
         dead_letters_evicted=scheduler.letters.evicted,
         tasks=tasks,
-        progress=tuple([each for tally in tallies if (each := tally.progress(now))]),
+        progress=tuple([each for tally in tallies if (each := _progress(tally, now))]),
     )
     if intruding or not (ready.pool.waiting or ready.pool.rules or _any_rules(ready)):
         return counted
@@ -78,6 +82,38 @@ def stats(runtime: Runtime, tallies: list[Tally], max_queue: int | None, intrudi
         holds=tuple(islice(_holds(ready, first, now), _MAX_HOLDS)),
         limits=_limits(ready, now),
     )
+
+
+def with_sources(stats: Stats, sources: list[StreamStats | StoreStats]) -> Stats:
+    streams = tuple(each for each in sources if isinstance(each, StreamStats))
+    stores = tuple(each for each in sources if isinstance(each, StoreStats))
+    return replace(stats, streams=streams, stores=stores) if sources else stats
+
+
+def _task_stats(tally: Tally, in_flight: int) -> TaskStats:
+    if tally.waits or tally.runs:
+        tally.fold()
+    succeeded, dead, cancelled, discarded, returned = tally.ended
+    queued = tally.submitted - tally.scheduled - in_flight - sum(tally.ended)
+    counts = (  # These are in the order of the fields of `Counts`.
+        *(tally.submitted, queued, tally.scheduled, in_flight, succeeded, dead, cancelled),
+        *(discarded, tally.retries, tally.rejected, tally.timeouts, returned),
+    )
+    if tally.frozen is None or tally.frozen[0] != counts:
+        tally.frozen = counts, TaskStats(*counts, tally.wait, tally.run)
+    frozen: TaskStats = tally.frozen[1]
+    return frozen
+
+
+def _progress(tally: Tally, now: float) -> Progress | None:
+    if (batch := tally.batch) is None:
+        return None
+    ended = sum(tally.ended)
+    done = max(ended - batch.before, 0) + batch.skipped
+    if not batch.reading and (done >= (batch.total or 0) or ended == tally.submitted):
+        return None
+    done = done if batch.total is None else min(done, batch.total)
+    return Progress(tally.name, done, batch.total, now - batch.began)
 
 
 def _any_rules(ready: ReadyQueue) -> bool:

@@ -8,7 +8,7 @@ from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import AUTO_CEILING, Settings
 from glasspool.records.errors import JobCancelled
-from glasspool.records.stats import JobRecord
+from glasspool.records.outcomes import JobRecord
 from glasspool.rules.limits import Limits
 from glasspool.threads.clock import clock
 

@@ -1,9 +1,9 @@
 """One task name's counters and timings, which the scheduler writes under its lock."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from glasspool.records.histogram import Histogram
-from glasspool.records.stats import Progress, TaskStats
 
 #: Timings pile up in a list and are sorted into buckets this many at a time, which costs a job
 #: half of what finding its own bucket would.
@@ -35,47 +35,11 @@ class Tally:
         self.waits: list[float] = []
         self.runs: list[float] = []
         self.batch: Batch | None = None
-        self._wait = self._run = Histogram()
-        self._frozen: tuple[tuple[int, ...], TaskStats] | None = None
+        self.wait = self.run = Histogram()
+        #: The last snapshot of it, which serves until a count changes.
+        self.frozen: tuple[tuple[int, ...], Any] | None = None
 
     def fold(self) -> None:
         waits, runs, self.waits, self.runs = self.waits, self.runs, [], []
-        self._wait, self._run = self._wait.plus(waits), self._run.plus(runs)
-        self._frozen = None
-
-    def freeze(self, in_flight: int) -> TaskStats:
-        if self.waits or self.runs:
-            self.fold()
-        counts = (self.submitted, self.scheduled, in_flight, self.retries, self.rejected)
-        key = (*counts, self.timeouts, *self.ended)
-        if self._frozen is None or self._frozen[0] != key:
-            self._frozen = key, self._stats(in_flight)
-        return self._frozen[1]
-
-    def _stats(self, in_flight: int) -> TaskStats:
-        succeeded, dead, cancelled, discarded, returned = self.ended
-        return TaskStats(
-            submitted=self.submitted,
-            queued=self.submitted - self.scheduled - in_flight - sum(self.ended),
-            scheduled=self.scheduled,
-            in_flight=in_flight,
-            succeeded=succeeded,
-            dead=dead,
-            cancelled=cancelled,
-            discarded=discarded,
-            returned=returned,
-            retries=self.retries,
-            rejected=self.rejected,
-            timeouts=self.timeouts,
-            wait=self._wait,
-            run=self._run,
-        )
-
-    def progress(self, now: float) -> Progress | None:
-        if (batch := self.batch) is None:
-            return None
-        done = max(sum(self.ended) - batch.before, 0) + batch.skipped
-        if not batch.reading and (done >= (batch.total or 0) or sum(self.ended) == self.submitted):
-            return None
-        done = done if batch.total is None else min(done, batch.total)
-        return Progress(self.name, done, batch.total, now - batch.began)
+        self.wait, self.run = self.wait.plus(waits), self.run.plus(runs)
+        self.frozen = None

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from glasspool.letterfile import record
 from glasspool.letterfile.edit import Edit
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 
 
 class Withdrawals:

@@ -8,7 +8,7 @@ from typing import Any
 from glasspool.codec import CallCodec, fingerprint, function_id
 from glasspool.codec.values import dumps
 from glasspool.records.errors import JobTimeout
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 
 VERSION = 1
 

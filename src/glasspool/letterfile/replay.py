@@ -22,7 +22,7 @@ from glasspool.letterfile.report import ReplayReport, SkippedLine
 from glasspool.letterfile.writer import DeadLetterFile, ReplayedLetter
 from glasspool.protocols import Port, Ticket
 from glasspool.records.errors import JobCancelled, JobTimeout, PoolClosed, PoolDeadlock, PoolError
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.text import clean, describe, format_traceback, mask
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.timer import timer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from glasspool.events import Events
 from glasspool.observe.logs import EventLog
 from glasspool.records import checks
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.text import clean
 
 StrPath = str | os.PathLike[str]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from glasspool.observe.ledger import Account, Ledger, Total
-from glasspool.records.stats import OTHER
+from glasspool.records.naming import OTHER
 
 #: A process without a pool may make another, and will then report its old counts again. So the
 #: marks of one that has left are kept while it lives, and those of this many more besides.

@@ -26,12 +26,8 @@ class Sample(NamedTuple):
     cpu: CpuUse = CpuUse()  # since the sample before
 
 
-def unfinished(counts: Counts) -> int:
-    return counts.queued + counts.scheduled + counts.in_flight
-
-
 def finished(counts: Counts) -> int:
-    return counts.submitted - unfinished(counts)
+    return counts.submitted - counts.unfinished
 
 
 def _letters_outside(stats: Stats) -> list[int]:
@@ -148,7 +144,7 @@ class History:
         began = self._shutdown = self._shutdown or now
         done = max(0, finished(now.stats) - finished(began.stats))
         since = began if done and now.at - began.at >= 1 else self._back(RATE_WINDOW)
-        ended, left = finished(now.stats) - finished(since.stats), unfinished(now.stats)
+        ended, left = finished(now.stats) - finished(since.stats), now.stats.unfinished
         return Estimate(done, left, left * (now.at - since.at) / ended if ended > 0 else None)
 
     def batches(self, now: Sample) -> tuple[Estimate, ...]:

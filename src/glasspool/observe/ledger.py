@@ -13,7 +13,9 @@ from operator import add, attrgetter, sub
 from typing import Any, Self, get_args
 
 from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.stats import MAX_TASK_NAMES, OTHER, LimitStats, State, Stats, TaskStats
+from glasspool.records.naming import MAX_TASK_NAMES, OTHER
+from glasspool.records.outcomes import State
+from glasspool.records.stats import LimitStats, Stats, TaskStats
 from glasspool.records.stores import StoreStats
 from glasspool.records.streams import StreamStats
 

@@ -5,6 +5,10 @@ from contextvars import Context
 from types import BuiltinMethodType, MethodType
 from typing import Any
 
+#: The name under which tasks past the first `MAX_TASK_NAMES` of a pool are counted.
+OTHER = "other"
+MAX_TASK_NAMES = 100
+
 _WRAPPERS = (("args",), ("self",))
 
 

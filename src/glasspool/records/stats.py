@@ -1,19 +1,14 @@
 """The frozen records that a pool gives out about itself."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import Any, Literal, NoReturn
 
 from glasspool.records.histogram import Histogram
 from glasspool.records.options import RateLimit
+from glasspool.records.outcomes import State
 from glasspool.records.stores import StoreStats
 from glasspool.records.streams import StreamStats
-
-State = Literal["running", "paused", "draining", "stopping", "stopped"]
-
-#: The name under which tasks past the first `MAX_TASK_NAMES` of a pool are counted.
-OTHER = "other"
-MAX_TASK_NAMES = 100
 
 _EMPTY = Histogram()
 
@@ -46,6 +41,10 @@ class Counts:
     rejected: int = 0
     timeouts: int = 0
     returned: int = 0  # handed back unfinished to the store that they came from
+
+    @property
+    def unfinished(self) -> int:
+        return self.queued + self.scheduled + self.in_flight
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,6 +121,8 @@ class Stats(Counts):
 
 @dataclass(frozen=True, slots=True)
 class RunningJob:
+    """A job that is on a worker."""
+
     id: int
     task: str
     label: str | None
@@ -136,6 +137,8 @@ class RunningJob:
 
 @dataclass(frozen=True, slots=True)
 class WaitingJob:
+    """A job that is queued or scheduled."""
+
     id: int
     task: str
     label: str | None
@@ -145,55 +148,3 @@ class WaitingJob:
     reason: Literal["queued", "limit", "delay", "backoff"]
     starts_in: float | None  # for a delay or a backoff
     error: str | None  # of the last attempt
-
-
-class JobRecord(NamedTuple):
-    """A job that was taken out of the pool or left behind, with what it takes to run it again."""
-
-    id: int
-    task: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    fn: Any
-
-    def __repr__(self) -> str:
-        return f"JobRecord(id={self.id}, task={self.task!r})"
-
-
-@dataclass(frozen=True, slots=True)
-class DeadLetter:
-    """A job that failed for good.
-
-    A handler gets every field. In `Pool.dead_letters()` a job that had a future is a text
-    record: its `args`, `kwargs` and `error` are None.
-    """
-
-    id: int | str  # a string for an entry of an outside stream
-    task: str
-    args: tuple[Any, ...] | None = field(repr=False)
-    kwargs: dict[str, Any] | None = field(repr=False)
-    error: BaseException | None = field(repr=False)
-    attempts: int
-    traceback: str = field(repr=False)
-    summary: str = ""  # the error's type and message, on one line
-    label: str | None = None
-    time: float = 0.0  # seconds since the epoch
-    replayable: bool = False
-    still_running: bool = False  # it timed out, and its thread has not returned
-    function: Callable[..., Any] | None = field(default=None, repr=False)
-
-
-@dataclass(frozen=True, slots=True)
-class ShutdownReport:
-    """The whole shutdown so far, whichever call asked."""
-
-    complete: bool  # it is over, and nothing was dropped, cut short or left running
-    dead: int  # jobs that died since it began
-    unrun: Sequence[JobRecord] = ()
-    still_running: Sequence[JobRecord] = ()
-
-    def __repr__(self) -> str:
-        return (
-            f"ShutdownReport(complete={self.complete}, dead={self.dead}, "
-            f"unrun=<{len(self.unrun)} jobs>, still_running=<{len(self.still_running)} jobs>)"
-        )

@@ -9,7 +9,7 @@ from dataclasses import replace
 from time import sleep
 
 from glasspool.protocols import Host, Request
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.stores import StoreStats
 from glasspool.store import letters
 from glasspool.store.inflight import InFlight

@@ -8,7 +8,7 @@ from typing import Any
 
 from glasspool.codec import CallCodec
 from glasspool.records.failure import Failure
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.stores import StoreStats
 from glasspool.records.text import clean
 from glasspool.store.protocol import Backend, StoredJob, TaskCount

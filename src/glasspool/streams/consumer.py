@@ -15,7 +15,7 @@ from glasspool.events import INFO
 from glasspool.protocols import Request
 from glasspool.records import checks
 from glasspool.records.errors import PoolClosed, PoolError
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.streams import StreamStats
 from glasspool.redis_connection import Client, RedisConnection
 from glasspool.streams.dead import DeadStream

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from glasspool.records.stats import DeadLetter
+from glasspool.records.outcomes import DeadLetter
 from glasspool.records.text import clean, clean_block
 from glasspool.streams import scripts
 from glasspool.streams.group import ConsumerGroup
