@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 import threading
+import time
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from types import FrameType, TracebackType
 from typing import Any
 from weakref import WeakSet
@@ -151,6 +153,7 @@ class _Sigterm:
     def reset(self) -> None:
         self.received = False
         self._closed = False
+        self._claims = count()  # Whoever draws the first ends the program.
 
     def install(self) -> None:
         if not on_main_thread():
@@ -178,12 +181,18 @@ class _Sigterm:
         for engine in pools:
             engine.wait_closed()
         self._closed = True
-        if not exiting.begun and signal.getsignal(signal.SIGTERM) == self._handle:
+        if self._listening() and next(self._claims) == 0:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+    def _listening(self) -> bool:
+        return not exiting.begun and signal.getsignal(signal.SIGTERM) == self._handle
 
     def end_with(self, error: BaseException | None) -> None:
         """A `with` block has closed its pool after the signal. A real error keeps its traceback."""
         if (error is None or isinstance(error, PoolClosed)) and not callable(self._previous):
+            # If `_wait` was first, its signal is coming, and would be fatal without the handler.
+            while next(self._claims) and self._listening():
+                time.sleep(0.001)
             self._end_program(None)
 
     def _end_program(self, frame: FrameType | None) -> None:

@@ -34,7 +34,7 @@ def source(place, job, options=""):
 
         def patient():
             say("ready")
-            until(lambda: pool.closed)
+            until(lambda: pool.closed and sys.modules["glasspool.process"].sigterm.received)
             say("draining")
             sys.stdin.read()
 
@@ -114,6 +114,31 @@ def test_an_interrupted_submit_is_accepted_whole_or_not_at_all(program, max_queu
 def test_sigterm_drains_and_then_ends_the_program(program, place):
     run = program(source(place, "patient", "handle_signals=True")).after("ready", SIGTERM)
     assert run.ends(128 + SIGTERM) == ["draining", "queued"]
+
+
+def test_the_signal_that_ends_the_program_still_finds_its_handler(program):
+    run = program("""
+        kill, sending = signal.pthread_kill, threading.Event()
+
+        def kill_late(*args):
+            sending.set()
+            time.sleep(0.1)
+            kill(*args)
+
+        class Slow(Pool):
+            def shutdown(self, **options):
+                super().shutdown(**options)
+                sending.wait()
+
+        signal.pthread_kill = kill_late
+        try:
+            with Slow(1, handle_signals=True) as pool:
+                os.kill(os.getpid(), signal.SIGTERM)
+        finally:
+            time.sleep(0.2)
+            say("finally")
+    """)
+    assert run.ends(128 + SIGTERM) == ["finally"]
 
 
 @pytest.mark.parametrize("options", ["shutdown_mode='immediate'", "shutdown_timeout=0.02"])
