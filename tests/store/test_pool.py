@@ -294,6 +294,33 @@ def test_a_timed_out_job_that_then_succeeds_leaves_no_letter(pools, address):
     assert pool.dead_letters() == []
 
 
+@pytest.mark.parametrize("verb", ["dead_letters", "replay"])
+def test_a_job_that_times_out_while_letters_are_read_is_still_running(
+    pools, address, verb, monkeypatch
+):
+    go, pool = threading.Event(), pools(address)
+    pool.task(int).push("a first letter")
+    until(pool.dead_letters)
+    backend = pool.host.sources[0].backend
+    read = backend.letters
+
+    def read_after_a_death(limit, **options):
+        if threading.current_thread() is not threading.main_thread():
+            return read(limit, **options)
+        monkeypatch.undo()
+        pool.task(go.wait, attempt_timeout=0.01).push()
+        return until(lambda: len(page := read(2)) == 2 and page)
+
+    monkeypatch.setattr(backend, "letters", read_after_a_death)
+    try:
+        if verb == "replay":
+            assert pool.replay() == 1
+        else:
+            assert sum(letter.still_running for letter in pool.dead_letters()) == 1
+    finally:
+        go.set()
+
+
 @pytest.mark.parametrize(("item", "attempts"), [("running", 1), ("waiting", 0)])
 @pytest.mark.parametrize("draining", [False, True])
 def test_a_job_that_an_operator_cancels_goes_to_the_handler_once(

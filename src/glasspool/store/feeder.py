@@ -138,8 +138,9 @@ class Feeder:
         return self._report.stats()
 
     def dead_letters(self) -> list[DeadLetter]:
-        found, overdue = [], self._in_flight.overdue()
-        for job, letter in self.backend.letters(letters.PAGE):
+        found, page = [], self.backend.letters(letters.PAGE)
+        overdue = self._in_flight.overdue()  # Read second, it covers every letter of the page.
+        for job, letter in page:
             task = self._tasks.get(job.task)
             one = letters.read_letter(job, letter, task.codec if task else None)
             found.append(
@@ -149,7 +150,7 @@ class Feeder:
 
     def replay(self, ids: list[str] | None) -> int:
         try:
-            return letters.replay(self.backend, ids, self._in_flight.overdue())
+            return letters.replay(self.backend, ids, self._in_flight.overdue)
         finally:
             self.start()
 

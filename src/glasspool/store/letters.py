@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +21,9 @@ PAGE = 1000
 #: a long outage nor a clock that jumps can empty the store.
 KEEP_SECONDS = 30 * 86400
 KEEP_LETTERS = 10_000
+
+#: The letters to leave alone. It is asked after each read, since a job may have died meanwhile.
+Spared = Callable[[], Container[int]]
 
 
 def write_letter(failure: Failure, attempts: int, label: str | None) -> str:
@@ -46,26 +49,26 @@ def pages_of_letters(backend: Backend) -> Iterator[list[DeadLetter]]:
         yield [read_letter(*each) for each in page]
 
 
-def replay(backend: Backend, ids: Iterable[str] | None, spared: Container[int] = ()) -> int:
+def replay(backend: Backend, ids: Iterable[str] | None, spared: Spared = tuple) -> int:
     return sum(map(backend.replay, _pages(backend, ids, spared)))
 
 
 def purge(backend: Backend, ids: Iterable[str] | None) -> int:
-    return sum(map(backend.purge, _pages(backend, ids, ())))
+    return sum(map(backend.purge, _pages(backend, ids, tuple)))
 
 
-def _pages(
-    backend: Backend, ids: Iterable[str] | None, spared: Container[int]
-) -> Iterable[list[int]]:
+def _pages(backend: Backend, ids: Iterable[str] | None, spared: Spared) -> Iterable[list[int]]:
     if ids is not None:
         numbers = [int(each[1:]) for each in ids if re.fullmatch("s[0-9]{1,18}", each)]
-        numbers = [number for number in numbers if number not in spared]
+        left_out = spared()
+        numbers = [number for number in numbers if number not in left_out]
         yield from (numbers[start : start + PAGE] for start in range(0, len(numbers), PAGE))
         return
     # Only as many as there are now, or jobs that die again would be replayed for ever.
     left, skip = sum(count.dead for count in backend.count().values()), 0
     while left and (page := backend.letters(min(left, PAGE), newest=False, skip=skip)):
-        numbers = [job.id for job, _ in page if job.id not in spared]
+        left_out = spared()
+        numbers = [job.id for job, _ in page if job.id not in left_out]
         left, skip = left - len(page), skip + len(page) - len(numbers)
         yield numbers
 
