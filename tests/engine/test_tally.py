@@ -17,7 +17,8 @@ def test_folding_puts_every_timing_in_its_own_bucket(seed):
         tally.runs.append(sample)
         if rng.random() < 0.02:
             tally.fold()
-    run = tally.freeze(0).run
+    tally.fold()
+    run = tally.run
     expected = Counter(bisect_left(BOUNDS, sample) for sample in samples)
     assert run.counts == tuple(expected[bucket] for bucket in range(len(BOUNDS) + 1))
     assert run.sum == pytest.approx(sum(samples))
