@@ -3,6 +3,7 @@
 import asyncio
 import http.server
 import multiprocessing
+import threading
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -102,6 +103,23 @@ def short_lived(kind):
     return rate(CALLS // 4, run)
 
 
+def burst_time(kind, warm, workers=64):
+    """How long it takes a burst of jobs to start, while their producer goes on computing."""
+    starts, release = [], threading.Event()
+    with kind(workers) as pool:
+        if warm:
+            together = threading.Barrier(workers)
+            list(pool.map(lambda _: together.wait(), range(workers)))
+            time.sleep(0.05)
+        began = time.perf_counter()
+        for _ in range(workers):
+            pool.submit(lambda: (starts.append(time.perf_counter()), release.wait()))
+        while len(starts) < workers:
+            sum(range(1000))
+        release.set()
+    return (max(starts) - began) * 1e3
+
+
 def row(work, measure, target=1, unit="jobs/s"):
     ours, peer = partial(measure, Pool), partial(measure, ThreadPoolExecutor)
     return Row(work, ours, "ThreadPoolExecutor", peer, target, unit)
@@ -122,6 +140,8 @@ def rows(port):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     get = partial(fetch, opener, f"http://127.0.0.1:{port}/")
     yield row("HTTP fetches", partial(waits, workers=OPTIONS.workers, wait=get, count=CALLS))
+    for which, warm in (("new", False), ("idle", True)):
+        yield row(f"a burst on 64 {which} workers", partial(burst_time, warm=warm), unit="ms")
     yield row("make a pool, one job, close", short_lived, 0.5, "pools/s")
 
 

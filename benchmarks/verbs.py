@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -61,6 +61,12 @@ def submit_and_result(kind, job, count):
     with kind(WORKERS) as pool:
         futures = [pool.submit(job, item) for item in range(count)]
         assert [future.result() for future in futures] == list(range(count))
+
+
+def as_they_complete(kind, job, count):
+    with kind(WORKERS) as pool:
+        futures = [pool.submit(job, item) for item in range(count)]
+        assert sorted(future.result() for future in as_completed(futures)) == list(range(count))
 
 
 def mapped(kind, job, count):
@@ -168,6 +174,8 @@ def rows():
         "submit, result", submit, "the same with metrics", partial(submit_and_result, Metered)
     )
     yield row("submit, result", submit, "pebble", partial(submit_and_result, pebble.ThreadPool))
+    ours, peer = partial(as_they_complete, Pool), partial(as_they_complete, ThreadPoolExecutor)
+    yield row("submit, as_completed", ours, executor, peer)
     yield row("map", partial(mapped, Pool), executor, partial(mapped, ThreadPoolExecutor), 3)
     yield row("push", push, executor, submit_and_drop, 3.5)
     if fastthreadpool is not None:

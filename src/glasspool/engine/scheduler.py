@@ -253,7 +253,9 @@ class Scheduler:
             return
         if (idle := workers.next_idle) is not None:
             if not idle.rung and self.open_gate(now):
-                idle.ring()
+                # Each wake-up waits for the GIL, so they double. Quick jobs never get that far.
+                pool = self.ready.pool
+                workers.ring(min(pool.running, pool.waiting - self.ready.held_jobs) or 1)
         elif workers.vacancy and not self.alarm.poked and self.workers_wanted(now):
             self.alarm.poke()
 

@@ -3,6 +3,7 @@
 import threading
 from _thread import allocate_lock
 from collections import OrderedDict
+from itertools import islice
 from math import inf
 from typing import Literal
 
@@ -49,7 +50,7 @@ class Worker:
         #: It sleeps by acquiring this. A lock, unlike a queue, spins for a moment without the GIL.
         self.bell = allocate_lock()
         self.bell.acquire()
-        #: It is on its way. It wakes the next if there is more, so a burst costs one wake-up.
+        #: It is on its way. It wakes others if there is more, so a producer need not.
         self.rung = False
 
     def ring(self) -> None:
@@ -118,6 +119,10 @@ class Workers:
     @property
     def unstarted(self) -> int:
         return max(self.size - self._usable(), 0)
+
+    def ring(self, count: int) -> None:
+        for worker in islice(reversed(self.idle), count):
+            worker.ring()
 
     def resize(self, size: int) -> None:
         self.size = size
