@@ -182,7 +182,7 @@ class _Sigterm:
             engine.wait_closed()
         self._closed = True
         if self._listening() and next(self._claims) == 0:
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)  # Under gevent, no thread's id is the system's.
 
     def _listening(self) -> bool:
         return not exiting.begun and signal.getsignal(signal.SIGTERM) == self._handle

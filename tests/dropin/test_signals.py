@@ -118,7 +118,7 @@ def test_sigterm_drains_and_then_ends_the_program(program, place):
 
 def test_the_signal_that_ends_the_program_still_finds_its_handler(program):
     run = program("""
-        kill, sending = signal.pthread_kill, threading.Event()
+        kill, sending = os.kill, threading.Event()
 
         def kill_late(*args):
             sending.set()
@@ -130,10 +130,10 @@ def test_the_signal_that_ends_the_program_still_finds_its_handler(program):
                 super().shutdown(**options)
                 sending.wait()
 
-        signal.pthread_kill = kill_late
+        os.kill = kill_late
         try:
             with Slow(1, handle_signals=True) as pool:
-                os.kill(os.getpid(), signal.SIGTERM)
+                kill(os.getpid(), signal.SIGTERM)
         finally:
             time.sleep(0.2)
             say("finally")

@@ -123,7 +123,7 @@ class Dropper:
         """The jobs that have a free worker, which the standard executor would have started."""
         scheduler, now = self._scheduler, clock()
         ready, free = scheduler.ready, scheduler.workers.free
-        if not (free and scheduler.open_gate(now)):
+        if not (free and scheduler.may_start(now)):
             return set()
         gates = islice(ready.open_gates(), free)
         jobs = [

@@ -260,7 +260,10 @@ class Engine:
         self.runtime.scheduler.lock.post(bool)
 
     def may_wait(self) -> bool:
-        own = self.runtime.scheduler in (current.pool, current.worker and current.worker.pool)
+        scheduler, me = self.runtime.scheduler, threading.get_ident()
+        own = scheduler in (current.pool, current.worker and current.worker.pool)
+        # A finalizer can also fire on a worker's thread before that has run any code of ours.
+        own = own or any(worker.thread.ident == me for worker in list(scheduler.workers.all))
         return not (own or must_not_wait() or sys.is_finalizing())
 
     def notify(self, request: Request) -> None:

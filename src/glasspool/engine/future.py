@@ -98,8 +98,9 @@ class Job(Future[R]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._state is not FINISHED:
             self._wait(timeout)
-        if self._exception is not None and self._unread is not None:
-            self._unread.dismiss()
+        if self._exception is not None and (unread := self._unread) is not None:
+            unread.dismiss()
+            self._unread = None
         return self._exception
 
     def cancel(self) -> bool:

@@ -1,6 +1,5 @@
 """A pool's moving parts in one process, and the timer's tick that drives them."""
 
-import _thread
 from collections.abc import Callable
 from functools import partial
 from itertools import count
@@ -19,14 +18,13 @@ from glasspool.records.text import describe
 from glasspool.rules.limits import Limits
 from glasspool.threads.callbacks import callback_threads, future_threads
 from glasspool.threads.clock import clock
-from glasspool.threads.identity import WorkerThread, has_gil, here
+from glasspool.threads.identity import WorkerThread, here
 from glasspool.threads.timer import Alarm
 
 #: After a thread fails to start: how soon to try again, and how long to try with no worker at all.
 _RETRY_AFTER, _GIVE_UP_AFTER = 0.25, 2.0
-#: It starts no more threads than this in one tick, so that starting many delays no timer.
-#: Without the GIL, to start them one by one is quick enough, and stops sooner on busy cores.
-_STARTS_A_TICK = 64
+#: How many other workers a new one may start before its own first job.
+_STARTS_EACH = 3
 
 _Calls = list[Callable[[], object]]
 
@@ -49,50 +47,58 @@ class Runtime:
 
     def _tick(self) -> None:
         scheduler = self.scheduler
-        overruns, recruits, endings, calls = scheduler.lock.hold(self._decide)
+        overruns, recruit, endings, calls = scheduler.lock.hold(self._decide)
         if endings:
             future_threads.send(partial(self._resolve, endings))
         for call in calls:
             callback_threads.send(partial(self._run_callback, call))
-        if recruits:
-            self._start_all(recruits)
+        if recruit is not None:  # It starts one a tick, so that starting many delays no timer.
+            retrying = scheduler.workers.failing_since
+            if self._start(recruit) and retrying:
+                scheduler.workers.failing_since = 0.0
         if overruns:
             self.timeouts.give_up(overruns)
 
-    def _decide(self) -> tuple[list[Overrun], list[Worker], list[Ending], _Calls]:
+    def _decide(self) -> tuple[list[Overrun], Worker | None, list[Ending], _Calls]:
         scheduler, now = self.scheduler, clock()
         scheduler.alarm.at = inf
         overruns = self.timeouts.tick(now) + self.shutdown.tick(now, self.timeouts.stuck_since)
-        wanted = min(scheduler.workers_wanted(now), _STARTS_A_TICK if has_gil() else 1)
-        return overruns, [self._recruit() for _ in range(wanted)], *scheduler.outbox.take()
+        return overruns, self._recruit(), *scheduler.outbox.take()
 
-    def _recruit(self) -> Worker:
+    # On the timer thread, or on a new worker's.
+
+    def _recruit(self) -> Worker | None:
+        if not self.scheduler.needs_worker(clock()):
+            return None
         worker = Worker(self.scheduler)
         loop = WorkerLoop(self.scheduler, self.completion, worker)
         name = f"{self._settings.thread_name_prefix}_{next(self._worker_numbers)}"
-        worker.thread = WorkerThread(name, partial(loop.run, self._settings, self.shutdown))
+        run = partial(loop.run, self._settings, self.shutdown, self._start_others)
+        worker.thread = WorkerThread(name, run)
         self.scheduler.workers.add(worker)
         return worker
 
-    def _start_all(self, recruits: list[Worker]) -> None:
-        """`Thread.start` waits for its thread, which takes 10 ms while another one computes.
+    def _start_others(self) -> None:
+        """Each start waits for the GIL, which takes 10 ms while another thread computes.
 
-        So all but one are started from bare threads, which wait side by side.
+        So a new worker starts some more, as long as those on their way are fewer than those at
+        work. A pool of slow jobs then doubles in each round, and one of quick jobs stays small.
         """
-        for worker in recruits[1:]:
-            try:
-                _thread.start_new_thread(self._start, (worker,))
-            except RuntimeError:
-                self._start(worker)
-        self._start(recruits[0])
+        scheduler, workers = self.scheduler, self.scheduler.workers
+        for _ in range(_STARTS_EACH):
+            if workers.starting > scheduler.ready.pool.running or workers.failing_since:
+                return
+            recruit = scheduler.lock.hold(self._recruit, in_line=True)
+            if recruit is None or not self._start(recruit):
+                return
 
-    def _start(self, worker: Worker) -> None:
+    def _start(self, worker: Worker) -> bool:
         try:
             worker.thread.start()
         except Exception as error:
             self.scheduler.lock.hold(partial(self._failed_to_start, worker, error))
-        else:
-            self.scheduler.workers.failing_since = 0.0
+            return False
+        return True
 
     def _failed_to_start(self, worker: Worker, error: Exception) -> None:
         workers, now = self.scheduler.workers, clock()

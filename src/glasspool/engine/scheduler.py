@@ -14,7 +14,6 @@ from typing import Any
 
 from glasspool.engine.admission import Admission, Offer
 from glasspool.engine.deadlock import DeadlockDetector, Wait
-from glasspool.engine.gate import Gate
 from glasspool.engine.job import (
     CANCELLED,
     DEAD,
@@ -223,26 +222,20 @@ class Scheduler:
             workers.retire(worker)
             self.review()
 
-    def open_gate(self, now: float) -> Gate | None:
-        """Where a free worker would get a job now, if anywhere."""
-        return None if self.paused or self.admission.sealed else self.ready.peek(now, False)
+    def may_start(self, now: float) -> bool:
+        """Whether a free worker would get a job now."""
+        return not (self.paused or self.admission.sealed or self.ready.peek(now, False) is None)
 
-    def workers_wanted(self, now: float) -> int:
-        """How many threads to start, since more jobs may start than there are workers for."""
-        workers, ready = self.workers, self.ready
-        unserved = ready.pool.waiting - ready.held_jobs - len(workers.idle) - workers.starting
-        if not workers.vacancy or unserved <= 0:
-            return 0
+    def needs_worker(self, now: float) -> bool:
+        """Whether to start a thread: more jobs may start than there are workers free for them."""
+        workers = self.workers
+        coming = len(workers.idle) + workers.starting
+        if not workers.vacancy or self.ready.pool.waiting - self.ready.held_jobs <= coming:
+            return False
         if workers.failing_since and now < workers.retry_at:
             self.alarm.set(workers.retry_at)
-            return 0
-        if (gate := self.open_gate(now)) is None:
-            return 0
-        if workers.failing_since:
-            return 1
-        if gate.rules or ready.pool.rules:  # These may let few more start, so it at most doubles.
-            unserved = min(unserved, ready.pool.running - workers.starting)
-        return max(min(unserved, workers.unstarted), 1)
+            return False
+        return self.may_start(now)
 
     def _share_work(self, now: float) -> None:
         """If a job could start, get another worker to come."""
@@ -252,11 +245,11 @@ class Scheduler:
         if not self.ready.pool.waiting:
             return
         if (idle := workers.next_idle) is not None:
-            if not idle.rung and self.open_gate(now):
+            if not idle.rung and self.may_start(now):
                 # Each wake-up waits for the GIL, so they double. Quick jobs never get that far.
                 pool = self.ready.pool
                 workers.ring(min(pool.running, pool.waiting - self.ready.held_jobs) or 1)
-        elif workers.vacancy and not self.alarm.poked and self.workers_wanted(now):
+        elif workers.vacancy and not self.alarm.poked and self.needs_worker(now):
             self.alarm.poke()
 
     def nudge(self) -> None:

@@ -72,7 +72,7 @@ def stats(runtime: Runtime, tallies: list[Tally], max_queue: int | None, intrudi
         return counted
     first = ready.peek(now, past_pool_rules=True)
     age = max(now - _oldest(ready), 0.0) if ready.pool.waiting else 0.0
-    stalled = first is not None and not workers.free and scheduler.open_gate(now) is not None
+    stalled = first is not None and not workers.free and scheduler.may_start(now)
     last_start = max([worker.started for worker in workers.all], default=0.0)
     return replace(
         counted,

@@ -1,6 +1,7 @@
 """A worker's thread: take a job, run it, report. User code runs here, outside the lock."""
 
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -32,9 +33,10 @@ class WorkerLoop:
         self._worker = worker
         self._events = scheduler.events
 
-    def run(self, settings: Settings, shutdown: Shutdown) -> None:
+    def run(self, settings: Settings, shutdown: Shutdown, start_others: Callable[[], None]) -> None:
         worker = current.worker = self._worker
         current.pool, worker.ident = self._scheduler, threading.get_ident()
+        start_others()
         try:
             if settings.initializer is not None:
                 settings.initializer(*settings.initargs)

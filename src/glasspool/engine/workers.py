@@ -114,11 +114,8 @@ class Workers:
     @property
     def free(self) -> int:
         """How many more jobs could be running, counting the threads that it may still start."""
-        return len(self.idle) + self.starting + (0 if self.failing_since else self.unstarted)
-
-    @property
-    def unstarted(self) -> int:
-        return max(self.size - self._usable(), 0)
+        unstarted = 0 if self.failing_since else max(self.size - self._usable(), 0)
+        return len(self.idle) + self.starting + unstarted
 
     def ring(self, count: int) -> None:
         for worker in islice(reversed(self.idle), count):
