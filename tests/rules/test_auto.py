@@ -29,6 +29,12 @@ def test_it_reaches_a_large_capacity_in_a_few_job_lengths(length):
     assert run.succeeded > 0.8 * 150 * 50
 
 
+@pytest.mark.parametrize("seed", [5, 54])
+def test_long_jobs_at_a_small_service_that_thrashes_are_not_crowded_for_ever(seed):
+    assert service_for("smooth", seed).length == 30
+    assert score("smooth", seed).speed > 0.75
+
+
 def test_it_does_not_grow_without_a_backlog():
     run = simulation(Service(100))
     for tick in range(1000):

@@ -69,7 +69,10 @@ class AutoConcurrency(Rule):
     def opens_at(self, job: JobView, load: Load, now: float) -> float:
         if load.running < self.limit or (load.blocked and _working(load) < self.limit):
             return -math.inf
-        return self._active_at + 4 * self._length + PATIENCE * (1 + self._let_in / 4) ** 2
+        # At a service that thrashes, lengths grow as the square of the load. The stall must grow
+        # faster in the end, or no job would ever finish.
+        stall = PATIENCE * (1 + self._let_in / 4) ** 2 * max(self._let_in / 12, 1)
+        return self._active_at + 4 * self._length + stall
 
     def started(self, job: JobView, load: Load, now: float) -> None:
         if load.running > self.limit and _working(load) > self.limit:

@@ -63,9 +63,8 @@ class Curve:
 
     def __init__(self) -> None:
         self._expected = float(_rung(FIRST_GUESS))  # where the knee is, if no measurement says
-        self._odds = array(
-            "d"
-        )  # A pool may have thousands of curves, and lists take 4 times the room.
+        # A pool may have thousands of curves, and lists would take four times the room.
+        self._odds = array("d")
         self._forget()
 
     def _forget(self) -> None:
