@@ -182,7 +182,10 @@ class _Sigterm:
             engine.wait_closed()
         self._closed = True
         if self._listening() and next(self._claims) == 0:
-            os.kill(os.getpid(), signal.SIGTERM)  # Under gevent, no thread's id is the system's.
+            try:
+                os.kill(os.getpid(), signal.SIGTERM)
+            except SystemExit as end:  # Under gevent the handler runs here, in a greenlet.
+                sys.modules["gevent"].get_hub().handle_system_error(SystemExit, end)
 
     def _listening(self) -> bool:
         return not exiting.begun and signal.getsignal(signal.SIGTERM) == self._handle

@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from glasspool.threads.identity import WorkerThread, has_gil
+from glasspool.threads.identity import WorkerThread
 from tests.support import PATIENCE, until
 
 
@@ -12,16 +12,47 @@ def idle(pool):
     return len(pool._engine.runtime.scheduler.workers.idle)
 
 
-def test_no_worker_s_start_waits_for_another_s(make_pool, latch, monkeypatch):
-    """Without the GIL a start takes no time, and they go one by one."""
-    together, start = threading.Barrier(8 if has_gil() else 1), WorkerThread.start
-    monkeypatch.setattr(WorkerThread, "start", lambda self: (together.wait(PATIENCE), start(self)))
+def test_new_workers_help_to_start_the_rest(make_pool, latch, monkeypatch):
+    start, starters = WorkerThread.start, []
+
+    def start_and_wait(self):
+        """The timer comes back only when its worker is at work, and then not before the others."""
+        by_worker = isinstance(threading.current_thread(), WorkerThread)
+        starters.append(by_worker)
+        start(self)
+        if not by_worker:
+            until(lambda: any(starters) if len(starters) > 1 else pool.stats().in_flight)
+
+    monkeypatch.setattr(WorkerThread, "start", start_and_wait)
     pool = make_pool(8, paused=True)
     pool.task(latch).push_many(range(100))
     pool.resume()
     latch.entered(8)
-    assert not together.broken
-    assert pool.stats().workers == 8
+    assert (len(starters), any(starters)) == (8, True)
+
+
+def test_a_limit_on_threads_is_logged_once(make_pool, latch, log, monkeypatch):
+    start, places = WorkerThread.start, threading.Semaphore(10)
+
+    def start_or_refuse(self):
+        if not places.acquire(blocking=False):
+            raise RuntimeError("can't start new thread")
+        start(self)
+
+    monkeypatch.setattr(WorkerThread, "start", start_or_refuse)
+    pool = make_pool(64)
+    pool.task(latch).push_many(range(64))
+    latch.entered(10)
+    until(lambda: log.at("warning"))
+    latch.open()
+    assert pool.drain().complete
+    assert [event for event, _ in log.at("warning")] == ["pool.thread_failed"]
+
+
+def test_a_finalizer_may_close_the_pool_on_a_worker_that_is_starting(make_pool, monkeypatch):
+    pool, run = make_pool(1), WorkerThread.run
+    monkeypatch.setattr(WorkerThread, "run", lambda self: (pool.shutdown(), run(self)))
+    assert pool.submit(abs, -1).result(PATIENCE) == 1
 
 
 @pytest.mark.parametrize("limit", [1, 5, 20])

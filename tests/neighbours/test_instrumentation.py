@@ -74,6 +74,23 @@ def test_under_gevent_a_pool_works_or_says_why_not(early):
         assert done.stdout == "8\n", done.stderr
 
 
+@pytest.mark.parametrize("then", ["pass", "time.sleep(600)"])
+def test_under_gevent_sigterm_drains_and_ends_the_program(then):
+    done = run_python(f"""
+        from gevent import monkey; monkey.patch_all()
+        import os, signal, time
+        from glasspool import Pool
+        try:
+            with Pool(2, handle_signals=True) as pool:
+                job = pool.submit(time.sleep, 0.03)
+                os.kill(os.getpid(), signal.SIGTERM)
+                {then}
+        finally:
+            print(job.done())
+    """)
+    assert (done.returncode, done.stdout) == (143, "True\n"), done.stderr
+
+
 @pytest.mark.parametrize("warm_up", ["", "pool.submit(int).result()"])
 def test_a_pool_made_before_uwsgis_fork_works_in_its_workers(tmp_path, warm_up):
     (tmp_path / "app.py").write_text(f"""
