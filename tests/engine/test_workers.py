@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from glasspool.threads.identity import WorkerThread
+from glasspool.threads.identity import WorkerThread, has_gil
 from tests.support import PATIENCE, until
 
 
@@ -12,7 +12,7 @@ def idle(pool):
     return len(pool._engine.runtime.scheduler.workers.idle)
 
 
-def test_new_workers_help_to_start_the_rest(make_pool, latch, monkeypatch):
+def test_new_workers_help_to_start_the_rest_under_the_gil(make_pool, latch, monkeypatch):
     start, starters = WorkerThread.start, []
 
     def start_and_wait(self):
@@ -20,7 +20,7 @@ def test_new_workers_help_to_start_the_rest(make_pool, latch, monkeypatch):
         by_worker = isinstance(threading.current_thread(), WorkerThread)
         starters.append(by_worker)
         start(self)
-        if not by_worker:
+        if has_gil() and not by_worker:
             until(lambda: any(starters) if len(starters) > 1 else pool.stats().in_flight)
 
     monkeypatch.setattr(WorkerThread, "start", start_and_wait)
@@ -28,7 +28,7 @@ def test_new_workers_help_to_start_the_rest(make_pool, latch, monkeypatch):
     pool.task(latch).push_many(range(100))
     pool.resume()
     latch.entered(8)
-    assert (len(starters), any(starters)) == (8, True)
+    assert (len(starters), any(starters)) == (8, has_gil())
 
 
 def test_a_limit_on_threads_is_logged_once(make_pool, latch, log, monkeypatch):

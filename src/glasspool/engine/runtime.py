@@ -18,7 +18,7 @@ from glasspool.records.text import describe
 from glasspool.rules.limits import Limits
 from glasspool.threads.callbacks import callback_threads, future_threads
 from glasspool.threads.clock import clock
-from glasspool.threads.identity import WorkerThread, here
+from glasspool.threads.identity import WorkerThread, has_gil, here
 from glasspool.threads.timer import Alarm
 
 #: After a thread fails to start: how soon to try again, and how long to try with no worker at all.
@@ -83,9 +83,10 @@ class Runtime:
 
         So a new worker starts some more, as long as those on their way are fewer than those at
         work. A pool of slow jobs then doubles in each round, and one of quick jobs stays small.
+        Without the GIL, the timer alone is about as quick, and stops sooner on busy cores.
         """
         scheduler, workers = self.scheduler, self.scheduler.workers
-        for _ in range(_STARTS_EACH):
+        for _ in range(_STARTS_EACH if has_gil() else 0):
             if workers.starting > scheduler.ready.pool.running or workers.failing_since:
                 return
             recruit = scheduler.lock.hold(self._recruit, in_line=True)
