@@ -226,4 +226,4 @@ def _working(load: Load) -> int:
 
     Only half the pool is left out, so that those other jobs still find workers.
     """
-    return load.running - min(load.blocked, load.ceiling // 2)
+    return load.running - min(load.blocked, load.running, load.ceiling // 2)

@@ -39,7 +39,7 @@ class Load(Protocol):
 
     @property
     def blocked(self) -> int:
-        """Attempts that are waiting for the result of another job of this pool."""
+        """Attempts that are waiting for the result of another job of this pool, overdue or not."""
 
     @property
     def waiting(self) -> int:
