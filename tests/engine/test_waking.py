@@ -27,6 +27,33 @@ def test_a_job_that_ends_while_wait_adds_its_waiter_wakes_it(make_pool, latch):
     assert waiter.event.wait(PATIENCE)
 
 
+def test_a_cancel_that_breaks_into_wait_does_not_wait_for_another_job_s_lock(make_pool):
+    pool, answers, holding = make_pool(1, paused=True), [], threading.Event()
+    mine, other = pool.submit(same), pool.submit(same)
+
+    def want_both():
+        with other._condition:
+            holding.set()
+            answers.append(until(lambda: answers))
+
+    class Interrupting(list):
+        """`wait` adds its waiter to this under the lock, where a signal handler could run."""
+
+        def append(self, waiter):
+            assert holding.wait(PATIENCE)
+            answers.append(other.cancel())
+            super().append(waiter)
+
+    assert mine._waiters == []
+    mine._waiters = Interrupting()
+    rival = threading.Thread(target=want_both)
+    rival.start()
+    wait([mine], 0)
+    rival.join()
+    assert (len(answers), answers[0]) == (2, True)
+    until(other.cancelled)
+
+
 def test_a_cancel_that_breaks_into_wait_still_wakes_it_and_runs_callbacks(make_pool):
     job, called = make_pool(1, paused=True).submit(same), threading.Event()
     waiter = _AllCompletedWaiter(1, stop_on_exception=False)

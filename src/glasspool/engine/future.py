@@ -1,8 +1,10 @@
 """`Job`: a standard future that has no lock until somebody watches it."""
 
+import sys
+import threading
 from _thread import RLock
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, Future, InvalidStateError
+from concurrent.futures import CancelledError, Future, InvalidStateError, _base
 from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
 from contextlib import suppress
 from functools import partial
@@ -118,11 +120,13 @@ class Job(Future[R]):
         self._asked |= even_running
         try:
             won = _claims.setdefault(self, _CALLER) is _CALLER
-            # A signal handler that broke into a watcher must not change the state under it, and a
-            # finalizer inside the pool must not wait for a watcher. The pool then tells everyone.
-            in_watcher = self._watch is not None and self._watch.held_here()
-            if won and self._decided is None and (in_watcher or must_not_wait()):
-                return True
+            # A signal handler or finalizer that broke into a watcher, or into the pool, must not
+            # wait for this job's lock or change the state under it. The pool then tells everyone.
+            held = self._watch is not None and self._watch.held_here()
+            if won and (held or must_not_wait() or _inside_a_watcher()):
+                if self._decided is not None:  # It ended first, and nobody will drop this claim.
+                    _claims.pop(self, None)
+                return self._decided is not FINISHED
             first = won and self._withdraw(job)
         finally:
             if won or even_running:
@@ -328,3 +332,18 @@ class Job(Future[R]):
 
     def _ready(self) -> bool:
         return self._decided is not None
+
+
+_WATCHERS = (_base.wait, _base.as_completed, _base._yield_finished_futures, Job._unless_done)  # type: ignore[attr-defined]
+_LOCKING = frozenset(id(function.__code__) for function in _WATCHERS)
+_ASLEEP = getattr(threading.Event.wait, "__code__", None)
+
+
+def _inside_a_watcher() -> bool:
+    """Whether this thread may hold some job's lock. Another may hold the next, and want that."""
+    frame = sys._getframe()
+    while (caller := frame.f_back) is not None:
+        if id(caller.f_code) in _LOCKING and frame.f_code is not _ASLEEP:
+            return True
+        frame = caller
+    return False
