@@ -116,7 +116,7 @@ def test_what_processes_share_counts_once():
 
 def test_percentiles_points_and_findings_are_added_up():
     def run(*samples):
-        return Trend(succeeded=1, run=Percentiles.of(Histogram.of(samples), Histogram()))
+        return Trend(succeeded=1, run=Percentiles.of(Histogram().plus(samples), Histogram()))
 
     def points(*times):
         return tuple(Point(at, 10, 1, 2.0, 0.0, None, at) for at in times)

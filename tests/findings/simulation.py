@@ -114,7 +114,7 @@ class Simulation:
         if runs:
             task = self._task
             counts = {name: getattr(task, name) + outcomes.count(name) for name in set(outcomes)}
-            self._task = replace(task, run=task.run + Histogram.of(runs), **counts)
+            self._task = replace(task, run=task.run + Histogram().plus(runs), **counts)
 
     def _next_arrival(self):
         return self.at + self.random.expovariate(self.arrivals) if self.arrivals else math.inf

@@ -42,7 +42,7 @@ def test_no_quantile_is_above_the_slowest_run(seed):
     rng = random.Random(seed)
     low, high = sorted(rng.uniform(-5, 4.5) for _ in range(2))
     runs = [10 ** rng.uniform(low, high) for _ in range(300)] + rng.sample(BOUNDS, seed % 3)
-    histogram = Histogram.of(runs[:100]) + Histogram.of([]) + Histogram.of(runs[100:])
+    histogram = Histogram().plus(runs[:100]) + Histogram().plus([]) + Histogram().plus(runs[100:])
     buckets = [bisect_left(BOUNDS, run) for run in runs]
     assert histogram.counts == tuple(map(buckets.count, range(len(BOUNDS) + 1)))
     quantiles = [histogram.quantile(q) for q in (0.5, 0.95, 0.99, 1)]
@@ -50,6 +50,6 @@ def test_no_quantile_is_above_the_slowest_run(seed):
 
 
 def test_an_earlier_slow_run_does_not_raise_a_windows_p99():
-    earlier = Histogram.of([40.0])
-    window = earlier + Histogram.of([0.11] * 90 + [1.05] * 10) - earlier
+    earlier = Histogram().plus([40.0])
+    window = earlier + Histogram().plus([0.11] * 90 + [1.05] * 10) - earlier
     assert 1 < window.quantile(0.99) <= 1.05

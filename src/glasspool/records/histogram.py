@@ -22,10 +22,6 @@ class Histogram:
     #: The longest duration that each bucket has ever held, or 0 where that is not known.
     peaks: tuple[float, ...] = (0.0,) * (len(BOUNDS) + 1)
 
-    @classmethod
-    def of(cls, durations: Iterable[float]) -> "Histogram":
-        return cls().plus(durations)
-
     def plus(self, durations: Iterable[float]) -> "Histogram":
         ordered = sorted(durations)
         counts, peaks = list(self.counts), list(self.peaks)

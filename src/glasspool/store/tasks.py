@@ -1,7 +1,6 @@
 """A declared task: turns a call into a row for the store, and a row back into a job."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from glasspool.codec import CallCodec
@@ -22,9 +21,6 @@ from glasspool.threads.wall import wall
 MAX_ARGUMENTS = 1 << 20
 
 _MAX_VIEWS = 256
-
-#: A named tuple's own constructor is written in Python, and takes twice as long.
-_as_row = partial(tuple.__new__, NewJob)
 
 
 class StoredTask:
@@ -51,7 +47,7 @@ class StoredTask:
                 options["label"] = label_of(view, args, kwargs)
             expires = view.total_timeout and wall() + view.total_timeout
             notes = Notes(expires=expires, options=options or None).text()
-        return _as_row((self.name, key, float(view.priority), view.delay, payload, notes))
+        return NewJob(self.name, key, float(view.priority), view.delay, payload, notes)
 
     def view(self, priority: float, notes: Notes) -> Port:
         """The task under a job's own options. Its delay has been spent in the store."""
