@@ -14,9 +14,9 @@ from functools import partial
 from statistics import median
 
 from benchmarks.harness import Row, arguments, report
-from glasspool.control.discovery import survey
-from glasspool.control.named import NamedPools
-from glasspool.control.recording import QUIET_AFTER
+from glasspool.attach.discovery import survey
+from glasspool.attach.named import NamedPools
+from glasspool.attach.recording import QUIET_AFTER
 
 WINDOW = 3.0  # seconds of one throughput reading
 PROCESSES = 64

@@ -24,8 +24,8 @@ import redis
 
 from benchmarks.streams_redis import RedisServer
 from glasspool import Pool, PoolClosed, RateLimit
-from glasspool.records.histogram import Histogram
-from glasspool.store import StoreError
+from glasspool.durable.store import StoreError
+from glasspool.model.histogram import Histogram
 from glasspool.streams import Consumer
 
 WARM = 12  # seconds of good health before trouble that is told from the past

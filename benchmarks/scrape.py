@@ -15,7 +15,7 @@ from prometheus_client import (
 )
 
 from glasspool import Pool
-from glasspool.records.histogram import BOUNDS
+from glasspool.model.histogram import BOUNDS
 
 POOLS, TASKS, ROUNDS = 100, 20, 15
 

@@ -20,7 +20,7 @@ from huey import RedisHuey, SqliteHuey
 from benchmarks.harness import Row, arguments, rate, report
 from benchmarks.streams_redis import RedisServer
 from glasspool import Pool
-from glasspool.store import Store
+from glasspool.durable.store import Store
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.streams_redis import RedisServer
 from glasspool import Pool, current_job
-from glasspool.store import Store
+from glasspool.durable.store import Store
 
 PROCESSES = 4
 

@@ -15,9 +15,9 @@ from textual.reactive import Reactive
 from textual.screen import ModalScreen
 from textual.theme import Theme
 
-from glasspool.control.errors import ControlError
-from glasspool.control.opening import open_target
-from glasspool.control.reader import Reader
+from glasspool.attach.errors import ControlError
+from glasspool.attach.opening import open_target
+from glasspool.attach.reader import Reader
 from glasspool_dashboard import palette
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.pool_table import Open

@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.color import Color
 from textual.theme import Theme
 
-from glasspool.control.wire import Snapshot, pid_of
+from glasspool.attach.wire import Snapshot, pid_of
 
 MUTED = "bright_black"
 GOOD, WARN, BAD, ACCENT, CALM, OTHER = "green", "yellow", "red", "cyan", "blue", "magenta"

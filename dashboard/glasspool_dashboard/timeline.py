@@ -7,13 +7,13 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from glasspool.control.errors import ControlError, Gone
-from glasspool.control.opening import find, record_of
-from glasspool.control.past import Record
-from glasspool.control.reader import Following, Reader
-from glasspool.control.wire import Ending, Snapshot
+from glasspool.attach.errors import ControlError, Gone
+from glasspool.attach.opening import find, record_of
+from glasspool.attach.past import Record
+from glasspool.attach.reader import Following, Reader
+from glasspool.attach.wire import Ending, Snapshot
+from glasspool.model.trends import Point
 from glasspool.observe.history import KEPT
-from glasspool.records.trends import Point
 from glasspool_dashboard import reading
 
 NEWS = 300.0  # seconds for which the killing of one of the processes is mentioned

@@ -5,9 +5,7 @@ from typing import TYPE_CHECKING
 
 from glasspool.engine.context import JobContext, current_job
 from glasspool.engine.future import Job
-from glasspool.events import Event
-from glasspool.pool import Pool
-from glasspool.records.errors import (
+from glasspool.model.errors import (
     CheckpointError,
     JobCancelled,
     JobCrashed,
@@ -19,27 +17,29 @@ from glasspool.records.errors import (
     QueueFull,
     RetryAfter,
 )
-from glasspool.records.options import Backoff, Breaker, RateLimit
-from glasspool.records.outcomes import DeadLetter, JobRecord, ShutdownReport
+from glasspool.model.events import Event
+from glasspool.model.options import Backoff, Breaker, RateLimit
+from glasspool.model.outcomes import DeadLetter, JobRecord, ShutdownReport
+from glasspool.pool import Pool
 from glasspool.task import Task
 
 # A program imports these only if it uses them.
 _ON_DEMAND = {
-    "DeadLetterFile": "glasspool.letterfile",
-    "ReplayReport": "glasspool.letterfile",
-    "RunningJob": "glasspool.records.stats",
-    "Stats": "glasspool.records.stats",
-    "TaskStats": "glasspool.records.stats",
-    "Store": "glasspool.store",
-    "StoreError": "glasspool.store",
+    "DeadLetterFile": "glasspool.durable.letterfile",
+    "ReplayReport": "glasspool.durable.letterfile",
+    "RunningJob": "glasspool.model.stats",
+    "Stats": "glasspool.model.stats",
+    "TaskStats": "glasspool.model.stats",
+    "Store": "glasspool.durable.store",
+    "StoreError": "glasspool.durable.store",
     "serve_metrics": "glasspool.observe.serve",
 }
 
 if TYPE_CHECKING:
-    from glasspool.letterfile import DeadLetterFile, ReplayReport
+    from glasspool.durable.letterfile import DeadLetterFile, ReplayReport
+    from glasspool.durable.store import Store, StoreError
+    from glasspool.model.stats import RunningJob, Stats, TaskStats
     from glasspool.observe.serve import serve_metrics
-    from glasspool.records.stats import RunningJob, Stats, TaskStats
-    from glasspool.store import Store, StoreError
 else:
 
     def __getattr__(name):

@@ -13,8 +13,8 @@ from glasspool.engine.imap import Results
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.tally import Batch
 from glasspool.engine.worker import Fatal
-from glasspool.records import checks
-from glasspool.records.errors import PoolError
+from glasspool.model import checks
+from glasspool.model.errors import PoolError
 from glasspool.threads.clock import clock
 
 
@@ -104,7 +104,7 @@ class Imap:
         with ExitStack() as stack:
             stack.callback(batch.abandon)
             if self.checkpoint is not None:
-                from glasspool.checkpoint import Checkpoint
+                from glasspool.durable.checkpoint import Checkpoint
 
                 saved = Checkpoint(
                     self.checkpoint, fn, spec.name, self.id, engine.events, named=target.named

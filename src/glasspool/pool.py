@@ -12,19 +12,17 @@ from itertools import count, islice
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, Self, TypeVar, Unpack, overload
 
-from glasspool import process
+from glasspool.compat.executor import ExecutorInsides, Live
+from glasspool.engine import process
 from glasspool.engine.engine import Engine
 from glasspool.engine.future import Job
 from glasspool.engine.settings import AUTO_CEILING, Settings, ShutdownMode
 from glasspool.engine.tasks import MAX_NAME
-from glasspool.events import Event
-from glasspool.executor import ExecutorInsides, Live
-from glasspool.observe.logs import EventLog
-from glasspool.protocols import Host, Ids, JobStore
-from glasspool.records import checks
-from glasspool.records.lazy import check_not_async
-from glasspool.records.naming import innermost, name_of
-from glasspool.records.options import (
+from glasspool.model import checks
+from glasspool.model.events import Event
+from glasspool.model.lazy import check_not_async
+from glasspool.model.naming import innermost, name_of
+from glasspool.model.options import (
     Policy,
     PolicyOptions,
     RateLimits,
@@ -33,8 +31,10 @@ from glasspool.records.options import (
     check_functions,
     check_rate_limits,
 )
-from glasspool.records.outcomes import DeadLetter, JobRecord, ShutdownReport
-from glasspool.records.text import clean
+from glasspool.model.outcomes import DeadLetter, JobRecord, ShutdownReport
+from glasspool.model.protocols import Host, Ids, JobStore
+from glasspool.model.text import clean
+from glasspool.observe.logs import EventLog
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Rule
 from glasspool.task import StoredTask, Task
@@ -45,8 +45,8 @@ from glasspool.threads.identity import on_main_thread
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
-    from glasspool.records.stats import RunningJob, Stats
-    from glasspool.store import Store
+    from glasspool.durable.store import Store
+    from glasspool.model.stats import RunningJob, Stats
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -124,7 +124,7 @@ class Pool(ExecutorInsides):
             partial(_watch, registry, attach),
         )
         if store is not None:
-            from glasspool.store import attach as attach_store
+            from glasspool.durable.store import attach as attach_store
 
             max_queue = settings.max_queue
             engine.store = attach_store(
@@ -370,6 +370,6 @@ def _watch(registry: Any, attach: bool, engine: Engine) -> None:
 
         metrics.watch(engine, None if registry is _DEFAULT else registry)
     if attach:
-        from glasspool.control import attach as control
+        from glasspool.attach import lifecycle
 
-        control.watch(engine)
+        lifecycle.watch(engine)

@@ -25,18 +25,18 @@ from glasspool.engine.engine import Engine
 from glasspool.engine.future import Job
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.port import TaskPort
-from glasspool.protocols import JobStore, Port
-from glasspool.records.naming import is_method
-from glasspool.records.options import (
+from glasspool.model.naming import is_method
+from glasspool.model.options import (
     Concurrency,
     PolicyOptions,
     RateLimits,
     check_concurrency,
     check_rate_limits,
 )
+from glasspool.model.protocols import JobStore, Port
 
 if TYPE_CHECKING:
-    from glasspool.letterfile import ReplayReport
+    from glasspool.durable.letterfile import ReplayReport
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -226,7 +226,7 @@ class Task(Generic[P, R]):
 
     def replay_file(self, path: str | os.PathLike[str]) -> "ReplayReport":
         """Run again what `DeadLetterFile(path)` saved for this task, and wait for it."""
-        from glasspool.letterfile import replay_file
+        from glasspool.durable.letterfile import replay_file
 
         return replay_file(self.port, path, named=self._named)
 
@@ -267,7 +267,7 @@ class StoredTask(Task[P, R]):
     def _push(self, args: tuple[Any, ...], kwargs: dict[str, Any], block: bool) -> None:
         store, port = self._way_in()
         if self._engine.inline:  # No job touches the store, but arguments must still suit it.
-            from glasspool.codec import CallCodec
+            from glasspool.durable.codec import CallCodec
 
             codec = CallCodec(self._fn)
             self._admit(self._spec, self._fn, *codec.decode(codec.encode(args, kwargs)))

@@ -5,19 +5,19 @@ from contextlib import contextmanager
 from typing import Any
 
 from glasspool.engine.completion import Completion
-from glasspool.engine.failures import judge
 from glasspool.engine.intake import detours
 from glasspool.engine.job import DEAD, SUCCEEDED, Entry, after_attempts
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.verdict import judge
 from glasspool.engine.worker import attempt, examine, refuse_lazy
 from glasspool.engine.workers import Worker, current
-from glasspool.events import Events
-from glasspool.records.errors import JobTimeout
-from glasspool.records.failure import Failure
-from glasspool.records.lazy import LAZY
-from glasspool.records.outcomes import JobRecord
+from glasspool.model.errors import JobTimeout
+from glasspool.model.events import Events
+from glasspool.model.failure import Failure
+from glasspool.model.lazy import LAZY
+from glasspool.model.outcomes import JobRecord
 from glasspool.threads.clock import clock
 
 __all__ = ["inline"]

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from glasspool import DeadLetterFile, PoolDeadlock, RateLimit, ReplayReport, current_job
-from glasspool.letterfile import replay
+from glasspool.durable.letterfile import replay
 from tests.batch.helpers import Hold, events, fill, letter, line_of, records, saved
 from tests.support import PATIENCE
 

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from glasspool import DeadLetterFile, JobTimeout, ReplayReport
-from glasspool.codec import function_id
+from glasspool.durable.codec import function_id
 from tests.batch.helpers import Hold, fill, letter, records, saved
 from tests.support import PATIENCE, run_python, until
 
@@ -71,7 +71,7 @@ def test_a_script_and_its_import_are_one_function(tmp_path):
     (folder := tmp_path / "shop").mkdir()
     (folder / "__init__.py").touch()
     (folder / "mail.py").write_text(
-        "from glasspool.codec import function_id\ndef send(): ...\nprint(function_id(send))"
+        "from glasspool.durable.codec import function_id\ndef send(): ...\nprint(function_id(send))"
     )
     for how in (["shop/mail.py"], ["-m", "shop.mail"], ["-c", "import shop.mail"]):
         output = subprocess.check_output([sys.executable, *how], cwd=tmp_path, timeout=PATIENCE)

@@ -8,7 +8,7 @@ from collections import Counter
 import pytest
 
 from glasspool import DeadLetterFile, PoolClosed, ReplayReport, current_job
-from glasspool.letterfile import replay
+from glasspool.durable.letterfile import replay
 from tests.batch.helpers import Hold, events, fill, line_of, records, saved
 from tests.support import PATIENCE, python, run_python, until
 

@@ -113,7 +113,7 @@ def test_a_full_disk_is_an_error_that_stops_no_worker(make_pool, path, monkeypat
     def full(fd, data):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("glasspool.letterfile.disk.write_all", full)
+    monkeypatch.setattr("glasspool.durable.letterfile.disk.write_all", full)
     pool = make_pool(1, on_dead_letter=DeadLetterFile(path))
     pool.task(fail).push(1)
     assert pool.submit(abs, -2).result(PATIENCE) == 2

@@ -17,8 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glasspool import DeadLetterFile
-from glasspool.codec import CallCodec
-from glasspool.letterfile import record
+from glasspool.durable.codec import CallCodec
+from glasspool.durable.letterfile import record
 from tests.batch.helpers import letter, records
 
 PARIS = ZoneInfo("Europe/Paris")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from glasspool import database
-from glasspool.checkpoint import Checkpoint
-from glasspool.events import Events
+from glasspool.durable import database
+from glasspool.durable.checkpoint import Checkpoint
+from glasspool.model.errors import CheckpointError
+from glasspool.model.events import Events
 from glasspool.observe.logs import EventLog
-from glasspool.records.errors import CheckpointError
 from tests.support import run_python
 
 
@@ -220,7 +220,7 @@ def test_a_full_disk_is_an_error_that_loses_no_saved_result(run, path):
     result = run_python(
         """
         import resource, sys
-        from glasspool.checkpoint import Checkpoint
+        from glasspool.durable.checkpoint import Checkpoint
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
         saved = Checkpoint(sys.argv[1], abs, "abs", None, None)
         for n in range(1000):

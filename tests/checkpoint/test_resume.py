@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from glasspool import Pool
-from glasspool.records.errors import CheckpointError
+from glasspool.model.errors import CheckpointError
 from tests.support import PATIENCE, python, run_python
 
 WORKERS, ITEMS = 8, 1000

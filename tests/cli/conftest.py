@@ -1,1 +1,1 @@
-from tests.control.harness import gate, home, make_pool, program  # noqa: F401
+from tests.attach.harness import gate, home, make_pool, program  # noqa: F401

@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from glasspool import RateLimit, current_job
+from glasspool.attach.named import NamedPools
 from glasspool.cli.main import main
-from glasspool.control.named import NamedPools
-from tests.control.harness import GATED, NASTY, bury, harmless
+from tests.attach.harness import GATED, NASTY, bury, harmless
 from tests.support import until
 
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from tests.control.harness import GATED, glasspool, remote
+from tests.attach.harness import GATED, glasspool, remote
 from tests.support import PATIENCE, free_port, until
 
 

@@ -16,7 +16,7 @@ import pandas as pd
 import pydantic
 import pytest
 
-from glasspool.codec import CallCodec, fingerprint
+from glasspool.durable.codec import CallCodec, fingerprint
 from tests.support import run_python
 
 T = TypeVar("T")
@@ -227,7 +227,9 @@ def test_a_fingerprint_follows_the_value_alone():
     assert fingerprint({"a": 1, "b": {2: 0, 3: 0}}) == fingerprint({"b": {3: 0, 2: 0}, "a": 1})
     assert fingerprint(np.int64(1)) == fingerprint(1)
     assert len(set(map(fingerprint, [1, 1.0, True, "1", [1], (1,), Point(1), Colour.RED]))) == 8
-    source = "from glasspool.codec import fingerprint; print(fingerprint(set('abcdefgh')).hex())"
+    source = (
+        "from glasspool.durable.codec import fingerprint; print(fingerprint(set('abcdefgh')).hex())"
+    )
     assert run_python(source).stdout.strip() == fingerprint(set("abcdefgh")).hex()
 
 
@@ -235,7 +237,7 @@ def test_a_dataclass_needs_no_other_library():
     result = run_python(
         """
         import dataclasses, sys
-        from glasspool.codec import CallCodec
+        from glasspool.durable.codec import CallCodec
         @dataclasses.dataclass
         class Row:
             id: int

@@ -1,7 +1,7 @@
 import pytest
 
 from glasspool_dashboard import reading
-from tests.control.harness import gate, home, make_pool, program  # noqa: F401
+from tests.attach.harness import gate, home, make_pool, program  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,9 @@
 """The real app on a pool in another process."""
 
-from glasspool.control.opening import find
+from glasspool.attach.opening import find
 from glasspool_dashboard import reading
 from glasspool_dashboard.widgets.tile import Tile
-from tests.control.harness import GATED, remote
+from tests.attach.harness import GATED, remote
 from tests.dashboard.driver import dashboard, in_loop
 from tests.support import PATIENCE
 

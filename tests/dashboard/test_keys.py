@@ -6,7 +6,7 @@ import pytest
 
 from glasspool import RateLimit, current_job
 from glasspool_dashboard.widgets.chart import ceiling, resample
-from tests.control.harness import NASTY, bury, harmless
+from tests.attach.harness import NASTY, bury, harmless
 from tests.dashboard.driver import dashboard, in_loop
 
 

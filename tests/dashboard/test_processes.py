@@ -2,9 +2,9 @@
 
 import os
 
-from glasspool.control.discovery import survey
-from glasspool.control.opening import find, load
-from tests.control.harness import GATED, glasspool, remote
+from glasspool.attach.discovery import survey
+from glasspool.attach.opening import find, load
+from tests.attach.harness import GATED, glasspool, remote
 from tests.dashboard.driver import dashboard, in_loop
 from tests.support import until
 

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.control.harness import GATED, remote
+from tests.attach.harness import GATED, remote
 from tests.support import PATIENCE, needs, until
 
 pytestmark = needs("tmux")

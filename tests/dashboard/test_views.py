@@ -4,9 +4,9 @@ import re
 from dataclasses import replace
 
 from glasspool import current_job
-from glasspool.control.together import Together
-from glasspool.records.stats import Hold, LimitStats
-from tests.control.harness import remote
+from glasspool.attach.together import Together
+from glasspool.model.stats import Hold, LimitStats
+from tests.attach.harness import remote
 from tests.dashboard.driver import dashboard, in_loop
 
 

@@ -34,7 +34,7 @@ def source(place, job, options=""):
 
         def patient():
             say("ready")
-            until(lambda: pool.closed and sys.modules["glasspool.process"].sigterm.received)
+            until(lambda: pool.closed and sys.modules["glasspool.engine.process"].sigterm.received)
             say("draining")
             sys.stdin.read()
 

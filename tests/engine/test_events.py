@@ -8,7 +8,7 @@ import pytest
 import structlog
 
 from glasspool import QueueFull
-from glasspool.events import Event
+from glasspool.model.events import Event
 from glasspool.observe.logs import EventLog
 from tests.engine.jobs import Flaky, boom, same
 from tests.support import PATIENCE, run_python, until

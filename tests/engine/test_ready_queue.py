@@ -8,7 +8,7 @@ from glasspool import RateLimit
 from glasspool.engine.job import CANCELLED, QUEUED, RUNNING, Entry, TaskSpec
 from glasspool.engine.ready_queue import ReadyQueue
 from glasspool.engine.tally import Tally
-from glasspool.records.options import Policy
+from glasspool.model.options import Policy
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Fault
 

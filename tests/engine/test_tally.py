@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from glasspool.engine.tally import Tally
-from glasspool.records.histogram import BOUNDS, Histogram
+from glasspool.model.histogram import BOUNDS, Histogram
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.control.harness import gate, home, make_pool  # noqa: F401
+from tests.attach.harness import gate, home, make_pool  # noqa: F401
 from tests.findings.simulation import Simulation
 
 

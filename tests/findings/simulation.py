@@ -8,12 +8,12 @@ from collections import deque
 from dataclasses import replace
 from types import SimpleNamespace
 
-from glasspool.events import Events
+from glasspool.model.events import Events
+from glasspool.model.histogram import Histogram
+from glasspool.model.profile import Frame, Profile, Stack
+from glasspool.model.stats import RunningJob, Stats, TaskStats
 from glasspool.observe import history, monitor
 from glasspool.observe.logs import EventLog
-from glasspool.records.histogram import Histogram
-from glasspool.records.profile import Frame, Profile, Stack
-from glasspool.records.stats import RunningJob, Stats, TaskStats
 
 CALL = (Frame("/srv/app.py", 12, "send", "return session.post(url)", library=False),)
 

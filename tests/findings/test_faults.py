@@ -7,12 +7,12 @@ from logging import INFO, WARNING
 
 import pytest
 
+from glasspool.model.findings import KINDS
+from glasspool.model.profile import Frame
+from glasspool.model.stats import Hold, LimitStats
+from glasspool.model.stores import StoreStats
+from glasspool.model.streams import StreamStats
 from glasspool.observe.monitor import findings_of
-from glasspool.records.findings import KINDS
-from glasspool.records.profile import Frame
-from glasspool.records.stats import Hold, LimitStats
-from glasspool.records.stores import StoreStats
-from glasspool.records.streams import StreamStats
 from tests.support import until
 
 STREAM = StreamStats("jobs", "workers", "a", True, 0, 0, 0, 0, 0, 0, 0)

@@ -9,7 +9,7 @@ from glasspool import RateLimit, RetryAfter, current_job
 from glasspool.observe import history
 from glasspool.observe.findings import jobs
 from glasspool.observe.monitor import Monitor
-from glasspool.wording import words
+from glasspool.observe.wording import words
 from tests.support import until
 
 

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from glasspool.model.histogram import BOUNDS, Histogram
+from glasspool.model.stats import Progress, Stats, TaskStats
+from glasspool.model.trends import Estimate, Percentiles
 from glasspool.observe import history
-from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.stats import Progress, Stats, TaskStats
-from glasspool.records.trends import Estimate, Percentiles
-from glasspool.wording import words
+from glasspool.observe.wording import words
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from glasspool.records.stats import Progress
+from glasspool.model.stats import Progress
 
 
 def advice(sim):

@@ -5,10 +5,10 @@ from collections import namedtuple
 
 import pytest
 
+from glasspool.model.profile import Frame, Profile, Stack, group_by_stack, speedscope
 from glasspool.observe import profile
 from glasspool.observe.profile import Profiler, stacks_of
-from glasspool.records.profile import Frame, Profile, Stack, group_by_stack, speedscope
-from glasspool.wording import words
+from glasspool.observe.wording import words
 from tests.support import until
 
 SEND, PARSE = (Frame("app.py", n, name, "", False) for n, name in [(3, "send"), (9, "parse")])

@@ -6,14 +6,14 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+from glasspool.model.histogram import BOUNDS, Histogram
+from glasspool.model.stats import LimitStats, TaskStats
+from glasspool.model.stores import StoreStats
+from glasspool.model.streams import StreamStats
 from glasspool.observe import fleet as fleet_module
 from glasspool.observe.families import families
 from glasspool.observe.fleet import Fleet
 from glasspool.observe.ledger import Account, Ledger, Total
-from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.stats import LimitStats, TaskStats
-from glasspool.records.stores import StoreStats
-from glasspool.records.streams import StreamStats
 
 PID = os.getpid()
 

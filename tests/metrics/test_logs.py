@@ -8,9 +8,9 @@ import re
 import pytest
 import structlog
 
-from glasspool.events import Event
+from glasspool.model.events import Event
+from glasspool.model.failure import Failure
 from glasspool.observe.logs import EventLog
-from glasspool.records.failure import Failure
 from tests.support import run_python
 
 SECRET, LOCAL = "s3" + "cr3t", "a lo" + "cal"

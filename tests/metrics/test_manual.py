@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from glasspool import Pool
-from glasspool.events import Event
+from glasspool.model.events import Event
 from tests.metrics.helpers import known_work
 from tests.support import run_python
 

@@ -9,10 +9,10 @@ import pytest
 from prometheus_client import Counter, Gauge
 
 from glasspool import Pool, PoolClosed, RateLimit, serve_metrics
+from glasspool.model.stats import Stats
+from glasspool.model.stores import StoreStats
+from glasspool.model.streams import StreamStats
 from glasspool.observe.health import stalls
-from glasspool.records.stats import Stats
-from glasspool.records.stores import StoreStats
-from glasspool.records.streams import StreamStats
 from tests.metrics.helpers import GLASSPOOL, Scrape, fetch
 from tests.support import PATIENCE, run_python, until
 

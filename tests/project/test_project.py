@@ -50,11 +50,11 @@ def test_tasks_are_typed(tmp_path):
 def test_importing_the_library_loads_no_heavy_dependency():
     done = run_python("""
         import sys, glasspool
-        heavy = {"asyncio", "click", "redis", "structlog", "textual", "glasspool.records.stats"}
+        heavy = {"asyncio", "click", "redis", "structlog", "textual", "glasspool.model.stats"}
         print(heavy & set(sys.modules))
         with glasspool.Pool() as pool:
             pool.task(abs, retries=1).push(1)
-        features = {"codec", "checkpoint", "letterfile", "rules.auto", "rules.breaker", "store"}
+        features = {"durable", "rules.auto", "rules.breaker"}
         unused = {"pydantic", "sqlite3", *(f"glasspool.{name}" for name in features)}
         print(unused & set(sys.modules))
     """)

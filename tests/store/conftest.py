@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.streams_redis import RedisServer
 from glasspool import Pool
-from glasspool.store import Store
+from glasspool.durable.store import Store
 from tests.support import PATIENCE, needs, until
 
 

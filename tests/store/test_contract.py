@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from glasspool.store.protocol import Change, NewJob, Retry, Want
+from glasspool.durable.store.protocol import Change, NewJob, Retry, Want
 from tests.support import PATIENCE, python, until
 
 PLENTY = 1 << 30
@@ -185,13 +185,13 @@ def test_a_listener_hears_of_another_producers_job(backend, connect):
 
 OWNER = """
     import sys
-    from glasspool.store.protocol import Want
+    from glasspool.durable.store.protocol import Want
 
     if "://" in sys.argv[1]:
-        from glasspool.store.redis import RedisBackend
+        from glasspool.durable.store.redis import RedisBackend
         backend = RedisBackend(sys.argv[1], "mail", lease=0.5)
     else:
-        from glasspool.store.sqlite import SqliteBackend
+        from glasspool.durable.store.sqlite import SqliteBackend
         backend = SqliteBackend(sys.argv[1], "mail")
     backend.join(["send"])
     print(len(backend.take([Want("send", 2, 2, {})], 1000)))

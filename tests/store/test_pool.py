@@ -17,7 +17,7 @@ from glasspool import (
     RetryAfter,
     current_job,
 )
-from glasspool.store import Store, StoreError, feeder, letters
+from glasspool.durable.store import Store, StoreError, feeder, letters
 from glasspool.testing import inline
 from tests.support import PATIENCE, until
 

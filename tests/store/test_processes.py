@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import store_crash
 from glasspool import Pool
-from glasspool.store import Store
+from glasspool.durable.store import Store
 from tests.support import PATIENCE, run_python, until
 
 ROOT = Path(__file__).parents[2]

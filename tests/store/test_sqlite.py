@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from glasspool import database
-from glasspool.store import Store, StoreError
-from glasspool.store.protocol import NewJob, Want
-from glasspool.store.sqlite import SqliteBackend
+from glasspool.durable import database
+from glasspool.durable.store import Store, StoreError
+from glasspool.durable.store.protocol import NewJob, Want
+from glasspool.durable.store.sqlite import SqliteBackend
 from tests.support import python, run_python
 
 JOB = NewJob("send", "", 0, 0, "[[],{}]", "")
@@ -104,9 +104,9 @@ def test_a_locked_file_raises_in_time_and_works_afterwards(backend, path, monkey
 
 PRELUDE = """
     import os, resource, signal, sys
-    from glasspool.store import StoreError
-    from glasspool.store.protocol import NewJob, Want
-    from glasspool.store.sqlite import SqliteBackend
+    from glasspool.durable.store import StoreError
+    from glasspool.durable.store.protocol import NewJob, Want
+    from glasspool.durable.store.sqlite import SqliteBackend
 
     job = NewJob("send", "", 0, 0, "x" * 3000, "")
     backend = SqliteBackend(sys.argv[1], "mail")

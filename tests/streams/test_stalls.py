@@ -178,7 +178,7 @@ def test_entries_whose_reply_was_lost_run_at_once_as_a_first_delivery(rig):
 
 
 def test_a_silent_server_is_noticed_whatever_the_client_would_do(rig, monkeypatch):
-    monkeypatch.setattr("glasspool.redis_connection._TIMEOUT", 0.5)
+    monkeypatch.setattr("glasspool.durable.redis_connection._TIMEOUT", 0.5)
     client = redis.Redis("127.0.0.1", rig.server.port, socket_timeout=None)
     consumer = rig.consume(rig.pool().task(Seen()), client)
     rig.server.process.send_signal(signal.SIGSTOP)

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from glasspool import Pool
-from glasspool.store.protocol import Change, NewJob, Retry, StoreError, Want
-from glasspool.store.redis import RedisBackend
+from glasspool.durable.store.protocol import Change, NewJob, Retry, StoreError, Want
+from glasspool.durable.store.redis import RedisBackend
 from tests.support import needs, until
 
 pytestmark = needs("redis-server")
@@ -99,7 +99,7 @@ def test_an_unreachable_redis_is_a_clear_error_and_a_later_push_works(durable):
 
 
 def test_a_drain_that_gives_up_on_redis_is_not_complete(durable, monkeypatch):
-    monkeypatch.setattr("glasspool.store.feeder.PATIENCE", 0.1)
+    monkeypatch.setattr("glasspool.durable.store.feeder.PATIENCE", 0.1)
     pool = Pool(1, name="mail", store=durable.server.url, registry=None, attach=False)
     pool.task(print)
     assert pool.wait_idle()

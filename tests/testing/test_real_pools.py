@@ -33,7 +33,9 @@ print(pool.drain(10).complete, time.time() == before)
 
 
 @pytest.mark.parametrize("store", ["", "jobs.db"], ids=["in memory", "stored"])
-@pytest.mark.parametrize("first", ["import glasspool.store", ""], ids=["frozen later", "first"])
+@pytest.mark.parametrize(
+    "first", ["import glasspool.durable.store", ""], ids=["frozen later", "first"]
+)
 @pytest.mark.parametrize("freezer", FREEZERS)
 def test_waits_and_timeouts_end_under_a_frozen_clock(freezer, first, store, tmp_path):
     source = f"{first}\n{FREEZERS[freezer]}\nfrozen.start()\n{PROGRAM}"

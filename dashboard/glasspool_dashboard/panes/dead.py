@@ -5,10 +5,10 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.reader import Reader
-from glasspool.control.wire import MAX_GROUPS, Group, Letter, Selection
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import MAX_GROUPS, Group, Letter, Selection
 from glasspool.observe.history import stored_letters, unlisted_letters
-from glasspool.wording.words import plural, seconds
+from glasspool.observe.wording.words import plural, seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, GOOD, MUTED, pid
 from glasspool_dashboard.panes.pane import Pane

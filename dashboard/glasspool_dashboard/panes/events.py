@@ -7,10 +7,10 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.reader import Reader
-from glasspool.control.wire import Cursor, Ending, Tail
-from glasspool.events import ERROR, INFO, RECENT, WARNING, Event
-from glasspool.wording import words
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Cursor, Ending, Tail
+from glasspool.model.events import ERROR, INFO, RECENT, WARNING, Event
+from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN, pid
 from glasspool_dashboard.panes.pane import Pane

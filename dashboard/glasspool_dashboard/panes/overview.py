@@ -4,11 +4,11 @@ from rich.text import Text
 from textual.app import ComposeResult
 from textual.containers import Horizontal
 
-from glasspool.control.wire import Snapshot
+from glasspool.attach.wire import Snapshot
+from glasspool.model.findings import Finding
+from glasspool.model.trends import Percentiles
 from glasspool.observe.history import stored_letters
-from glasspool.records.findings import Finding
-from glasspool.records.trends import Percentiles
-from glasspool.wording.words import clock, plural, rate, seconds, short
+from glasspool.observe.wording.words import clock, plural, rate, seconds, short
 from glasspool_dashboard.palette import ACCENT, BAD, CALM, GOOD, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import (

@@ -4,8 +4,8 @@ from rich.text import Text
 from textual.message import Message
 from textual.widget import Widget
 
-from glasspool.control.reader import Reader
-from glasspool.control.wire import Ending
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Ending
 from glasspool_dashboard.palette import WARN
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from rich.text import Text
 from textual.message import Message
 
-from glasspool.control.reader import Reader
-from glasspool.control.wire import Snapshot
-from glasspool.wording import words
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Snapshot
+from glasspool.observe.wording import words
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import BAD, GOOD, MUTED, OTHER, WARN, count
 from glasspool_dashboard.widgets.table import Column, Row, Table

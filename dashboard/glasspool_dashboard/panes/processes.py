@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 
-from glasspool.control.reader import Reader
-from glasspool.control.wire import Ending, Snapshot
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Ending, Snapshot
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.pool_table import PoolTable

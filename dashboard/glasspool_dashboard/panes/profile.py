@@ -6,9 +6,9 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.reader import Reader
-from glasspool.records.profile import Line, TaskProfile
-from glasspool.wording import words
+from glasspool.attach.reader import Reader
+from glasspool.model.profile import Line, TaskProfile
+from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, CALM, MUTED, WARN
 from glasspool_dashboard.panes.pane import Pane

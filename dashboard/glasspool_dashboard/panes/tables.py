@@ -2,10 +2,10 @@
 
 from rich.text import Text
 
-from glasspool.control.wire import Snapshot
-from glasspool.records.stats import Hold, LimitStats
-from glasspool.wording import words
-from glasspool.wording.words import rate, seconds
+from glasspool.attach.wire import Snapshot
+from glasspool.model.stats import Hold, LimitStats
+from glasspool.observe.wording import words
+from glasspool.observe.wording.words import rate, seconds
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN, count
 from glasspool_dashboard.widgets.table import Column, Row, Table
 

@@ -5,9 +5,9 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.records.histogram import BOUNDS
-from glasspool.records.stats import TaskStats
-from glasspool.wording.words import seconds, short
+from glasspool.model.histogram import BOUNDS
+from glasspool.model.stats import TaskStats
+from glasspool.observe.wording.words import seconds, short
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane

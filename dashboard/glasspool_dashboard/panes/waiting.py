@@ -5,10 +5,10 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.reader import Reader
-from glasspool.control.wire import Ending
-from glasspool.control.wire import Waiting as Job
-from glasspool.wording.words import seconds
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Ending
+from glasspool.attach.wire import Waiting as Job
+from glasspool.observe.wording.words import seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN, pid
 from glasspool_dashboard.panes.pane import Pane

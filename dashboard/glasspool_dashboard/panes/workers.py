@@ -6,10 +6,10 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.control.reader import Reader
-from glasspool.control.wire import Ending, Working, pid_of
-from glasspool.records.profile import group_by_stack, own_frame
-from glasspool.wording import words
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Ending, Working, pid_of
+from glasspool.model.profile import group_by_stack, own_frame
+from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
 from glasspool_dashboard.panes.pane import Pane

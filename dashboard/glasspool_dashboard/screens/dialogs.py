@@ -9,7 +9,7 @@ from textual.containers import Vertical, VerticalScroll
 from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
-from glasspool.records.text import clip
+from glasspool.model.text import clip
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED
 

@@ -4,11 +4,11 @@ import time
 
 from rich.text import Text
 
-from glasspool.control.errors import ControlError, Gone, NotAnswering
-from glasspool.control.wire import Snapshot
-from glasspool.records.text import clip
-from glasspool.records.trends import Estimate
-from glasspool.wording import outcomes, words
+from glasspool.attach.errors import ControlError, Gone, NotAnswering
+from glasspool.attach.wire import Snapshot
+from glasspool.model.text import clip
+from glasspool.model.trends import Estimate
+from glasspool.observe.wording import outcomes, words
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, OTHER, WARN
 from glasspool_dashboard.timeline import Scene

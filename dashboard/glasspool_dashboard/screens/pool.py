@@ -13,8 +13,8 @@ from textual.content import Content
 from textual.message import Message
 from textual.widgets import Static, Tab, Tabs
 
-from glasspool.control.errors import ControlError, Gone, Refused
-from glasspool.control.reader import Reader
+from glasspool.attach.errors import ControlError, Gone, Refused
+from glasspool.attach.reader import Reader
 from glasspool_dashboard import reading
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.dead import Dead

@@ -8,17 +8,17 @@ from rich.text import Text
 from textual import work
 from textual.app import ComposeResult
 
-from glasspool.control import sums
-from glasspool.control.client import RemotePool
-from glasspool.control.discovery import Survey, survey
-from glasspool.control.errors import ControlError
-from glasspool.control.folder import runtime_folder
-from glasspool.control.named import NamedPools
-from glasspool.control.opening import open_target
-from glasspool.control.reader import Reader
-from glasspool.control.wire import Snapshot
-from glasspool.records.text import clean
-from glasspool.wording.words import plural
+from glasspool.attach import sums
+from glasspool.attach.client import RemotePool
+from glasspool.attach.discovery import Survey, survey
+from glasspool.attach.errors import ControlError
+from glasspool.attach.folder import runtime_folder
+from glasspool.attach.named import NamedPools
+from glasspool.attach.opening import open_target
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Snapshot
+from glasspool.model.text import clean
+from glasspool.observe.wording.words import plural
 from glasspool_dashboard import reading
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN

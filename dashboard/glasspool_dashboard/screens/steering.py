@@ -7,14 +7,14 @@ from typing import ClassVar, Literal
 
 from textual import work
 
-from glasspool.control.errors import ControlError
-from glasspool.control.rates import parse_rate
-from glasspool.control.reader import Reader
-from glasspool.control.wire import Outcome, Selection, Snapshot
+from glasspool.attach.errors import ControlError
+from glasspool.attach.rates import parse_rate
+from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Outcome, Selection, Snapshot
+from glasspool.model.stats import RunningJob, Stats
+from glasspool.model.text import clean, clip
 from glasspool.observe.history import stored_letters
-from glasspool.records.stats import RunningJob, Stats
-from glasspool.records.text import clean, clip
-from glasspool.wording.words import plural
+from glasspool.observe.wording.words import plural
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.dead import Dead
 from glasspool_dashboard.panes.pane import Pane

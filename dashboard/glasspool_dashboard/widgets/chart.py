@@ -10,9 +10,9 @@ from textual.color import Color
 from textual.containers import Grid
 from textual.widget import Widget
 
+from glasspool.model.trends import Point
 from glasspool.observe.history import KEPT
-from glasspool.records.trends import Point
-from glasspool.wording.words import seconds
+from glasspool.observe.wording.words import seconds
 from glasspool_dashboard.palette import MUTED, RULE
 
 BLOCKS = " ▁▂▃▄▅▆▇█"

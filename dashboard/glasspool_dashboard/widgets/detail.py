@@ -10,7 +10,7 @@ from textual.containers import VerticalScroll
 from textual.content import Content
 from textual.widgets import Static
 
-from glasspool.records.profile import Frame
+from glasspool.model.profile import Frame
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED
 
 _PLACE = re.compile(r'^([ |]*File ")(.*)(", line \d+)(?:, in (.*))?$')

@@ -5,7 +5,7 @@ from rich.text import Text
 from textual.renderables.digits import Digits
 from textual.widget import Widget
 
-from glasspool.wording.words import short
+from glasspool.observe.wording.words import short
 from glasspool_dashboard.palette import MUTED
 
 

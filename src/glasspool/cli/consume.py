@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import click
 
 from glasspool import Pool, PoolClosed, PoolError, Task, serve_metrics
-from glasspool.protocols import Host, Port
-from glasspool.records.text import describe
+from glasspool.model.protocols import Host, Port
+from glasspool.model.text import describe
 
 #: After the second signal, running jobs have this long to notice that they are cancelled.
 STOP_TIMEOUT = 3.0

@@ -7,12 +7,12 @@ from contextlib import ExitStack, suppress
 
 import click
 
+from glasspool.attach.errors import Gone, NotAnswering
+from glasspool.attach.wire import Cursor, Snapshot, Tail
 from glasspool.cli import output
 from glasspool.cli.targets import Command, each, fail, json_option, target_argument, to_read
-from glasspool.control.errors import Gone, NotAnswering
-from glasspool.control.wire import Cursor, Snapshot, Tail
-from glasspool.events import ERROR, RECENT, WARNING, Event
-from glasspool.wording import words
+from glasspool.model.events import ERROR, RECENT, WARNING, Event
+from glasspool.observe.wording import words
 
 POLL = 0.2
 

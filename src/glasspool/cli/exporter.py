@@ -8,13 +8,13 @@ from pathlib import Path
 import click
 from prometheus_client import CollectorRegistry
 
+from glasspool.attach.folder import runtime_folder
+from glasspool.attach.wire import VERSION
 from glasspool.cli.exporter_collector import HostCollector
 from glasspool.cli.targets import Command
-from glasspool.control.folder import runtime_folder
-from glasspool.control.wire import VERSION
+from glasspool.model.checks import check_period
 from glasspool.observe.endpoint import MetricsServer
 from glasspool.observe.health import STALLED_AFTER
-from glasspool.records.checks import check_period
 
 
 @click.command(cls=Command, context_settings={"show_default": True})

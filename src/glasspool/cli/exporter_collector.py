@@ -11,11 +11,11 @@ from pathlib import Path
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
+from glasspool.attach.client import Process
+from glasspool.attach.discovery import ask_each, processes
+from glasspool.attach.errors import ControlError, Gone
+from glasspool.attach.handover import Inbox, Parting
 from glasspool.cli.output import warn
-from glasspool.control.client import Process
-from glasspool.control.discovery import ask_each, processes
-from glasspool.control.errors import ControlError, Gone
-from glasspool.control.handover import Inbox, Parting
 from glasspool.observe.families import families
 from glasspool.observe.fleet import Fleet
 from glasspool.observe.health import stalls

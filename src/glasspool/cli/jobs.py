@@ -5,12 +5,12 @@ from collections.abc import Sequence
 
 import click
 
+from glasspool.attach.wire import Working
 from glasspool.cli import output
 from glasspool.cli.output import Single
 from glasspool.cli.targets import Command, gather, json_option, print_none, target_argument, to_read
-from glasspool.control.wire import Working
-from glasspool.records.profile import Frame, group_by_stack
-from glasspool.wording import words
+from glasspool.model.profile import Frame, group_by_stack
+from glasspool.observe.wording import words
 
 SHOWN_OF_GROUP = 3  # jobs
 

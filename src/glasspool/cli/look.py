@@ -6,6 +6,9 @@ from typing import TypeVar
 
 import click
 
+from glasspool.attach import opening, sums
+from glasspool.attach.discovery import Listed, address, survey
+from glasspool.attach.wire import Selection, Snapshot
 from glasspool.cli import output, stored
 from glasspool.cli.targets import (
     Command,
@@ -18,12 +21,9 @@ from glasspool.cli.targets import (
     target_argument,
     to_read,
 )
-from glasspool.control import opening, sums
-from glasspool.control.discovery import Listed, address, survey
-from glasspool.control.wire import Selection, Snapshot
+from glasspool.model.text import clean
 from glasspool.observe.history import STREAM_LISTS, unlisted_letters
-from glasspool.records.text import clean
-from glasspool.wording import outcomes, words
+from glasspool.observe.wording import outcomes, words
 
 F = TypeVar("F", bound=Callable[..., None])
 

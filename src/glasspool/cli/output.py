@@ -8,10 +8,10 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from glasspool.control.client import RemotePool
-from glasspool.control.codec import plain
-from glasspool.control.past import Past
-from glasspool.records.text import clip
+from glasspool.attach.client import RemotePool
+from glasspool.attach.codec import plain
+from glasspool.attach.past import Past
+from glasspool.model.text import clip
 
 MAX_CELL = 60
 

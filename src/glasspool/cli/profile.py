@@ -10,13 +10,13 @@ from typing import TextIO
 
 import click
 
+from glasspool.attach.codec import plain
+from glasspool.attach.wire import Snapshot
 from glasspool.cli import output
 from glasspool.cli.output import Single
 from glasspool.cli.targets import Command, each, json_option, print_none, target_argument, to_read
-from glasspool.control.codec import plain
-from glasspool.control.wire import Snapshot
-from glasspool.records.profile import Line, Profile, TaskProfile, speedscope
-from glasspool.wording import words
+from glasspool.model.profile import Line, Profile, TaskProfile, speedscope
+from glasspool.observe.wording import words
 
 STEP = 2  # seconds between readings, so that a pool which ends meanwhile is not lost
 LEAST_SHARE = 0.01  # of its task's time, for a line to be listed

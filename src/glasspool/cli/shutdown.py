@@ -10,6 +10,10 @@ from typing import Literal
 
 import click
 
+from glasspool.attach.client import Follower, RemotePool
+from glasspool.attach.discovery import Listed
+from glasspool.attach.errors import ControlError, Gone, NotAnswering
+from glasspool.attach.wire import Ending
 from glasspool.cli.targets import (
     Command,
     all_option,
@@ -21,12 +25,8 @@ from glasspool.cli.targets import (
     to_change,
     yes_option,
 )
-from glasspool.control.client import Follower, RemotePool
-from glasspool.control.discovery import Listed
-from glasspool.control.errors import ControlError, Gone, NotAnswering
-from glasspool.control.wire import Ending
-from glasspool.records.checks import MAX_SECONDS
-from glasspool.wording import outcomes, words
+from glasspool.model.checks import MAX_SECONDS
+from glasspool.observe.wording import outcomes, words
 
 POLL = 0.25
 LINE_EVERY = 5.0  # seconds between lines of progress, without a terminal

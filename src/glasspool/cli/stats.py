@@ -4,15 +4,15 @@ from collections.abc import Iterable, Iterator
 
 import click
 
+from glasspool.attach import sums
+from glasspool.attach.wire import Snapshot
 from glasspool.cli import output, stored
 from glasspool.cli.targets import Command, each, json_option, target_argument, to_read
-from glasspool.control import sums
-from glasspool.control.wire import Snapshot
+from glasspool.model.stats import LimitStats
+from glasspool.model.trends import Percentiles
 from glasspool.observe.history import stored_letters
-from glasspool.records.stats import LimitStats
-from glasspool.records.trends import Percentiles
-from glasspool.wording import words
-from glasspool.wording.words import rate, seconds
+from glasspool.observe.wording import words
+from glasspool.observe.wording.words import rate, seconds
 
 #: A task with hundreds of keys has a limit for each. The alarming ones come first.
 MAX_LIMITS = 12

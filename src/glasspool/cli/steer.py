@@ -7,6 +7,12 @@ from typing import Literal
 
 import click
 
+from glasspool.attach import steering, sums
+from glasspool.attach.client import RemotePool
+from glasspool.attach.discovery import Listed, Survey
+from glasspool.attach.errors import ControlError
+from glasspool.attach.rates import parse_rate
+from glasspool.attach.wire import Order, Outcome
 from glasspool.cli import stored
 from glasspool.cli.look import letter_options, selection
 from glasspool.cli.targets import (
@@ -21,15 +27,9 @@ from glasspool.cli.targets import (
     to_change,
     yes_option,
 )
-from glasspool.control import steering, sums
-from glasspool.control.client import RemotePool
-from glasspool.control.discovery import Listed, Survey
-from glasspool.control.errors import ControlError
-from glasspool.control.rates import parse_rate
-from glasspool.control.wire import Order, Outcome
+from glasspool.model.text import clean
 from glasspool.observe.history import unlisted_letters
-from glasspool.records.text import clean
-from glasspool.wording.words import plural
+from glasspool.observe.wording.words import plural
 
 _task_option = click.option("--task", metavar="NAME", help="Set this task's limit, not the pool's.")
 

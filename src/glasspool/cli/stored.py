@@ -9,15 +9,15 @@ from dataclasses import asdict
 
 import click
 
+from glasspool.attach.letters import select
+from glasspool.attach.wire import Selection
 from glasspool.cli import output
 from glasspool.cli.targets import confirm
-from glasspool.control.letters import select
-from glasspool.control.wire import Selection
-from glasspool.records.outcomes import DeadLetter
-from glasspool.records.text import clean, clean_block
-from glasspool.store import Store, StoreError, letters
-from glasspool.store.protocol import Backend, TaskCount
-from glasspool.wording.words import plural, seconds
+from glasspool.durable.store import Store, StoreError, letters
+from glasspool.durable.store.protocol import Backend, TaskCount
+from glasspool.model.outcomes import DeadLetter
+from glasspool.model.text import clean, clean_block
+from glasspool.observe.wording.words import plural, seconds
 
 option = click.option(
     "--store",

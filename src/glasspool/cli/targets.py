@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 
 import click
 
+from glasspool.attach import opening
+from glasspool.attach.discovery import Listed, Survey, address, survey
+from glasspool.attach.errors import ControlError
+from glasspool.attach.folder import runtime_folder
+from glasspool.attach.wire import Snapshot
 from glasspool.cli.output import Single, warn
-from glasspool.control import opening
-from glasspool.control.discovery import Listed, Survey, address, survey
-from glasspool.control.errors import ControlError
-from glasspool.control.folder import runtime_folder
-from glasspool.control.wire import Snapshot
-from glasspool.records.text import clean
-from glasspool.wording import outcomes, words
-from glasspool.wording.words import plural
+from glasspool.model.text import clean
+from glasspool.observe.wording import outcomes, words
+from glasspool.observe.wording.words import plural
 
 T = TypeVar("T")
 P = TypeVar("P", bound=Single)

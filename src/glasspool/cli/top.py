@@ -6,13 +6,13 @@ import sys
 
 import click
 
+from glasspool.attach import opening
+from glasspool.attach.discovery import processes
+from glasspool.attach.past import Record
+from glasspool.attach.reader import Reader
 from glasspool.cli.output import warn
 from glasspool.cli.targets import Command, target_argument
-from glasspool.control import opening
-from glasspool.control.discovery import processes
-from glasspool.control.past import Record
-from glasspool.control.reader import Reader
-from glasspool.records.text import clean
+from glasspool.model.text import clean
 
 
 def has_terminal() -> bool:

@@ -19,7 +19,7 @@ from django.utils.module_loading import autodiscover_modules
 from glasspool import Pool
 from glasspool.django.results import to_result
 from glasspool.django.runner import Runner
-from glasspool.records.checks import check_period
+from glasspool.model.checks import check_period
 
 #: How long a finished result is kept, unless the settings give `KEEP_RESULTS`.
 KEEP_RESULTS = 86400

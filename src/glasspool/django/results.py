@@ -15,9 +15,9 @@ from django.tasks.base import TaskError
 from django.utils import timezone
 from django.utils.json import normalize_json
 
-from glasspool.protocols import JobStore
-from glasspool.records.errors import JobCrashed, PoolError
-from glasspool.records.text import format_traceback
+from glasspool.model.errors import JobCrashed, PoolError
+from glasspool.model.protocols import JobStore
+from glasspool.model.text import format_traceback
 
 #: The format of a stored result. It is part of the key, so that another format is never misread.
 VERSION = 1

@@ -18,8 +18,8 @@ from django.utils.module_loading import import_string
 from glasspool import DeadLetter, JobCancelled, JobCrashed, Pool, RateLimit, Task, current_job
 from glasspool.django import results
 from glasspool.django.results import Results, State
-from glasspool.records.lazy import check_not_async
-from glasspool.records.options import check_functions, check_rate_limits
+from glasspool.model.lazy import check_not_async
+from glasspool.model.options import check_functions, check_rate_limits
 
 #: A job has its task's own arguments, and its `State` under this keyword.
 STATE = "django.tasks"

@@ -18,7 +18,7 @@ from weakref import ref
 from glasspool.engine.deadlines import DeadlineHeap
 from glasspool.engine.job import Entry
 from glasspool.engine.workers import Worker
-from glasspool.records.errors import PoolClosed, PoolDraining, QueueFull
+from glasspool.model.errors import PoolClosed, PoolDraining, QueueFull
 
 #: The sender of a job from a source that a drain is waiting for.
 BUSY_SOURCE = object()

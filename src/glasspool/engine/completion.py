@@ -10,8 +10,8 @@ from glasspool.engine.job import CANCELLED, Entry, declared
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
 from glasspool.engine.unread import Unread
-from glasspool.events import DEBUG, ERROR, WARNING, Events
-from glasspool.records.lazy import check_ran
+from glasspool.model.events import DEBUG, ERROR, WARNING, Events
+from glasspool.model.lazy import check_ran
 from glasspool.threads.clock import clock
 
 

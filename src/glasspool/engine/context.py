@@ -5,8 +5,8 @@ from time import sleep
 
 from glasspool.engine.job import SUCCEEDED
 from glasspool.engine.workers import current
-from glasspool.records.checks import check_seconds
-from glasspool.records.errors import JobCancelled
+from glasspool.model.checks import check_seconds
+from glasspool.model.errors import JobCancelled
 from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 

@@ -12,8 +12,8 @@ from glasspool.engine.failures import hand_back
 from glasspool.engine.job import CANCELLED, DISCARDED, Entry
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
-from glasspool.events import INFO, WARNING
-from glasspool.records.outcomes import JobRecord
+from glasspool.model.events import INFO, WARNING
+from glasspool.model.outcomes import JobRecord
 from glasspool.threads.clock import clock
 
 

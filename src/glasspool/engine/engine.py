@@ -17,12 +17,12 @@ from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import Settings
 from glasspool.engine.tasks import Tasks
 from glasspool.engine.workers import current
-from glasspool.events import INFO, Events, Log
-from glasspool.protocols import Ids, JobStore, Request, Source
-from glasspool.records import checks
-from glasspool.records.errors import PoolClosed, PoolDeadlock
-from glasspool.records.options import Policy, RateLimit, check_concurrency, check_rate_limits
-from glasspool.records.outcomes import DeadLetter, JobRecord, ShutdownReport, State
+from glasspool.model import checks
+from glasspool.model.errors import PoolClosed, PoolDeadlock
+from glasspool.model.events import INFO, Events, Log
+from glasspool.model.options import Policy, RateLimit, check_concurrency, check_rate_limits
+from glasspool.model.outcomes import DeadLetter, JobRecord, ShutdownReport, State
+from glasspool.model.protocols import Ids, JobStore, Request, Source
 from glasspool.rules.limits import Limits
 from glasspool.threads import hooks
 from glasspool.threads.clock import clock
@@ -31,7 +31,7 @@ from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
 
 if TYPE_CHECKING:
-    from glasspool.records.stats import RunningJob, Stats, WaitingJob
+    from glasspool.model.stats import RunningJob, Stats, WaitingJob
 
 T = TypeVar("T")
 

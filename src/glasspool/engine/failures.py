@@ -1,39 +1,24 @@
 """What follows an attempt that raises, or that the pool gives up on.
 
-`judge` asks the job's policy, which is user code, so it runs outside the lock. The rest runs under
-the lock and acts on that verdict, through the scheduler's operations.
+All of it runs under the lock, and acts on a `Verdict` through the scheduler's operations.
 """
 
-from functools import lru_cache
 from math import inf
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from glasspool.engine.job import CANCELLED, RETURNED, RUNNING, SUCCEEDED, Entry
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.unread import Carrier
+from glasspool.engine.verdict import Verdict
 from glasspool.engine.workers import Worker
-from glasspool.events import INFO, Events
-from glasspool.protocols import Attempts, HandedBack
-from glasspool.records.checks import check_seconds
-from glasspool.records.errors import JobCancelled, JobTimeout, PoolClosed, RetryAfter
-from glasspool.records.failure import Failure
-from glasspool.records.options import matches
-from glasspool.rules.rule import Fault
+from glasspool.model.errors import JobCancelled, PoolClosed, RetryAfter
+from glasspool.model.events import INFO, Events
+from glasspool.model.protocols import Attempts, HandedBack
 from glasspool.threads.clock import clock
 
 #: A failure that a rule excuses waits no longer than this, since the rule now sets the pace.
 _EXCUSED_BACKOFF = 1.0
-
-
-class Verdict:
-    __slots__ = ("delay", "error", "fault", "kept")
-
-    def __init__(self, error: BaseException, kept: Failure, fault: Fault, delay: float) -> None:
-        self.error = error
-        self.kept = kept  # This pins no frames or sockets, so it may wait in memory.
-        self.fault = fault
-        self.delay = delay  # This is the backoff, if the fault is retryable.
 
 
 class Retrying(NamedTuple):
@@ -47,52 +32,6 @@ class Retrying(NamedTuple):
         event = events.record("job.retrying", INFO, **self.fields)
         if events.wanted(INFO):
             self.carrier(events.deliver, event, None, self.from_log)
-
-
-def judge(job: Entry, failure: Failure, events: Events, auto: bool, final: bool = False) -> Verdict:
-    """A `final` failure is never retried. A policy that raises never costs the job its error."""
-    policy, limits, error, left = job.spec.policy, job.spec.limits, failure.error, job.retries_left
-    # Without a retry left, the predicates are asked only if some rule might excuse the failure.
-    excusable = policy.breaker or limits.custom or (policy.retries and limits.adapts(auto))
-    may_retry = not final and bool(left or excusable)
-    retryable, outage, delay, hold = False, False, 0.0, 0.0
-    asking = "retry_on or backoff"
-    try:
-        if isinstance(error, RetryAfter):
-            asking = "reading a RetryAfter"  # A subclass may have set anything, or nothing.
-            delay = check_seconds("seconds", error.seconds)
-            retryable, hold = may_retry, delay if error.hold else 0
-        elif may_retry and matches(policy.retry_on, error):
-            retry = min(job.failed - job.excused + 1, policy.retries or 1)
-            delay, retryable = policy.wait_before(retry), True
-        if policy.breaker is not None and not final:
-            asking = "a breaker's on"
-            outage = retryable if policy.breaker.on is None else matches(policy.breaker.on, error)
-    except BaseException as raised:
-        events.fault(asking, raised, job.from_log, **job.describe())
-    kind = _kind(type(error).__mro__)
-    fault = Fault(kind, failure.summary, retryable, outage, policy.retries, left, hold)
-    needs_copy = retryable or job.sink is None
-    return Verdict(error, failure.kept() if needs_copy else failure, fault, delay)
-
-
-def unretried(job: Entry, failure: Failure) -> Verdict:
-    """The verdict on an attempt that the pool itself ends for good, which asks no user code."""
-    policy, timeout = job.spec.policy, isinstance(failure.error, JobTimeout)
-    outage = timeout and policy.breaker is not None
-    kind = _kind(type(failure.error).__mro__)
-    fault = Fault(kind, failure.summary, False, outage, policy.retries, 0)
-    return Verdict(failure.error, failure, fault, 0)
-
-
-@lru_cache(256)
-def _kind(classes: tuple[type, ...]) -> Literal["error", "refused", "timeout"]:
-    """Client libraries each have classes of their own, which only their names have in common."""
-    names = " ".join([kind.__name__ for kind in classes])
-    if "Timeout" in names:
-        return "timeout"
-    refusals = ("RetryAfter", "Connect", "RateLimit", "URLError")
-    return "refused" if any(each in names for each in refusals) else "error"
 
 
 def attempt_failed(

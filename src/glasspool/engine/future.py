@@ -14,7 +14,7 @@ from glasspool.engine.job import Entry, Late, TaskSpec
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.unread import Unread
 from glasspool.engine.waiting import wait_for
-from glasspool.events import DEBUG
+from glasspool.model.events import DEBUG
 from glasspool.threads.callbacks import future_threads
 from glasspool.threads.identity import must_not_wait, on_main_thread
 from glasspool.threads.waker import Waker

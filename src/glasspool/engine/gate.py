@@ -8,7 +8,7 @@ from typing import Protocol
 
 from glasspool.engine.deadlines import in_order
 from glasspool.engine.job import QUEUED, Entry
-from glasspool.records.text import redact
+from glasspool.model.text import redact
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Rule
 

@@ -14,10 +14,10 @@ from glasspool.engine.job import OFFERED, Details, Entry, Sink, TaskSpec
 from glasspool.engine.keys import inert
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.workers import current
-from glasspool.events import INFO, called_from_log
-from glasspool.records import checks
-from glasspool.records.options import RateLimit
-from glasspool.records.text import describe, redact
+from glasspool.model import checks
+from glasspool.model.events import INFO, called_from_log
+from glasspool.model.options import RateLimit
+from glasspool.model.text import describe, redact
 from glasspool.threads.clock import clock
 from glasspool.threads.identity import must_not_wait
 from glasspool.threads.waker import Waker

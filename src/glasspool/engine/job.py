@@ -10,10 +10,10 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from glasspool.engine.tally import Tally
 from glasspool.engine.unread import Carrier, Unread
-from glasspool.events import Events
-from glasspool.records.failure import Failure
-from glasspool.records.options import Policy
-from glasspool.records.outcomes import JobRecord
+from glasspool.model.events import Events
+from glasspool.model.failure import Failure
+from glasspool.model.options import Policy
+from glasspool.model.outcomes import JobRecord
 from glasspool.rules.limits import Limits
 
 T = TypeVar("T")

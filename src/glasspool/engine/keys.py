@@ -8,7 +8,7 @@ from itertools import count
 from numbers import Number
 from typing import Any
 
-from glasspool.records.text import redact
+from glasspool.model.text import redact
 from glasspool.threads.hooks import after_fork
 
 _BUILT_IN = frozenset({str, int, bytes, float, bool, type(None)})

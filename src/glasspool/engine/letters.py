@@ -6,9 +6,9 @@ from heapq import merge
 from itertools import count
 
 from glasspool.engine.job import Entry, Late
-from glasspool.events import Event, Events
-from glasspool.records.failure import Failure
-from glasspool.records.outcomes import DeadLetter
+from glasspool.model.events import Event, Events
+from glasspool.model.failure import Failure
+from glasspool.model.outcomes import DeadLetter
 
 
 class Death:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from glasspool.engine.job import Entry, Sink
 from glasspool.engine.letters import Death
-from glasspool.events import Event, Events
+from glasspool.model.events import Event, Events
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from glasspool.engine.future import Job
 from glasspool.engine.job import Details, TaskSpec
 from glasspool.engine.keys import inert
 from glasspool.engine.scheduler import Scheduler
-from glasspool.protocols import Attempts
-from glasspool.records.options import PolicyOptions
+from glasspool.model.options import PolicyOptions
+from glasspool.model.protocols import Attempts
 from glasspool.threads.clock import clock
 
 T = TypeVar("T")

@@ -6,10 +6,10 @@ from glasspool.engine.intake import Intake, Mode
 from glasspool.engine.job import Details
 from glasspool.engine.letters import Death
 from glasspool.engine.scheduler import Scheduler
-from glasspool.protocols import Ids, Source
-from glasspool.records import checks
-from glasspool.records.errors import PoolError
-from glasspool.records.outcomes import DeadLetter
+from glasspool.model import checks
+from glasspool.model.errors import PoolError
+from glasspool.model.outcomes import DeadLetter
+from glasspool.model.protocols import Ids, Source
 
 
 def dead_letters(scheduler: Scheduler) -> list[DeadLetter]:

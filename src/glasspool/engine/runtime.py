@@ -13,8 +13,8 @@ from glasspool.engine.shutdown import Shutdown
 from glasspool.engine.timeouts import Overrun, Timeouts
 from glasspool.engine.worker import WorkerLoop
 from glasspool.engine.workers import Worker, current
-from glasspool.events import WARNING, Events
-from glasspool.records.text import describe
+from glasspool.model.events import WARNING, Events
+from glasspool.model.text import describe
 from glasspool.rules.limits import Limits
 from glasspool.threads.callbacks import callback_threads, future_threads
 from glasspool.threads.clock import clock

@@ -35,10 +35,10 @@ from glasspool.engine.settings import Settings
 from glasspool.engine.tally import FOLD_AT
 from glasspool.engine.timers import Timers
 from glasspool.engine.workers import Worker, Workers
-from glasspool.events import Events
-from glasspool.protocols import Source
-from glasspool.records.errors import JobTimeout
-from glasspool.records.failure import Failure
+from glasspool.model.errors import JobTimeout
+from glasspool.model.events import Events
+from glasspool.model.failure import Failure
+from glasspool.model.protocols import Source
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Fault
 from glasspool.threads.clock import clock

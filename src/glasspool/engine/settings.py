@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from glasspool.records import checks
-from glasspool.records.lazy import check_not_async
+from glasspool.model import checks
+from glasspool.model.lazy import check_not_async
 
 ShutdownMode = Literal["drain", "immediate"]
 

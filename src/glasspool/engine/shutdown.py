@@ -9,9 +9,9 @@ from glasspool.engine.job import Entry
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.timeouts import GRACE, Overrun
 from glasspool.engine.workers import Worker
-from glasspool.events import ERROR, INFO, WARNING
-from glasspool.records.errors import PoolClosed
-from glasspool.records.outcomes import ShutdownReport, State
+from glasspool.model.errors import PoolClosed
+from glasspool.model.events import ERROR, INFO, WARNING
+from glasspool.model.outcomes import ShutdownReport, State
 from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 

@@ -20,7 +20,7 @@ from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.tally import Tally
 from glasspool.engine.workers import Worker
-from glasspool.records.stats import (
+from glasspool.model.stats import (
     Counts,
     Hold,
     LimitStats,
@@ -31,9 +31,9 @@ from glasspool.records.stats import (
     TaskTable,
     WaitingJob,
 )
-from glasspool.records.stores import StoreStats
-from glasspool.records.streams import StreamStats
-from glasspool.records.text import clean
+from glasspool.model.stores import StoreStats
+from glasspool.model.streams import StreamStats
+from glasspool.model.text import clean
 from glasspool.threads.clock import clock
 
 _counts_of = attrgetter(*(field.name for field in fields(Counts)))

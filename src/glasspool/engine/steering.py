@@ -7,8 +7,8 @@ from glasspool.engine.job import CANCELLED, RETURNED, Entry, after_attempts
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import AUTO_CEILING, Settings
-from glasspool.records.errors import JobCancelled
-from glasspool.records.outcomes import JobRecord
+from glasspool.model.errors import JobCancelled
+from glasspool.model.outcomes import JobRecord
 from glasspool.rules.limits import Limits
 from glasspool.threads.clock import clock
 

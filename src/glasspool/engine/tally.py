@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from glasspool.records.histogram import Histogram
+from glasspool.model.histogram import Histogram
 
 #: Timings pile up in a list and are sorted into buckets this many at a time, which costs a job
 #: half of what finding its own bucket would.

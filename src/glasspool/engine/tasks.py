@@ -7,9 +7,9 @@ from weakref import ref
 
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.tally import Tally
-from glasspool.records.naming import MAX_TASK_NAMES, OTHER, innermost, name_of
-from glasspool.records.options import Policy
-from glasspool.records.text import clean
+from glasspool.model.naming import MAX_TASK_NAMES, OTHER, innermost, name_of
+from glasspool.model.options import Policy
+from glasspool.model.text import clean
 from glasspool.rules.limits import Limits
 
 MAX_NAME = 200

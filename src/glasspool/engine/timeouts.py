@@ -5,13 +5,14 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
-from glasspool.engine.failures import Verdict, give_up, judge, unretried
+from glasspool.engine.failures import give_up
 from glasspool.engine.job import Entry, after_attempts, declared
 from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.verdict import Verdict, judge, unretried
 from glasspool.engine.workers import Worker
-from glasspool.events import ERROR
-from glasspool.records.errors import JobTimeout
-from glasspool.records.text import clean_block
+from glasspool.model.errors import JobTimeout
+from glasspool.model.events import ERROR
+from glasspool.model.text import clean_block
 from glasspool.threads.stacks import Place, job_part, read_stacks
 
 #: How long an attempt that has timed out gets to end, so that it can be retried.

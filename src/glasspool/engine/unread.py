@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
-from glasspool.events import ERROR, Event, Events
+from glasspool.model.events import ERROR, Event, Events
 from glasspool.threads.callbacks import callback_threads
 from glasspool.threads.hooks import after_fork
 from glasspool.threads.identity import must_not_wait

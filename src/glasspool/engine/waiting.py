@@ -6,7 +6,7 @@ from glasspool.engine.deadlock import DEADLOCKED, Wait
 from glasspool.engine.job import Sink, TaskSpec
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.workers import current
-from glasspool.records.errors import PoolClosed, PoolDeadlock
+from glasspool.model.errors import PoolClosed, PoolDeadlock
 from glasspool.threads.identity import must_not_wait
 from glasspool.threads.waker import Waker
 

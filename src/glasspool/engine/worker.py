@@ -7,19 +7,20 @@ from functools import partial
 from typing import Any
 
 from glasspool.engine.completion import Completion
-from glasspool.engine.failures import Retrying, attempt_failed, judge, late_value_wins
+from glasspool.engine.failures import Retrying, attempt_failed, late_value_wins
 from glasspool.engine.job import Entry
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import Settings
 from glasspool.engine.shutdown import Shutdown
 from glasspool.engine.timeouts import attempt_timed_out
+from glasspool.engine.verdict import judge
 from glasspool.engine.workers import Worker, current
-from glasspool.events import Events
-from glasspool.records.errors import JobCancelled, JobCrashed
-from glasspool.records.failure import Failure
-from glasspool.records.lazy import LAZY, left_undone
-from glasspool.records.text import describe
+from glasspool.model.errors import JobCancelled, JobCrashed
+from glasspool.model.events import Events
+from glasspool.model.failure import Failure
+from glasspool.model.lazy import LAZY, left_undone
+from glasspool.model.text import describe
 
 
 class Fatal(Exception):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from glasspool.records.stats import RunningJob, Stats
+from glasspool.model.stats import RunningJob, Stats
 from glasspool.threads.clock import clock
 from glasspool.threads.identity import has_gil
 

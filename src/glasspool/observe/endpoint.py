@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 
 from prometheus_client import CollectorRegistry, MetricsHandler
 
-from glasspool.records import checks
-from glasspool.records.text import describe
+from glasspool.model import checks
+from glasspool.model.text import describe
 from glasspool.threads.hooks import after_fork
 
 Check = Callable[[], list[str]]

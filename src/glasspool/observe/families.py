@@ -10,9 +10,9 @@ from prometheus_client import Metric
 from prometheus_client.samples import Sample
 from prometheus_client.utils import floatToGoString
 
+from glasspool.model.findings import KINDS
+from glasspool.model.histogram import BOUNDS, Histogram
 from glasspool.observe.ledger import STATES, Total
-from glasspool.records.findings import KINDS
-from glasspool.records.histogram import BOUNDS, Histogram
 
 # Each entry: the name after `glasspool_`, the field, the help text.
 _POOL_GAUGES = (

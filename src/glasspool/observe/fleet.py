@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from glasspool.model.naming import OTHER
 from glasspool.observe.ledger import Account, Ledger, Total
-from glasspool.records.naming import OTHER
 
 #: A process without a pool may make another, and will then report its old counts again. So the
 #: marks of one that has left are kept while it lives, and those of this many more besides.

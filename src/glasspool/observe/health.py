@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
+from glasspool.model.stats import Stats
+from glasspool.model.text import clean
 from glasspool.observe.totals import Ended
-from glasspool.records.stats import Stats
-from glasspool.records.text import clean
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry

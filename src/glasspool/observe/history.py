@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from glasspool.model.protocols import Watched
+from glasspool.model.stats import Counts, Progress, RunningJob, Stats, TaskStats
+from glasspool.model.trends import Estimate, Percentiles, Point, Trend
 from glasspool.observe.cpu import CpuMeter, CpuUse
-from glasspool.protocols import Watched
-from glasspool.records.stats import Counts, Progress, RunningJob, Stats, TaskStats
-from glasspool.records.trends import Estimate, Percentiles, Point, Trend
 from glasspool.threads.clock import clock
 
 KEPT = 300  # points, one a second

@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 from operator import add, attrgetter, sub
 from typing import Any, Self, get_args
 
-from glasspool.records.histogram import BOUNDS, Histogram
-from glasspool.records.naming import MAX_TASK_NAMES, OTHER
-from glasspool.records.outcomes import State
-from glasspool.records.stats import LimitStats, Stats, TaskStats
-from glasspool.records.stores import StoreStats
-from glasspool.records.streams import StreamStats
+from glasspool.model.histogram import BOUNDS, Histogram
+from glasspool.model.naming import MAX_TASK_NAMES, OTHER
+from glasspool.model.outcomes import State
+from glasspool.model.stats import LimitStats, Stats, TaskStats
+from glasspool.model.stores import StoreStats
+from glasspool.model.streams import StreamStats
 
 #: How many names of ended pools keep their own counters. The rest count as `other`.
 MAX_ENDED_NAMES = 100

@@ -8,8 +8,8 @@ import logging
 import sys
 from typing import Any
 
-from glasspool.events import Event
-from glasspool.records.copies import loggable_copy
+from glasspool.model.copies import loggable_copy
+from glasspool.model.events import Event
 
 _STANDARD = logging.getLogger("glasspool")
 _STANDARD_KINDS = (logging.Logger, logging.LoggerAdapter)

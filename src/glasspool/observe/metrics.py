@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from prometheus_client import REGISTRY, CollectorRegistry, Metric
 
+from glasspool.model.checks import refuse
+from glasspool.model.protocols import Watched
 from glasspool.observe.families import families
 from glasspool.observe.totals import Totals
-from glasspool.protocols import Watched
-from glasspool.records.checks import refuse
 
 
 class PoolCollector:

@@ -4,16 +4,16 @@ import weakref
 from collections import deque
 from contextlib import suppress
 
-from glasspool.events import INFO, WARNING, Event
+from glasspool.model.events import INFO, WARNING, Event
+from glasspool.model.findings import Finding
+from glasspool.model.protocols import Watched
 from glasspool.observe.findings.case import Case
 from glasspool.observe.findings.tracker import Tracker
 from glasspool.observe.history import History
 from glasspool.observe.profile import Profiler, stacks_of
-from glasspool.protocols import Watched
-from glasspool.records.findings import Finding
+from glasspool.observe.wording import words
 from glasspool.threads.hooks import after_fork
 from glasspool.threads.identity import PoolThread
-from glasspool.wording import words
 
 MAX_UNLOGGED = 100  # events that wait for a blocked log
 

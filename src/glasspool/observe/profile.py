@@ -11,11 +11,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from glasspool.model.profile import MAX_STACKS, Frame, Profile, Stack
+from glasspool.model.protocols import Watched
+from glasspool.model.stats import RunningJob
+from glasspool.model.text import redact
 from glasspool.observe.cpu import thread_clocks
-from glasspool.protocols import Watched
-from glasspool.records.profile import MAX_STACKS, Frame, Profile, Stack
-from glasspool.records.stats import RunningJob
-from glasspool.records.text import redact
 from glasspool.threads.clock import clock
 from glasspool.threads.identity import PoolThread
 from glasspool.threads.stacks import Place, is_the_pools, job_part, read_stacks

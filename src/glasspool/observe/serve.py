@@ -4,8 +4,8 @@ from collections.abc import Collection
 from functools import partial
 from typing import TYPE_CHECKING
 
+from glasspool.model import checks
 from glasspool.observe.health import STALLED_AFTER, problems
-from glasspool.records import checks
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry

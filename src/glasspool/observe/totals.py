@@ -12,9 +12,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from glasspool.model.protocols import Watched
+from glasspool.model.stats import Stats
 from glasspool.observe.ledger import Account, Ledger, Total
-from glasspool.protocols import Watched
-from glasspool.records.stats import Stats
 from glasspool.threads.hooks import after_fork
 
 MAX_UNSETTLED = 32  # When nobody reads, the end that fills the inbox this far adds it up.

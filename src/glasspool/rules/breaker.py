@@ -4,7 +4,7 @@ import logging
 import math
 from enum import Enum, auto
 
-from glasspool.records.options import Breaker
+from glasspool.model.options import Breaker
 from glasspool.rules.rule import Fault, JobView, Load, Rule, Status
 
 # The pause between probes grows slowly, because a probe is whichever job is first in line: sixty

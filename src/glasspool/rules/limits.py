@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from glasspool.records.options import Breaker, Concurrency, RateLimit
+from glasspool.model.options import Breaker, Concurrency, RateLimit
 from glasspool.rules.concurrency import MaxConcurrency
 from glasspool.rules.hold import RetryAfterHold
 from glasspool.rules.rate import RateWindow

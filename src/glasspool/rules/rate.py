@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from math import inf
 
-from glasspool.records.options import RateLimit
+from glasspool.model.options import RateLimit
 from glasspool.rules.rule import JobView, Load, Rule, Status
 
 # This keeps a start that is exactly `per` after another out of that one's window, despite rounding.

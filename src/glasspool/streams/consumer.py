@@ -11,13 +11,13 @@ from typing import Any, Self
 
 from redis import BusyLoadingError
 
-from glasspool.events import INFO
-from glasspool.protocols import Request
-from glasspool.records import checks
-from glasspool.records.errors import PoolClosed, PoolError
-from glasspool.records.outcomes import DeadLetter
-from glasspool.records.streams import StreamStats
-from glasspool.redis_connection import Client, RedisConnection
+from glasspool.durable.redis_connection import Client, RedisConnection
+from glasspool.model import checks
+from glasspool.model.errors import PoolClosed, PoolError
+from glasspool.model.events import INFO
+from glasspool.model.outcomes import DeadLetter
+from glasspool.model.protocols import Request
+from glasspool.model.streams import StreamStats
 from glasspool.streams.dead import DeadStream
 from glasspool.streams.group import ConsumerGroup
 from glasspool.streams.loop import PATIENCE, ConsumerLoop

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from glasspool.records.outcomes import DeadLetter
-from glasspool.records.text import clean, clean_block
+from glasspool.model.outcomes import DeadLetter
+from glasspool.model.text import clean, clean_block
 from glasspool.streams import scripts
 from glasspool.streams.group import ConsumerGroup
 from glasspool.streams.message import REPLAY_MARK, FailedEntry

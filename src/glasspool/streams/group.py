@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from glasspool.redis_connection import Argument, RedisConnection, Script
+from glasspool.durable.redis_connection import Argument, RedisConnection, Script
 from glasspool.streams import scripts
 from glasspool.streams.message import StreamEntry
 

@@ -5,7 +5,7 @@ A suspect is an entry whose consumers keep dying. Suspects run one at a time, wi
 
 from collections import deque
 
-from glasspool.events import INFO, WARNING
+from glasspool.model.events import INFO, WARNING
 from glasspool.streams.arrivals import Arrivals
 from glasspool.streams.group import ConsumerGroup
 from glasspool.streams.jobs import Jobs

@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
 
-from glasspool.protocols import Port, Ticket
-from glasspool.records.errors import JobCancelled, PoolClosed
-from glasspool.records.text import describe, format_traceback
+from glasspool.model.errors import JobCancelled, PoolClosed
+from glasspool.model.protocols import Port, Ticket
+from glasspool.model.text import describe, format_traceback
 from glasspool.streams.message import FailedEntry, StreamEntry
 from glasspool.streams.prefetch import Prefetch, Size
 

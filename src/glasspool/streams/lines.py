@@ -9,7 +9,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
-from glasspool.protocols import Port
+from glasspool.model.protocols import Port
 from glasspool.streams.jobs import Jobs
 from glasspool.streams.message import StreamEntry
 from glasspool.streams.prefetch import Size

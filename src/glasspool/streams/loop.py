@@ -5,10 +5,10 @@ import threading
 import time
 from contextlib import suppress
 
-from glasspool.events import INFO, WARNING
-from glasspool.protocols import Port
-from glasspool.records.options import Backoff
-from glasspool.records.text import describe
+from glasspool.model.events import INFO, WARNING
+from glasspool.model.options import Backoff
+from glasspool.model.protocols import Port
+from glasspool.model.text import describe
 from glasspool.streams.arrivals import Arrivals
 from glasspool.streams.dead import DeadStream
 from glasspool.streams.group import ConsumerGroup

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from glasspool.protocols import Ticket
+from glasspool.model.protocols import Ticket
 
 #: The first field of an entry that a replay had to add anew. It holds `FIRST_ID GROUP`.
 REPLAY_MARK = b"glasspool:replay"

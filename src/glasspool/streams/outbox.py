@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from redis import ResponseError
 
-from glasspool.events import ERROR, INFO
-from glasspool.protocols import Ticket
-from glasspool.records.text import describe
+from glasspool.model.events import ERROR, INFO
+from glasspool.model.protocols import Ticket
+from glasspool.model.text import describe
 from glasspool.streams.dead import DeadStream
 from glasspool.streams.group import ConsumerGroup
 from glasspool.streams.jobs import Jobs

@@ -4,8 +4,8 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from glasspool.protocols import Port
-from glasspool.records.stats import TaskStats
+from glasspool.model.protocols import Port
+from glasspool.model.stats import TaskStats
 from glasspool.threads.clock import clock
 
 #: It reads ahead by what it finished in this many seconds, or in a few round trips if longer.

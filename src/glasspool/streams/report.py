@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from glasspool.events import Events
-from glasspool.records.streams import StreamStats
-from glasspool.records.text import clean
+from glasspool.model.events import Events
+from glasspool.model.streams import StreamStats
+from glasspool.model.text import clean
 from glasspool.streams.group import ConsumerGroup, Totals
 from glasspool.threads.clock import clock
 

@@ -5,7 +5,7 @@ new copy before it removes the old one. Entries are read a few at a time against
 bytes, because nothing tells their size beforehand.
 """
 
-from glasspool.redis_connection import SCRIPT_BYTES, Script
+from glasspool.durable.redis_connection import SCRIPT_BYTES, Script
 
 #: The made-up consumer that holds the entries which were given back.
 RETURNED = b"glasspool:returned"

@@ -1,4 +1,4 @@
-"""Where a module asks to hear of a fork or of the exit. `glasspool.process` makes the calls."""
+"""Where a module asks to hear of a fork or of the exit. `engine.process` makes the calls."""
 
 import os
 import sys

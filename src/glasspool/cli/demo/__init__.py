@@ -11,12 +11,12 @@ from contextlib import suppress
 import click
 
 from glasspool import Pool, Stats, serve_metrics
+from glasspool.attach.discovery import survey
 from glasspool.cli.demo.site import Site
 from glasspool.cli.demo.work import Crawler
 from glasspool.cli.targets import Command
 from glasspool.cli.top import has_terminal
-from glasspool.control.discovery import survey
-from glasspool.wording.words import plural, seconds
+from glasspool.observe.wording.words import plural, seconds
 
 UNATTENDED = 10.0  # seconds that it runs without a terminal
 DRAIN_TIMEOUT = 15.0

@@ -79,7 +79,7 @@ def _patch(module: Any) -> None:
     def stand_in(self: Any) -> Any:
         """The executor's stand-in, or False if it must do its own work."""
         try:
-            from glasspool.standin import StandIn
+            from glasspool.compat.standin import StandIn
 
             return StandIn.of(self)
         except Exception as error:

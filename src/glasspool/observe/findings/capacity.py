@@ -5,6 +5,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from glasspool.model.findings import Ceiling, Finding
+from glasspool.model.histogram import BOUNDS
+from glasspool.model.profile import Profile
 from glasspool.observe.cpu import usable_cores
 from glasspool.observe.findings.case import (
     Case,
@@ -15,11 +18,8 @@ from glasspool.observe.findings.case import (
     waits_for_lock,
 )
 from glasspool.observe.history import Sample, latencies
-from glasspool.records.findings import Ceiling, Finding
-from glasspool.records.histogram import BOUNDS
-from glasspool.records.profile import Profile
+from glasspool.observe.wording import load as say
 from glasspool.threads.identity import has_gil
-from glasspool.wording import load as say
 
 MEASURED_AFTER = 4  # seconds at one size, before its pace counts
 REMEMBERED = 600.0  # seconds for which a resize that did not help is believed

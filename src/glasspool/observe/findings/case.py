@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from glasspool.events import Event
+from glasspool.model.events import Event
+from glasspool.model.profile import Frame, Line, Profile
+from glasspool.model.stats import RunningJob, Stats, TaskStats
 from glasspool.observe.history import Sample, finished
-from glasspool.records.profile import Frame, Line, Profile
-from glasspool.records.stats import RunningJob, Stats, TaskStats
 from glasspool.threads.stacks import is_the_pools
 
 NO_TASK = TaskStats()

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from glasspool.model.findings import Finding
+from glasspool.model.profile import Frame
+from glasspool.model.stats import RunningJob, TaskStats
 from glasspool.observe.findings.case import NO_TASK, Case, growth, startable, waits_for_lock
-from glasspool.records.findings import Finding
-from glasspool.records.profile import Frame
-from glasspool.records.stats import RunningJob, TaskStats
-from glasspool.wording import faults as say
+from glasspool.observe.wording import faults as say
 
 STUCK_FACTOR = 10  # times the task's p95
 STUCK_AT_LEAST = 3.0  # seconds

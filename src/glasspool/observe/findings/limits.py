@@ -3,10 +3,10 @@
 from functools import partial
 from itertools import pairwise
 
+from glasspool.model.findings import Finding
+from glasspool.model.stats import Hold, Stats
 from glasspool.observe.findings.case import Case, backlog, growth, is_busy
-from glasspool.records.findings import Finding
-from glasspool.records.stats import Hold, Stats
-from glasspool.wording import holds as say
+from glasspool.observe.wording import holds as say
 
 BLOCKED_AFTER = 5  # seconds
 

@@ -1,8 +1,8 @@
 """Detectors of trouble in the streams and stores that feed a pool."""
 
+from glasspool.model.findings import Finding
 from glasspool.observe.findings.case import Case, growth, in_stores, in_streams
-from glasspool.records.findings import Finding
-from glasspool.wording import sources as say
+from glasspool.observe.wording import sources as say
 
 STALLED_AFTER = 5.0  # seconds
 

@@ -5,10 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
+from glasspool.model.findings import KINDS, Finding
 from glasspool.observe.findings import jobs, limits, sources
 from glasspool.observe.findings.capacity import Capacity
 from glasspool.observe.findings.case import Case
-from glasspool.records.findings import KINDS, Finding
 
 RAISE_AFTER = 3  # of the last `CLEAR_AFTER` samples
 CLEAR_AFTER = 5  # samples in a row

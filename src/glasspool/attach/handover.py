@@ -1,0 +1,109 @@
+"""A process's last totals, sent to each running exporter, which could not ask for them in time."""
+
+import json
+import os
+import select
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from glasspool.attach import folder
+from glasspool.attach.codec import plain, typed
+from glasspool.attach.errors import ControlError
+from glasspool.attach.wire import VERSION
+from glasspool.observe.ledger import Total
+from glasspool.observe.totals import process_totals
+from glasspool.threads.clock import clock
+
+_SUFFIX = f".v{VERSION}.exporter"
+_TIMEOUT = 0.5  # the longest that a frozen peer holds up the other end
+_PAUSE = 0.1
+_tried = ("", 0.0)  # the instance, and when
+
+
+@dataclass(frozen=True, slots=True)
+class Parting:
+    pid: int
+    instance: str
+    totals: list[Total]
+
+
+def hand_over(home: str, instance: str, *, last: bool = True) -> None:
+    """Call when the process has no pool left. It never raises, and waits for no answer.
+
+    A call that is not the `last` is skipped if it closely follows another, so that a program of
+    many short-lived pools does not pay for each.
+    """
+    global _tried
+    now = clock()
+    if not last and _tried[0] == instance and now - _tried[1] < _PAUSE:
+        return
+    _tried = instance, now
+    with suppress(OSError, ControlError):
+        for name in os.listdir(home):
+            if name.endswith(_SUFFIX):
+                folder.check(home)
+                _send(os.path.join(home, name), Parting(os.getpid(), instance, process_totals()))
+
+
+def _send(path: str, parting: Parting) -> None:
+    with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+        connection.settimeout(_TIMEOUT)
+        try:
+            connection.connect(path)
+        except ConnectionRefusedError:
+            folder.remove_if_dead(path)
+        else:
+            connection.sendall(json.dumps(plain(parting)).encode())
+            connection.shutdown(socket.SHUT_WR)  # a fork meanwhile would keep it open
+
+
+class Inbox:
+    """The exporter's end. Raises `UnsafeFolder` or `OSError`."""
+
+    def __init__(self, home: str, deliver: Callable[[Parting], object]) -> None:
+        self._home = home
+        self._path = os.path.join(home, f"{os.urandom(6).hex()}{_SUFFIX}")
+        self._deliver = deliver
+        self._lock = threading.Lock()
+        self._listener = self._listen()
+
+    def wait(self, timeout: float) -> None:
+        """Deliver what arrives within `timeout`. For one thread only."""
+        if not os.path.exists(self._path):  # something that tidies temporary files removed it
+            with self._lock, suppress(OSError, ControlError):
+                lost, self._listener = self._listener, self._listen()
+                lost.close()
+        deadline = clock() + timeout
+        while (left := deadline - clock()) > 0:
+            if select.select([self._listener], [], [], left)[0]:
+                self.empty()
+
+    def empty(self) -> None:
+        """Deliver everything that has been sent so far."""
+        with self._lock, suppress(OSError):
+            while True:
+                connection, _ = self._listener.accept()
+                connection.settimeout(_TIMEOUT)
+                with connection, connection.makefile("rb") as stream:
+                    try:
+                        parting = typed(Parting, json.load(stream))
+                    except (OSError, TypeError, ValueError):
+                        continue  # its sender was killed halfway
+                self._deliver(parting)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            os.unlink(self._path)
+        self.empty()
+        self._listener.close()
+
+    def _listen(self) -> socket.socket:
+        with suppress(FileExistsError):
+            os.makedirs(self._home, 0o700)
+        folder.check(self._home)
+        listener = socket.create_server(self._path, family=socket.AF_UNIX, backlog=128)
+        listener.setblocking(False)
+        return listener

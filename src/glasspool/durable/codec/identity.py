@@ -1,0 +1,104 @@
+"""Telling one function from another across processes, when their tasks share a name."""
+
+import inspect
+import sys
+from contextlib import suppress
+from enum import Enum
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any
+
+from glasspool.durable.codec.calls import fingerprint
+from glasspool.model.text import clean
+
+_MAX_ITEMS = 32
+_TEXT = (str, bytes, PurePath, Enum)
+
+
+def function_id(function: Any) -> str:
+    """`shop.mail:send`, and after a `#` a digest of the settings that are bound into it.
+
+    Editing a function's body leaves this alone, since people fix a function and then replay.
+    """
+    try:
+        return _identify(function)
+    except Exception:  # A proxy may answer any attribute with anything, or raise.
+        return _identify(type(function))
+
+
+def _identify(function: Any) -> str:
+    bound: list[Any] = []
+    while True:
+        if isinstance(function, partial):
+            # A flag on an object is often its state, but one in a partial cannot change.
+            bound += map(_flag_as_text, function.args)
+            bound += [(name, _flag_as_text(v)) for name, v in sorted(function.keywords.items())]
+            function = function.func
+        elif inspect.ismethod(function):
+            bound.append(function.__self__)
+            function = function.__func__
+        elif (inner := inspect.unwrap(function)) is not function:
+            function = inner
+        else:
+            break
+    if not hasattr(function, "__qualname__"):  # a callable object
+        bound.append(function)
+        function = type(function)
+    if inspect.isfunction(function) and "<" in function.__qualname__:
+        bound += _captured(function)
+    settings = [each for each in map(_settings, bound) if each]
+    digest = f"#{fingerprint(settings).hex()[:12]}" if settings else ""
+    return clean(":".join([_module(function), function.__qualname__])) + digest
+
+
+def _flag_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, bool) else value
+
+
+def _captured(function: Any) -> list[Any]:
+    """What tells one lambda or closure from the next. A number in a cell is often a counter."""
+    values = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # the cell is empty
+            if not isinstance(cell.cell_contents, int | float):
+                values.append(cell.cell_contents)
+    if function.__name__ == "<lambda>":
+        values += [function.__code__.co_names, function.__code__.co_consts]
+    return values
+
+
+def _settings(value: Any, depth: int = 3) -> list[Any]:
+    """The parts of a value that look like configuration, and not like state that work changes."""
+    if isinstance(value, (*_TEXT, int, float)):
+        return [] if isinstance(value, bool) else [ascii(value)]
+    if not depth:
+        return []
+    if isinstance(value, type) or inspect.isroutine(value):
+        return [getattr(value, "__qualname__", "")]
+    parts: list[Any] = []
+    if isinstance(value, tuple):
+        parts += value[:_MAX_ITEMS]
+    elif isinstance(value, dict):
+        if len(value) <= _MAX_ITEMS:
+            parts += [item for item in value.copy().items() if isinstance(item[1], _TEXT)]
+    elif code := getattr(type(value).__init__, "__code__", None):
+        # An object is known by the attributes that keep its constructor's arguments.
+        for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]:
+            with suppress(Exception):
+                parts.append(getattr(value, name if hasattr(value, name) else f"_{name}"))
+    return [found for part in parts if (found := _settings(part, depth - 1))]
+
+
+def _module(function: Any) -> str:
+    """A script goes by the name that it would be imported under."""
+    name = getattr(function, "__module__", None) or ""
+    file = getattr(sys.modules.get(name), "__file__", None)
+    if name not in ("__main__", "__mp_main__") or file is None:
+        return name
+    path = Path(file)
+    name = path.stem
+    for folder in path.parents:
+        if not (folder / "__init__.py").exists():
+            break
+        name = f"{folder.name}.{name}"
+    return name

@@ -1,0 +1,99 @@
+"""`DeadLetterFile`: the handler that appends dead letters to a file."""
+
+import logging
+import os
+from dataclasses import dataclass, field
+
+from glasspool.model import checks
+from glasspool.model.events import Events
+from glasspool.model.outcomes import DeadLetter
+from glasspool.model.text import clean
+from glasspool.observe.logs import EventLog
+
+StrPath = str | os.PathLike[str]
+
+_MAX_WARNED = 1000
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayedLetter(DeadLetter):
+    """The letter of a replayed job. It tells the replay where the task's handler saved it."""
+
+    origin: str = field(default="", repr=False)  # the real path of the file being replayed
+    saved_to: list[str] = field(default_factory=list, repr=False)
+
+
+class DeadLetterFile:
+    """An `on_dead_letter` handler that appends a JSON line to `path` for each letter.
+
+    Threads and processes may share a file. It is made now, with mode 0600, so that a bad path
+    fails before any job does. With `fsync=True` a saved letter also survives a power cut.
+    """
+
+    def __init__(self, path: StrPath, *, fsync: bool = False) -> None:
+        checks.check_flag("fsync", fsync)
+        self.path = absolute(path)
+        self._fsync = fsync
+        self._warned: set[tuple[str, str]] = set()
+
+        from glasspool.durable.letterfile import disk, record  # noqa: F401 - so that no handler imports
+
+        os.close(disk.open_to_append(self.path))
+
+    def __repr__(self) -> str:
+        return f"DeadLetterFile({self.path!r})"
+
+    def __fspath__(self) -> str:
+        return self.path
+
+    def __call__(self, letter: DeadLetter) -> None:
+        if not isinstance(letter, ReplayedLetter):
+            self._save(letter, self._fsync)
+            return
+        real = os.path.realpath(self.path)
+        if real != letter.origin:  # in that one, the replay itself renews the record
+            self._save(letter, True)  # on the disk, before the replay erases the other copy
+        letter.saved_to.append(real)
+
+    def withdraw(self, letter: DeadLetter) -> None:
+        """Note that the letter's job has succeeded after all, so that no replay runs it.
+
+        This appends a line and leaves the record alone, since a replay may be copying that now.
+        """
+        from glasspool.durable.letterfile import record
+
+        self._append(record.withdrawal(letter), self._fsync, "this job's late success")
+
+    def _save(self, letter: DeadLetter, fsync: bool) -> None:
+        from glasspool.durable.letterfile import record
+
+        line, problem = record.write(letter)
+        self._append(line, fsync, "this dead letter")
+        if problem is not None and (letter.task, problem) not in self._warned:
+            if len(self._warned) >= _MAX_WARNED:
+                self._warned.clear()
+            self._warned.add((letter.task, problem))
+            detail = clean(f"saved in {self.path}, but it cannot be replayed: {problem}")
+            Events("", EventLog()).emit(
+                "letter.unreplayable", logging.WARNING, task=letter.task, detail=detail
+            )
+
+    def _append(self, line: bytes, fsync: bool, what: str) -> None:
+        from glasspool.durable.letterfile import disk
+
+        try:
+            disk.append(self.path, line, fsync)
+        except OSError as error:
+            message = f"{error.strerror}, so {what} was not saved"
+            raise OSError(error.errno, message, self.path) from None
+
+
+def absolute(path: StrPath) -> str:
+    """The path as it is meant now, whatever the working directory becomes."""
+    if os.name != "posix":
+        raise NotImplementedError("a dead-letter file needs a Unix, for its file locks")
+    if not isinstance(path, str | os.PathLike):
+        raise checks.refuse(TypeError, "path", "a string or a Path", path)
+    checks.check_name("path", os.fspath(path))
+    path = os.path.expanduser(path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)

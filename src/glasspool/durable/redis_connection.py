@@ -1,0 +1,189 @@
+"""Reaching Redis, for stream consumers and for the store, and naming it without its password."""
+
+import hashlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+from glasspool.model.errors import PoolError
+from glasspool.model.text import clean, describe
+
+try:
+    import redis
+    from redis.client import NEVER_DECODE
+    from redis.exceptions import AskError, NoScriptError, OutOfMemoryError, RedisClusterException
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "using Redis needs redis-py: install glasspool with its extra `redis`, "
+        "or run: pip install 'redis>=5.3'",
+        name=error.name,
+    ) from None
+
+Client = redis.Redis | redis.RedisCluster
+Argument = bytes | str | int | float
+
+#: A server that is silent for this many seconds is lost, unless the URL or the client says longer.
+_TIMEOUT = 5.0
+#: The longest that one read blocks, in seconds. It also keeps within the socket's timeout.
+_BLOCK = 0.5
+#: A timeout covers one whole `sendall`, so a large command is sent in slices of this many bytes.
+_SLICE = 1 << 18
+
+#: A script stops once it has handled this many bytes, since Redis serves nobody else while it runs.
+SCRIPT_BYTES = 4 << 20
+
+_PRELUDE = """
+local call = redis.call
+
+local function now()
+  local time = call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+"""
+
+
+class Script:
+    """Lua that Redis runs atomically. It can use `call`, and `now()` in milliseconds.
+
+    An error ends a script without undoing it. A Redis that is out of memory refuses a script only
+    if its first write is one that needs memory, so a script that must work then deletes first.
+    """
+
+    def __init__(self, source: str) -> None:
+        self.source = _PRELUDE + source
+        self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
+
+
+class RedisConnection:
+    """Safe from any thread. It repeats no command that may have run.
+
+    A caller's client lends only its settings. Its connections may still lead to a primary that has
+    been demoted, and its retries would hide a silent server. A cluster's client is used as it is,
+    since it alone knows where each key lives.
+    """
+
+    def __init__(self, url: str | Client) -> None:
+        if isinstance(url, str):
+            url = _client_for(url.strip())
+        elif not isinstance(url, Client):  # Its repr may hold a password.
+            kind = f"{type(url).__module__}.{type(url).__name__}"
+            raise TypeError(f"url must be a string, a redis.Redis or a RedisCluster, got a {kind}")
+        self._client: Any = url
+        self._cluster = isinstance(url, redis.RedisCluster)
+        self._pool: Any = None
+        self.address = clean(_address(url))
+        self._timeout = self._client.get_connection_kwargs().get("socket_timeout") or _TIMEOUT
+        self.block_ms = max(int(min(_BLOCK, self._timeout / 2) * 1000), 1)
+
+    def call(self, *command: Argument) -> Any:
+        """The reply is bytes, whatever the client's `decode_responses`."""
+        if self._cluster:
+            return self._client.execute_command(*command, **{NEVER_DECODE: True})
+        try:
+            return self._send(command)
+        except redis.ReadOnlyError:
+            # Nothing was written. After a failover, a new connection reaches the new primary.
+            self.disconnect()
+            return self._send(command)
+
+    def run(self, script: Script, keys: list[bytes], *args: Argument) -> Any:
+        try:
+            return self.call("EVALSHA", script.sha, len(keys), *keys, *args)
+        except NoScriptError:
+            return self.call("EVAL", script.source, len(keys), *keys, *args)
+
+    def disconnect(self) -> None:
+        """Close each connection as soon as it is idle. A later call opens a new one."""
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.disconnect(inuse_connections=False)
+
+    @contextmanager
+    def explained(self, doing: str, kind: type[PoolError]) -> Iterator[None]:
+        """Turn redis-py's errors into one of `kind` that says what to check."""
+        try:
+            yield
+        except (redis.RedisError, RedisClusterException, OSError) as error:
+            message = f"cannot {doing} on {self.address}: {describe(error).rstrip('.')}."
+            raise kind(f"{message} {_advice(error)}".rstrip()) from error
+
+    def _send(self, command: tuple[Argument, ...]) -> Any:
+        if (pool := self._pool) is None:
+            pool = self._pool = self._new_pool()
+        connection = pool.get_connection()
+        try:
+            connection.send_packed_command(
+                memoryview(part)[start : start + _SLICE]
+                for part in connection.pack_command(*command)
+                for start in range(0, len(part), _SLICE)
+            )
+            return connection.read_response(disable_decoding=True)
+        except redis.ResponseError:
+            raise
+        except BaseException:
+            # Its reply may be unread, and the others probably lead to the same lost server.
+            self.disconnect()
+            raise
+        finally:
+            if pool is not self._pool:
+                connection.disconnect()
+            pool.release(connection)
+
+    def _new_pool(self) -> redis.ConnectionPool:
+        theirs = self._client.connection_pool
+        options = {
+            **theirs.connection_kwargs,
+            "socket_timeout": self._timeout,
+            "encoding": "utf-8",
+            "retry": None,
+            "retry_on_error": [],
+            "retry_on_timeout": False,
+        }
+        return redis.ConnectionPool(theirs.connection_class, sys.maxsize, **options)
+
+
+def _client_for(url: str) -> redis.Redis:
+    """Errors here quote nothing: in a malformed URL, any part may be a piece of the password."""
+    problem = "must look like redis://:PASSWORD@HOST:PORT/DB, rediss://... or unix:///PATH"
+    try:
+        parts = urlsplit(url)
+        tcp, database = parts.scheme in ("redis", "rediss"), parts.path.strip("/")
+        if parts.fragment or (tcp and "@" in parts.path + parts.query):
+            problem = "is ambiguous: in its password, write / ? # @ as %2F %3F %23 %40"
+        elif tcp and database and not database.isdecimal():
+            problem = "has a path that is not a database number"
+        elif parts.hostname if tcp else parts.path:
+            client = redis.Redis.from_url(url)
+            pool = client.connection_pool
+            problem = "has an option after its ? that redis-py does not accept"
+            pool.connection_class(**pool.connection_kwargs)  # checks them, and does not connect
+            return client
+    except (ValueError, TypeError, redis.RedisError):
+        pass
+    raise ValueError(f"the Redis URL {problem}")
+
+
+def _address(client: Client) -> str:
+    if isinstance(client, redis.RedisCluster):
+        return "the Redis cluster"
+    options = client.get_connection_kwargs()
+    if service := getattr(client.connection_pool, "service_name", None):
+        place = f"Sentinel's {service}"
+    else:
+        place = options.get("path") or f"{options.get('host')}:{options.get('port', 6379)}"
+    return f"{place}/{options['db']}" if options.get("db") else str(place)
+
+
+def _advice(error: BaseException) -> str:
+    if isinstance(error, redis.AuthenticationError):
+        return "Check the user name and the password."
+    # Before version 6, redis-py gives these replies no class of their own.
+    if isinstance(error, AskError) or str(error).startswith(("MOVED ", "ASK ")):
+        return "This is a node of a cluster: give Consumer a redis.RedisCluster, or use one server."
+    if isinstance(error, OutOfMemoryError):
+        return "Redis is full: raise its maxmemory, or let the backlog drain."
+    if isinstance(error, redis.ConnectionError | redis.TimeoutError | redis.InvalidResponse):
+        return "Check the address, that Redis is running, and whether it needs TLS (rediss://)."
+    return ""

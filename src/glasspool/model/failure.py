@@ -1,0 +1,23 @@
+"""An error with its text, and a copy of it that is cheap to keep."""
+
+from glasspool.model.copies import light_copy
+from glasspool.model.text import describe, format_traceback
+
+
+class Failure:
+    """It is made outside the scheduler's lock, since `str(error)` is user code."""
+
+    __slots__ = ("error", "summary", "traceback")
+
+    def __init__(self, error: BaseException, summary: str, traceback: str) -> None:
+        self.error, self.summary, self.traceback = error, summary, traceback
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        """This never raises. It takes glasspool's leading frames off the error's traceback."""
+        text = format_traceback(error, own_frames=False)  # First, before another thread raises it.
+        return cls(error, describe(error), text)
+
+    def kept(self) -> "Failure":
+        """The same failure for a waiting retry or a stored letter: it pins no frame or socket."""
+        return Failure(light_copy(self.error), self.summary, self.traceback)

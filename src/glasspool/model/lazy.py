@@ -1,0 +1,38 @@
+"""Functions whose body does not run when they are called. Nothing in a pool would run it later."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from inspect import isasyncgenfunction, iscoroutinefunction
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import Any
+
+from glasspool.model import checks
+
+LAZY: dict[type, str] = {
+    CoroutineType: "a coroutine",
+    GeneratorType: "a generator",
+    AsyncGeneratorType: "an async generator",
+}
+
+
+def check_not_async(option: str, fn: Any) -> Callable[..., Any]:
+    checks.check_callable(option, fn)
+    if any(iscoroutinefunction(f) or isasyncgenfunction(f) for f in (fn, type(fn).__call__)):
+        raise checks.refuse(TypeError, option, "a plain def, not async", fn)
+    return fn  # type: ignore[no-any-return]
+
+
+def check_ran(who: str, result: object) -> None:
+    """A plain decorator hides that its function is async, which then shows only in its result."""
+    if type(result) in LAZY:
+        raise left_undone(who, result)
+
+
+def left_undone(who: str, result: Any) -> TypeError:
+    if type(result) is CoroutineType:
+        with suppress(Exception):
+            result.close()  # Otherwise Python warns as well.
+    return TypeError(
+        f"{who} returned {LAZY[type(result)]}, which nothing runs: "
+        "it must do its work before it returns"
+    )

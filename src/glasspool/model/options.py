@@ -1,0 +1,236 @@
+"""What a task asks of the pool: retries, timeouts, limits and the rest, checked once."""
+
+import math
+import random
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypedDict
+
+from glasspool.model import checks
+from glasspool.model.lazy import check_not_async
+
+_jitter = random.SystemRandom()  # neither follows nor disturbs the program's `random.seed`
+
+
+def _store(record: object, **checked: object) -> None:
+    """A check returns a plain number for one of NumPy's, whose arithmetic would wrap or round."""
+    for name, value in checked.items():
+        object.__setattr__(record, name, value)
+
+
+@dataclass(frozen=True, slots=True)
+class RateLimit:
+    """At most `n` starts in any window of `per` seconds. With `cost`, a start counts that much."""
+
+    n: int
+    per: float = 1.0
+    cost: Callable[..., float] | None = None
+
+    def __post_init__(self) -> None:
+        _store(self, n=checks.check_count("RateLimit n", self.n, 1))
+        _store(self, per=checks.check_period("RateLimit per", self.per))
+        if self.cost is not None:
+            checks.check_callable("RateLimit cost", self.cost)
+
+    def __str__(self) -> str:
+        return f"{self.n}/s" if self.per == 1 else f"{self.n}/{self.per:g}s"
+
+
+@dataclass(frozen=True, slots=True)
+class Backoff:
+    """Waits `initial * factor ** (retry - 1)` up to `cap`, less a random share up to `jitter`."""
+
+    initial: float = 0.1
+    factor: float = 2.0
+    cap: float = 30.0
+    jitter: float = 0.5
+
+    def __post_init__(self) -> None:
+        _store(
+            self,
+            initial=checks.check_seconds("Backoff initial", self.initial),
+            factor=checks.check_number("Backoff factor", self.factor, 1, 1e6),
+            cap=checks.check_seconds("Backoff cap", self.cap),
+            jitter=checks.check_number("Backoff jitter", +self.jitter, 0, 1),
+        )
+
+    def __call__(self, retry: int) -> float:
+        try:
+            wait = min(self.initial * math.pow(self.factor, retry - 1), self.cap)
+        except OverflowError:
+            wait = self.cap if self.initial else 0.0
+        return wait * (1 - self.jitter * _jitter.random())
+
+
+RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any], object]
+
+
+@dataclass(frozen=True, slots=True)
+class Breaker:
+    """Once `failures` different jobs fail in a row, the rest wait while one at a time probes."""
+
+    failures: int = 10
+    on: RetryOn | None = None
+    give_up_after: float = 600
+
+    def __post_init__(self) -> None:
+        _store(self, failures=checks.check_count("Breaker failures", self.failures, 1))
+        _store(self, give_up_after=checks.check_period("Breaker give_up_after", self.give_up_after))
+        if self.on is not None:
+            _check_errors("Breaker on", self.on)
+
+
+RateLimits = RateLimit | Sequence[RateLimit] | None
+Concurrency = int | Literal["auto"] | None
+Around = Callable[[], AbstractContextManager[Any]]
+
+
+class PolicyOptions(TypedDict, total=False):
+    """The options that a pool, a task and `Task.options` all take."""
+
+    retries: int
+    backoff: float | Callable[[int], float]
+    retry_on: RetryOn
+    on_dead_letter: Callable[[Any], object] | None
+    attempt_timeout: float | None
+    total_timeout: float | None
+    submit_timeout: float | None
+    priority: float
+    delay: float
+    copy_context: bool
+    label: Callable[..., str] | None
+    idempotent: bool
+    breaker: bool | Breaker | None
+    around: Around | Sequence[Around] | None
+
+
+class TaskOptions(PolicyOptions, total=False):
+    """The options of `Pool.task`."""
+
+    name: str
+    rate_limit: RateLimits
+    max_concurrency: Concurrency
+    key: Callable[..., Hashable] | None
+    rules: Sequence[Callable[[], Any]]
+
+
+class Policy(NamedTuple):
+    retries: int = 0
+    backoff: float | Callable[[int], float] = Backoff()
+    retry_on: RetryOn = Exception
+    on_dead_letter: Callable[[Any], object] | None = None
+    attempt_timeout: float | None = None
+    total_timeout: float | None = None
+    submit_timeout: float | None = None
+    priority: float = 0
+    delay: float = 0
+    copy_context: bool = False
+    label: Callable[..., str] | None = None
+    idempotent: bool = False
+    breaker: Breaker | None = None
+    around: tuple[Around, ...] = ()
+
+    def with_options(self, options: Mapping[str, Any]) -> "Policy":
+        """Each option replaces this policy's, but an `around` goes inside those that it has."""
+        checked: dict[str, Any] = {}
+        for option, value in options.items():
+            if option not in _CHECKS:
+                raise _unknown(option)
+            unset = value is None and self._field_defaults[option] is None
+            checked[option] = None if unset else _CHECKS[option](option, value)
+        if "around" in checked:
+            checked["around"] = self.around + checked["around"]
+        return self._replace(**checked) if checked else self
+
+    def wait_before(self, retry: int) -> float:
+        """This may run the user's function."""
+        wait = self.backoff(retry) if callable(self.backoff) else self.backoff
+        return checks.check_seconds("the result of backoff", wait)
+
+
+def matches(errors: RetryOn, error: BaseException) -> bool:
+    """This may run the user's predicate."""
+    return isinstance(error, errors) if isinstance(errors, type | tuple) else bool(errors(error))
+
+
+def check_rate_limits(value: object) -> tuple[RateLimit, ...]:
+    limits = _listed(value)
+    if not all(isinstance(limit, RateLimit) for limit in limits):
+        bound = "a RateLimit(n, per=1.0), a list of them or None"
+        raise checks.refuse(TypeError, "rate_limit", bound, value)
+    return limits
+
+
+def check_concurrency(option: str, value: object) -> int | Literal["auto"]:
+    if not isinstance(value, str):
+        return checks.check_count(option, value, 1)
+    if value != "auto":
+        raise checks.refuse(TypeError, option, "a whole number of at least 1, or 'auto'", value)
+    return "auto"
+
+
+def check_functions(option: str, value: object) -> tuple[Callable[..., Any], ...]:
+    return tuple(check_not_async(option, each) for each in _listed(value))
+
+
+def _listed(value: Any) -> tuple[Any, ...]:
+    return () if value is None else tuple(value) if isinstance(value, list | tuple) else (value,)
+
+
+def _check_around(option: str, value: object) -> tuple[Around, ...]:
+    if any(hasattr(each, "__enter__") and not isinstance(each, type) for each in _listed(value)):
+        bound = "a function that makes a new context manager for each attempt"
+        raise checks.refuse(TypeError, option, bound, value)
+    return check_functions(option, value)
+
+
+def _check_backoff(option: str, value: object) -> object:
+    return (
+        check_not_async(option, value) if callable(value) else checks.check_seconds(option, value)
+    )
+
+
+def _check_breaker(option: str, value: object) -> Breaker | None:
+    if not isinstance(value, Breaker | bool):
+        raise checks.refuse(TypeError, option, "True, False or a Breaker(...)", value)
+    return Breaker() if value is True else value or None
+
+
+def _check_errors(option: str, value: object) -> object:
+    if callable(value) and not isinstance(value, type):
+        return check_not_async(option, value)
+    kinds = value if isinstance(value, tuple) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
+        bound = "an exception type, a tuple of them or a predicate"
+        raise checks.refuse(TypeError, option, bound, value)
+    return value
+
+
+def _unknown(option: str) -> TypeError:
+    import difflib
+
+    if option in TaskOptions.__optional_keys__:
+        return TypeError(f"{option} belongs to a whole task: give it to pool.task(...)")
+    close = difflib.get_close_matches(option, TaskOptions.__optional_keys__, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(_CHECKS)}"
+    return TypeError(f"unknown option {option!r}: {hint}")
+
+
+#: Each returns the value to keep.
+_CHECKS: dict[str, Callable[[str, Any], object]] = {
+    "retries": checks.check_count,
+    "backoff": _check_backoff,
+    "retry_on": _check_errors,
+    "on_dead_letter": check_not_async,
+    "attempt_timeout": checks.check_period,
+    "total_timeout": checks.check_period,
+    "submit_timeout": checks.check_seconds,
+    "priority": lambda option, value: checks.check_number(option, value, -1e300, 1e300),
+    "delay": checks.check_seconds,
+    "copy_context": checks.check_flag,
+    "label": check_not_async,
+    "idempotent": checks.check_flag,
+    "breaker": _check_breaker,
+    "around": _check_around,
+}

@@ -1,1 +1,0 @@
-from tests.control.harness import gate, home, make_pool, program  # noqa: F401
