@@ -28,11 +28,14 @@ class JobContext:
         worker, job = self._worker, self._job
         if worker is None or job is None:
             return False
-        asked = worker.asked
+        asked, started = worker.asked, worker.started
         if worker.job is not job or worker.attempt != self.attempt:
             # A thread that the job started may outlive the attempt, and should end if that failed.
             return job.failed >= self.attempt or (job.ended and job.state is not SUCCEEDED)
-        return asked is not None or job.withdrawn
+        if asked is None and not job.withdrawn:
+            return False
+        worker.cancel_seen = started
+        return True
 
     @property
     def remaining(self) -> float | None:

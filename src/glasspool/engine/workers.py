@@ -40,6 +40,7 @@ class Worker:
         self.expires = inf  # The nearer of its timeouts, or its grace, runs out then.
         self.graced = -inf  # The attempt that started then has had its grace.
         self.asked: Asker | None = None
+        self.cancel_seen = -inf  # The attempt that started then has found `cancelled` true.
         self.overdue = False  # The pool has given the attempt up, but the thread is still in it.
         self.death: Death | None = None  # The job died when this attempt was given up.
 
@@ -52,6 +53,11 @@ class Worker:
         self.bell.acquire()
         #: It is on its way. It wakes others if there is more, so a producer need not.
         self.rung = False
+
+    @property
+    def saw_cancel(self) -> bool:
+        """Whether the present attempt knows of a cancel, so that what it returns may be partial."""
+        return self.job is not None and self.cancel_seen == self.started
 
     def ring(self) -> None:
         """Wake it. Any thread, signal handler or finalizer may."""
