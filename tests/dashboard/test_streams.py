@@ -32,7 +32,7 @@ def consume(pool, redis, entries):
     task = pool.task(handle)
     consumer = Consumer(task, redis.url, stream="orders", group="billing", claim_after=1)
     consumer.start()
-    until(lambda: pool.stats().streams[0].dead_stored == entries)
+    until(lambda: pool.stats().streams[0].dead == entries)
     return done
 
 
@@ -98,7 +98,7 @@ def test_letters_beyond_the_listing_can_be_replayed_and_purged(redis, make_pool,
     suffix = pool.dead_letters()[0].id.partition(".")[2]
     code, output = run(*args, "--id", f"{oldest}.{suffix}")
     assert (code, output.endswith(f"{verb} 1 dead letter\n")) == (0, True)
-    until(lambda: pool.stats().streams[0].dead_stored == 1004)
+    until(lambda: pool.stats().streams[0].dead == 1004)
     code, output = run(*args)
     assert (code, output.endswith(f"{verb} 1,004 dead letters\n")) == (0, True)
     assert redis.client.xlen(key) == 0

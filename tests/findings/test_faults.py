@@ -9,13 +9,12 @@ import pytest
 
 from glasspool.model.findings import KINDS
 from glasspool.model.profile import Frame
+from glasspool.model.sources import SourceStats
 from glasspool.model.stats import Hold, LimitStats
-from glasspool.model.stores import StoreStats
-from glasspool.model.streams import StreamStats
 from glasspool.observe.monitor import findings_of
 from tests.support import until
 
-STREAM = StreamStats("jobs", "workers", "a", True, 0, 0, 0, 0, 0, 0, 0)
+STREAM = SourceStats("jobs", "stream", "workers", consumer="a")
 
 
 def told(sim):
@@ -105,45 +104,45 @@ def growing(sim, field, record, count):
 
 
 def test_a_growing_lag_behind_busy_workers_is_saturation(sim):
-    (found,) = growing(sim.set(queued=100, takes=1), "streams", STREAM, "lag")
+    (found,) = growing(sim.set(queued=100, takes=1), "sources", STREAM, "ready")
     assert found.kind == "saturated"
     assert "560 wait in jobs" in found.evidence
 
 
 def test_a_growing_lag_of_failing_keys_asks_for_no_workers(sim):
-    (found,) = growing(sim, "streams", replace(STREAM, set_aside=500), "lag")
+    (found,) = growing(sim, "sources", replace(STREAM, set_aside=500), "ready")
     assert found.kind == "stream_lagging"
     assert "more workers will not help" in found.remedy
 
 
 def test_a_growing_backlog_in_a_store(sim):
-    store = StoreStats("jobs.db", taken=4, oldest_ready_age=9, consuming=False)
-    assert [found.kind for found in growing(sim, "stores", store, "ready")] == ["store_backlog"]
+    store = SourceStats("jobs.db", taken=4, oldest_ready_age=9, consuming=False)
+    assert [found.kind for found in growing(sim, "sources", store, "ready")] == ["store_backlog"]
 
 
 @pytest.mark.parametrize(
     ("source", "kind"),
     [
         (replace(STREAM, connected=False), "stream_disconnected"),
-        (replace(STREAM, connected=False, closed=True), None),
-        (replace(STREAM, lag=70, stalled_for=12), "stream_stalled"),
-        (replace(STREAM, lag=None), None),
-        (StoreStats("jobs.db", connected=False, error="disk I/O error"), "store_disconnected"),
-        (StoreStats("jobs.db", ready=3, undeclared=3), "undeclared"),
-        (StoreStats("jobs.db", ready=3, oldest_ready_age=30), "store_backlog"),
-        (StoreStats("jobs.db", ready=3, taken=4, oldest_ready_age=30), None),
-        (StoreStats("jobs.db", scheduled=1000), None),
+        (replace(STREAM, connected=False, consuming=False), None),
+        (replace(STREAM, ready=70, stalled_for=12), "stream_stalled"),
+        (replace(STREAM, ready_known=False), None),
+        (SourceStats("jobs.db", connected=False, error="disk I/O error"), "store_disconnected"),
+        (SourceStats("jobs.db", ready=3, undeclared=3), "undeclared"),
+        (SourceStats("jobs.db", ready=3, oldest_ready_age=30), "store_backlog"),
+        (SourceStats("jobs.db", ready=3, taken=4, oldest_ready_age=30), None),
+        (SourceStats("jobs.db", scheduled=1000), None),
     ],
 )
 def test_sources(sim, source, kind):
-    sim.more = {"streams" if isinstance(source, StreamStats) else "stores": (source,)}
+    sim.more = {"sources": (source,)}
     assert sim.kinds(10) == {kind} - {None}
     assert kind in (*KINDS, None)
 
 
 def test_a_finding_is_announced_once_and_only_a_grave_one_warns(sim):
     for second in range(30):  # a connection that comes and goes is one trouble
-        sim.set(more={"streams": (replace(STREAM, connected=second % 4 == 3),)}).run(1)
+        sim.set(more={"sources": (replace(STREAM, connected=second % 4 == 3),)}).run(1)
     assert findings_of(sim) == sim.monitor.findings != ()
     sim.set(more={}).run(6)
     sim.set(state="paused", queued=1).run(1)

@@ -7,9 +7,8 @@ from collections import Counter
 from dataclasses import replace
 
 from glasspool.model.histogram import BOUNDS, Histogram
+from glasspool.model.sources import SourceStats
 from glasspool.model.stats import LimitStats, TaskStats
-from glasspool.model.stores import StoreStats
-from glasspool.model.streams import StreamStats
 from glasspool.observe import fleet as fleet_module
 from glasspool.observe.families import families
 from glasspool.observe.fleet import Fleet
@@ -26,7 +25,9 @@ def reading(done, name="mail", task="send", state="running", **more):
 
 
 def consumer(name, *, lag, acknowledged, connected=True):
-    return StreamStats("jobs", "g", name, connected, lag, 3, 1, acknowledged, 0, acknowledged, 0)
+    backlog = {"ready": lag or 0, "ready_known": lag is not None, "taken": 3, "dead": 1}
+    done = {"read": acknowledged, "acknowledged": acknowledged}
+    return SourceStats("jobs", "stream", "g", consumer=name, connected=connected, **backlog, **done)
 
 
 def succeeded(source):
@@ -63,17 +64,17 @@ def test_a_groups_backlog_is_not_multiplied_by_its_consumers():
     ledger = Ledger()
     closed = consumer("old", lag=900, acknowledged=1, connected=False)
     ledger.record(
-        Account("mail"), reading(0, streams=(closed, consumer("a", lag=50, acknowledged=2)))
+        Account("mail"), reading(0, sources=(closed, consumer("a", lag=50, acknowledged=2)))
     )
-    ledger.record(Account("mail"), reading(0, streams=(consumer("b", lag=None, acknowledged=4),)))
+    ledger.record(Account("mail"), reading(0, sources=(consumer("b", lag=None, acknowledged=4),)))
     [group] = ledger.totals()[0].streams
     assert (group.lag, group.pending, group.acknowledged, group.connected) == (50, 3, 7, True)
 
 
 def test_a_closed_consumer_keeps_its_counters_and_is_not_shown_as_disconnected():
     ledger = Ledger()
-    closed = replace(consumer("a", lag=9, acknowledged=2, connected=False), closed=True)
-    ledger.record(Account("mail"), reading(0, streams=(closed,)))
+    closed = replace(consumer("a", lag=9, acknowledged=2, connected=False), consuming=False)
+    ledger.record(Account("mail"), reading(0, sources=(closed,)))
     shown = {each.name for each in families(ledger.totals()) if each.samples}
     assert "glasspool_stream_acknowledged" in shown
     assert not shown & {"glasspool_stream_connected", "glasspool_stream_lag"}
@@ -123,12 +124,12 @@ def test_counts_that_a_process_moves_to_other_are_not_counted_again():
 def test_a_fleet_survives_json():
     fleet = Fleet()
     streams = (consumer("a", lag=1, acknowledged=2),)
-    fleet.record("a", PID, [reading(5, streams=streams)])
+    fleet.record("a", PID, [reading(5, sources=streams)])
     fleet.record("b", PID, [reading(3)])
     fleet.release("b")
     restored = Fleet.load(json.loads(json.dumps(fleet.dump())))
     for each in (fleet, restored):
-        each.record("a", PID, [reading(6, streams=streams)])
+        each.record("a", PID, [reading(6, sources=streams)])
     assert restored.totals() == fleet.totals()
     assert succeeded(restored) == {"mail": 9}
 
@@ -149,9 +150,12 @@ def fleet_of(*readings):
 
 
 def test_a_stored_backlog_counts_once_and_not_from_a_process_that_lost_it():
-    views = [StoreStats("/a.db", ready=ready, dead=2) for ready in (50, 48)]
-    views += [StoreStats("/a.db", connected=False, ready=900), StoreStats("/b.db", connected=False)]
-    gauges = shown(fleet_of(*(reading(0, stores=(view,)) for view in views)))
+    views = [SourceStats("/a.db", ready=ready, dead=2) for ready in (50, 48)]
+    views += [
+        SourceStats("/a.db", connected=False, ready=900),
+        SourceStats("/b.db", connected=False),
+    ]
+    gauges = shown(fleet_of(*(reading(0, sources=(view,)) for view in views)))
     assert (gauges["store_ready", "/a.db"], gauges["store_dead_letters_stored", "/a.db"]) == (50, 2)
     assert (gauges["store_connected", "/a.db"], gauges["store_connected", "/b.db"]) == (1, 0)
     assert ("store_ready", "/b.db") not in gauges

@@ -9,9 +9,8 @@ import pytest
 from prometheus_client import Counter, Gauge
 
 from glasspool import Pool, PoolClosed, RateLimit, serve_metrics
+from glasspool.model.sources import SourceStats
 from glasspool.model.stats import Stats
-from glasspool.model.stores import StoreStats
-from glasspool.model.streams import StreamStats
 from glasspool.observe.health import stalls
 from tests.metrics.helpers import GLASSPOOL, Scrape, fetch
 from tests.support import PATIENCE, run_python, until
@@ -204,11 +203,9 @@ def test_require_names_the_only_pools_that_must_be_live(registry, make):
 
 def test_a_source_that_takes_nothing_is_a_stall_and_a_lost_one_is_not():
     def problems(connected, seconds):
-        stream = StreamStats("jobs", "g", "a", connected, 9, *[0] * 6, stalled_for=seconds)
-        store = StoreStats("/jobs.db", connected, ready=9, stalled_for=seconds)
-        pool = Stats(
-            name="mail", state="running", max_workers=1, streams=(stream,), stores=(store,)
-        )
+        stream = SourceStats("jobs", "stream", connected=connected, ready=9, stalled_for=seconds)
+        store = SourceStats("/jobs.db", connected=connected, ready=9, stalled_for=seconds)
+        pool = Stats(name="mail", state="running", max_workers=1, sources=(stream, store))
         return stalls([pool], 30)
 
     assert problems(True, 31) == [

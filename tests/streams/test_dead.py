@@ -40,7 +40,7 @@ def test_an_exhausted_entry_moves_with_its_error_and_shows_once(rig):
     (letter,), (event,) = pool.dead_letters(), rig.named("dead")
     assert (letter.id, letter.attempts, letter.replayable) == (event.job_id, 3, True)
     assert letter.summary == event.error == f"ValueError: no good: {entry_id}"
-    assert (consumer.stats().dead, consumer.stats().dead_stored) == (1, 1)
+    assert (consumer.stats().dead_lettered, consumer.stats().dead) == (1, 1)
     pool.drain()
     assert [letter.args[0].id for letter in handled] == [entry_id]
     assert not [event for event in rig.events if event.name == "job.unread"]

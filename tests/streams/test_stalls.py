@@ -136,7 +136,7 @@ def test_a_full_redis_is_emptied_past_a_hung_job_and_many_failures(rig):
         return number % 2 or fail(message) if number else gate.open.wait()
 
     consumer = rig.consume(pool.task(job, attempt_timeout=0.3))
-    until(lambda: consumer.stats().dead)
+    until(lambda: consumer.stats().dead_lettered)
     pool.pause()
     rig.beats(2)
     rig.fill(400, start=1)

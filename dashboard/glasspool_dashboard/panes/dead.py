@@ -7,7 +7,7 @@ from textual.app import ComposeResult
 
 from glasspool.attach.reader import Reader
 from glasspool.attach.wire import MAX_GROUPS, Group, Letter, Selection
-from glasspool.observe.history import stored_letters, unlisted_letters
+from glasspool.observe.history import unlisted_letters
 from glasspool.observe.wording.words import plural, seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, GOOD, MUTED, pid
@@ -57,7 +57,7 @@ class Dead(Pane):
 
     def show(self, scene: Scene) -> None:
         now = scene.snapshot.stats
-        self._stored, self._unlisted = stored_letters(now), unlisted_letters(now)
+        self._stored, self._unlisted = now.stored_letters, unlisted_letters(now)
         self._now, self._many = scene.snapshot.time, bool(scene.snapshot.members)
 
     async def read(self, pool: Reader) -> None:

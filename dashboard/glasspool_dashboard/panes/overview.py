@@ -7,7 +7,6 @@ from textual.containers import Horizontal
 from glasspool.attach.wire import Snapshot
 from glasspool.model.findings import Finding
 from glasspool.model.trends import Percentiles
-from glasspool.observe.history import stored_letters
 from glasspool.observe.wording.words import clock, plural, rate, seconds, short
 from glasspool_dashboard.palette import ACCENT, BAD, CALM, GOOD, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
@@ -113,7 +112,7 @@ class Overview(Pane):
         tiles["scheduled"].show(now.scheduled + later, "backoff or delay", retries)
         tiles["succeeded"].show(now.succeeded, rates[0], f"{now.submitted:,} submitted")
         tiles["retries"].show(now.retries, rates[1], plural(now.timeouts, "timeout"))
-        tiles["dead"].show(now.dead, f"{stored_letters(now):,} stored", rates[2])
+        tiles["dead"].show(now.dead, f"{now.stored_letters:,} stored", rates[2])
 
     def _show_findings(self) -> None:
         """Short of room, only the worst is spelled out until Enter is pressed."""

@@ -108,13 +108,13 @@ class StreamTable(Table):
         rows = []
         for one in snapshot.stats.streams:
             cells: tuple[str | Text, ...] = (
-                *(one.stream, one.group, one.consumer),
+                *(one.address, one.group, one.consumer),
                 "?" if one.lag is None else count(one.lag),
                 *map(count, (one.pending, one.claimed, one.acknowledged)),
-                count(one.dead_stored, BAD),
+                count(one.dead, BAD),
                 Text(words.link(one), GOOD if one.connected else MUTED if one.closed else BAD),
             )
-            rows.append(Row((one.stream, one.group, one.consumer), cells))
+            rows.append(Row((one.address, one.group, one.consumer), cells))
         self.display = bool(rows)
         self.show(rows)
 

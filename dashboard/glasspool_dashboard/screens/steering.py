@@ -13,7 +13,6 @@ from glasspool.attach.reader import Reader
 from glasspool.attach.wire import Outcome, Selection, Snapshot
 from glasspool.model.stats import RunningJob, Stats
 from glasspool.model.text import clean, clip
-from glasspool.observe.history import stored_letters
 from glasspool.observe.wording.words import plural
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.dead import Dead
@@ -181,7 +180,7 @@ class Steering(FilteredScreen):
         chosen = None
         if isinstance(self.pane, Dead) and not every:
             chosen = self.pane.chosen()
-        elif stored := stored_letters(self._now):
+        elif stored := self._now.stored_letters:
             # Letters on a server carry its clock, so "those seen so far" has no bound.
             until = None if self._now.streams or self._now.stores else time.time()
             chosen = None, Selection(until=until), f"All of them: {plural(stored, 'dead letter')}."

@@ -10,7 +10,6 @@ from glasspool.cli import output, stored
 from glasspool.cli.targets import Command, each, json_option, target_argument, to_read
 from glasspool.model.stats import LimitStats
 from glasspool.model.trends import Percentiles
-from glasspool.observe.history import stored_letters
 from glasspool.observe.wording import words
 from glasspool.observe.wording.words import rate, seconds
 
@@ -95,7 +94,7 @@ def _print_counts(title: str, shot: Snapshot) -> None:
         "submitted": counted(now.submitted, trend.submitted),
         "succeeded": counted(now.succeeded, trend.succeeded),
         "retries": counted(now.retries, trend.retries),
-        "dead": f"{counted(now.dead, trend.dead)}, {stored_letters(now):,} stored",
+        "dead": f"{counted(now.dead, trend.dead)}, {now.stored_letters:,} stored",
         **{
             counter: f"{count:,}"
             for counter in ("timeouts", "cancelled", "discarded", "rejected")
@@ -147,8 +146,8 @@ def _print_tables(shot: Snapshot) -> None:
         ],
         "STREAM|GROUP|CONSUMER|>LAG|>PENDING|>CLAIMED|>ACKNOWLEDGED|>DEAD|STATE": [
             (
-                *(one.stream, one.group, one.consumer, one.lag, one.pending, one.claimed),
-                *(one.acknowledged, one.dead_stored),
+                *(one.address, one.group, one.consumer, one.lag, one.pending, one.claimed),
+                *(one.acknowledged, one.dead),
                 words.link(one),
             )
             for one in now.streams

@@ -56,8 +56,8 @@ def _opened(address: str, name: str | None, every: bool = True) -> Iterator[dict
 
 def _record(pool: str, backend: Backend, counts: dict[str, TaskCount]) -> dict[str, object]:
     total = asdict(letters.totals(backend.address, counts, consuming=False))
-    of_a_process = ("connected", "consuming", "error", "stalled_for")
-    return {"pool": pool, **{key: total[key] for key in total if key not in of_a_process}}
+    shown = ("address", "ready", "scheduled", "taken", "dead", "undeclared", "oldest_ready_age")
+    return {"pool": pool, **{key: total[key] for key in shown}}
 
 
 def ls(address: str, name: str | None, as_json: bool) -> None:

@@ -20,6 +20,7 @@ from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.tally import Tally
 from glasspool.engine.workers import Worker
+from glasspool.model.sources import SourceStats
 from glasspool.model.stats import (
     Counts,
     Hold,
@@ -31,8 +32,6 @@ from glasspool.model.stats import (
     TaskTable,
     WaitingJob,
 )
-from glasspool.model.stores import StoreStats
-from glasspool.model.streams import StreamStats
 from glasspool.model.text import clean
 from glasspool.threads.clock import clock
 
@@ -84,10 +83,8 @@ def stats(runtime: Runtime, tallies: list[Tally], max_queue: int | None, intrudi
     )
 
 
-def with_sources(stats: Stats, sources: list[StreamStats | StoreStats]) -> Stats:
-    streams = tuple(each for each in sources if isinstance(each, StreamStats))
-    stores = tuple(each for each in sources if isinstance(each, StoreStats))
-    return replace(stats, streams=streams, stores=stores) if sources else stats
+def with_sources(stats: Stats, sources: list[SourceStats]) -> Stats:
+    return replace(stats, sources=tuple(sources)) if sources else stats
 
 
 def _task_stats(tally: Tally, in_flight: int) -> TaskStats:

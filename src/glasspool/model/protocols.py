@@ -13,9 +13,8 @@ from glasspool.model.options import Policy, PolicyOptions, RateLimit
 from glasspool.model.outcomes import DeadLetter, ShutdownReport, State
 
 if TYPE_CHECKING:
+    from glasspool.model.sources import SourceStats
     from glasspool.model.stats import RunningJob, Stats, WaitingJob
-    from glasspool.model.stores import StoreStats
-    from glasspool.model.streams import StreamStats
 
 Ids = Iterable[int | str] | None
 
@@ -97,7 +96,7 @@ class Source(Protocol):
     def notify(self, request: Request) -> None:
         """Called before the pool acts on `request`. It may run in a signal handler."""
 
-    def stats(self) -> "StreamStats | StoreStats":
+    def stats(self) -> "SourceStats":
         """From memory: it is called for every snapshot."""
 
     def dead_letters(self) -> list[DeadLetter]: ...

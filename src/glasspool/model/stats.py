@@ -7,8 +7,7 @@ from typing import Any, Literal, NoReturn
 from glasspool.model.histogram import Histogram
 from glasspool.model.options import RateLimit
 from glasspool.model.outcomes import State
-from glasspool.model.stores import StoreStats
-from glasspool.model.streams import StreamStats
+from glasspool.model.sources import SourceStats
 
 _EMPTY = Histogram()
 
@@ -115,8 +114,30 @@ class Stats(Counts):
     holds: tuple[Hold, ...] = ()  # at most 20, the longest lines first
     limits: tuple[LimitStats, ...] = ()  # at most 100, the alarming ones first
     progress: tuple[Progress, ...] = ()
-    streams: tuple[StreamStats, ...] = ()
-    stores: tuple[StoreStats, ...] = ()
+    sources: tuple[SourceStats, ...] = ()  # the stores and streams that feed it
+
+    @property
+    def stores(self) -> tuple[SourceStats, ...]:
+        return tuple(source for source in self.sources if source.kind == "store")
+
+    @property
+    def streams(self) -> tuple[SourceStats, ...]:
+        return tuple(source for source in self.sources if source.kind == "stream")
+
+    @property
+    def backlog(self) -> int:
+        """Every job that is due and has not started: in memory, in a store or in a stream."""
+        return self.queued + sum(source.ready for source in self.distinct_sources())
+
+    @property
+    def stored_letters(self) -> int:
+        """Every dead letter that is kept: in memory, in a store or in a dead-letter stream."""
+        return self.dead_letters_stored + sum(source.dead for source in self.distinct_sources())
+
+    def distinct_sources(self) -> list[SourceStats]:
+        """One source for each backlog, since the consumers of a group all report the same one."""
+        connected_last = sorted(self.sources, key=lambda source: source.connected)
+        return list({(one.kind, one.address, one.group): one for one in connected_last}.values())
 
 
 @dataclass(frozen=True, slots=True)

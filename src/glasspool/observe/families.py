@@ -69,13 +69,13 @@ _STREAM_GAUGES = (
     ("stream_set_aside", "set_aside", "Those of them whose key fails or is at its limit."),
     ("stream_stalled_seconds", "stalled_for", "Time with unread entries and none taken."),
     ("stream_pending", "pending", "Entries delivered to the group and not acknowledged."),
-    ("stream_dead_letters_stored", "dead_stored", "Entries in the dead-letter stream."),
+    ("stream_dead_letters_stored", "dead", "Entries in the dead-letter stream."),
 )
 _STREAM_COUNTERS = (
     ("stream_read", "read", "New entries read."),
     ("stream_claimed", "claimed", "Entries taken over, taken back or replayed."),
     ("stream_acknowledged", "acknowledged", "Entries acknowledged after their job succeeded."),
-    ("stream_dead_letters", "dead", "Entries moved to the dead-letter stream."),
+    ("stream_dead_letters", "dead_lettered", "Entries moved to the dead-letter stream."),
 )
 
 _LIMITS: list[str] = [floatToGoString(bound) for bound in (*BOUNDS, math.inf)]  # type: ignore[no-untyped-call]
@@ -93,7 +93,7 @@ def families(pools: list[Total]) -> Iterator[Metric]:
         for name, task in pool.tasks.items()
     ]
     by_stream: _Series = [
-        ({"pool": pool.name, "stream": stream.stream, "group": stream.group}, stream)
+        ({"pool": pool.name, "stream": stream.address, "group": stream.group}, stream)
         for pool in pools
         for stream in pool.streams
     ]

@@ -59,7 +59,7 @@ def _waits(pool: Stats) -> Iterator[tuple[str, float]]:
     cause = "is stuck in jobs that timed out," if pool.stuck else "has work queued"
     yield f"{cause} and has started none", pool.stalled_for
     for stream in pool.streams:
-        yield f"has entries waiting in {stream.stream} and has taken none", stream.stalled_for
+        yield f"has entries waiting in {stream.address} and has taken none", stream.stalled_for
     for store in pool.stores:
         yield f"has jobs ready in {store.address} and has taken none", store.stalled_for
 

@@ -30,20 +30,8 @@ def finished(counts: Counts) -> int:
     return counts.submitted - counts.unfinished
 
 
-def _letters_outside(stats: Stats) -> list[int]:
-    """How many each stream and store holds. Those who share one report the same figure."""
-    streams = {(one.stream, one.group): one.dead_stored for one in stats.streams}
-    stores = {one.address: one.dead for one in stats.stores}
-    return [*streams.values(), *stores.values()]
-
-
-def stored_letters(stats: Stats) -> int:
-    """In memory, in dead-letter streams and in stores."""
-    return stats.dead_letters_stored + sum(_letters_outside(stats))
-
-
 def unlisted_letters(stats: Stats) -> int:
-    return sum(max(0, length - STREAM_LISTS) for length in _letters_outside(stats))
+    return sum(max(0, source.dead - STREAM_LISTS) for source in stats.distinct_sources())
 
 
 def latencies(stats: Stats) -> TaskStats:

@@ -15,9 +15,8 @@ from typing import Any, Self, get_args
 from glasspool.model.histogram import BOUNDS, Histogram
 from glasspool.model.naming import MAX_TASK_NAMES, OTHER
 from glasspool.model.outcomes import State
+from glasspool.model.sources import SourceStats
 from glasspool.model.stats import LimitStats, Stats, TaskStats
-from glasspool.model.stores import StoreStats
-from glasspool.model.streams import StreamStats
 
 #: How many names of ended pools keep their own counters. The rest count as `other`.
 MAX_ENDED_NAMES = 100
@@ -30,13 +29,13 @@ _COUNTERS_OF_TASK = (
     *("retries", "rejected", "timeouts"),
 )
 _COUNTERS_OF_POOL = (*_COUNTERS_OF_TASK, "dead_letters_evicted", "returned")
-_COUNTERS_OF_STREAM = ("read", "claimed", "acknowledged", "dead")
+_COUNTERS_OF_STREAM = ("read", "claimed", "acknowledged", "dead_lettered")
 _GAUGES_OF_TASK = ("queued", "scheduled", "in_flight")
 _GAUGES_OF_POOL = (
     *_GAUGES_OF_TASK,
     *("workers", "overdue", "in_handlers", "blocked_producers", "dead_letters_stored"),
 )
-_GAUGES_OF_STREAM = ("pending", "dead_stored", "set_aside", "stalled_for")
+_GAUGES_OF_STREAM = ("ready", "taken", "dead", "set_aside", "stalled_for")
 _GAUGES_OF_STORE = (
     *("ready", "scheduled", "taken", "dead", "undeclared"),
     *("oldest_ready_age", "stalled_for"),
@@ -183,9 +182,9 @@ class _Book:
             stuck=any(stats.stuck for stats in live),
             tasks=self._tasks(),
             limits=self._limits(live),
-            stores=_stores(live),
             findings=tuple(sorted({kind for each in self.readings for kind in each.findings})),
-            streams=tuple(
+            sources=_stores(live)
+            + tuple(
                 _stream_total(key, row, live)
                 for key, row in self.rows.items()
                 if isinstance(key, tuple)
@@ -238,7 +237,7 @@ def _rows(stats: Stats, before: Stats | None) -> Iterator[tuple[_Key, _Row]]:
             yield name, (*_of_task(task), *times, task.returned)
     groups: dict[_Key, _Row] = {}
     for stream in stats.streams:
-        _add(groups, (stream.stream, stream.group), _of_stream(stream))
+        _add(groups, (stream.address, stream.group), _of_stream(stream))
     yield from groups.items()
 
 
@@ -254,9 +253,9 @@ def _highest(records: Collection[object], names: tuple[str, ...]) -> dict[str, A
     return {name: max((getattr(each, name) for each in records), default=0) for name in names}
 
 
-def _stores(live: list[Stats]) -> tuple[StoreStats, ...]:
+def _stores(live: list[Stats]) -> tuple[SourceStats, ...]:
     """Every process on a store reports its whole backlog, so that is not summed."""
-    by_address: dict[str, list[StoreStats]] = {}
+    by_address: dict[str, list[SourceStats]] = {}
     for stats in live:
         for view in stats.stores:
             by_address.setdefault(view.address, []).append(view)
@@ -270,17 +269,17 @@ def _stores(live: list[Stats]) -> tuple[StoreStats, ...]:
     return tuple(totals)
 
 
-def _stream_total(key: tuple[str, str], row: _Row, live: list[Stats]) -> StreamStats:
+def _stream_total(key: tuple[str, str], row: _Row, live: list[Stats]) -> SourceStats:
     """Every consumer of a group reports the whole group's backlog, so that is not summed."""
-    views = [view for stats in live for view in stats.streams if (view.stream, view.group) == key]
+    views = [view for stats in live for view in stats.streams if (view.address, view.group) == key]
     current = [view for view in views if view.connected and not view.closed]
-    return StreamStats(
-        stream=key[0],
+    return SourceStats(
+        address=key[0],
+        kind="stream",
         group=key[1],
-        consumer="",
         connected=bool(current),
-        closed=all(view.closed for view in views),
-        lag=max((view.lag for view in current if view.lag is not None), default=None),
+        consuming=any(view.consuming for view in views),
+        ready_known=any(view.ready_known for view in current),
         **_highest(current, _GAUGES_OF_STREAM),
         **dict(zip(_COUNTERS_OF_STREAM, row, strict=True)),
     )

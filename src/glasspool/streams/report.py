@@ -3,7 +3,7 @@
 from typing import Any
 
 from glasspool.model.events import Events
-from glasspool.model.streams import StreamStats
+from glasspool.model.sources import SourceStats
 from glasspool.model.text import clean
 from glasspool.streams.group import ConsumerGroup, Totals
 from glasspool.threads.clock import clock
@@ -28,26 +28,31 @@ class Reporter:
         """The consumer took entries just now, or had a good reason to take none."""
         self._moved_at = clock()
 
-    def carry_on_from(self, earlier: StreamStats) -> None:
+    def carry_on_from(self, earlier: SourceStats) -> None:
         self.read, self.claimed = earlier.read, earlier.claimed
-        self.acknowledged, self.dead = earlier.acknowledged, earlier.dead
+        self.acknowledged, self.dead = earlier.acknowledged, earlier.dead_lettered
 
-    def stats(self) -> StreamStats:
+    def stats(self) -> SourceStats:
         totals, connected = self.totals, self.connected and not self.closed
         still_for = clock() - self._moved_at
-        return StreamStats(
-            *self._names,
+        stream, group, consumer = self._names
+        return SourceStats(
+            stream,
+            "stream",
+            group,
+            consumer=consumer,
             connected=connected,
-            lag=totals.lag,
-            pending=totals.pending,
-            dead_stored=totals.dead_stored,
+            ready=totals.lag or 0,
+            ready_known=totals.lag is not None,
+            taken=totals.pending,
+            dead=totals.dead_stored,
             set_aside=totals.set_aside,
             stalled_for=still_for if connected and still_for > _LEAST_STALL else 0.0,
             read=self.read,
             claimed=self.claimed,
             acknowledged=self.acknowledged,
-            dead=self.dead,
-            closed=self.closed,
+            dead_lettered=self.dead,
+            consuming=not self.closed,
         )
 
     def emit(self, name: str, level: int, detail: str, **fields: Any) -> None:

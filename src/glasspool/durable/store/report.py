@@ -6,7 +6,7 @@ from dataclasses import replace
 from glasspool.durable.store.letters import KEEP_SECONDS, totals
 from glasspool.durable.store.protocol import StoreError, TaskCount
 from glasspool.model.events import ERROR, INFO, WARNING, Events
-from glasspool.model.stores import StoreStats
+from glasspool.model.sources import SourceStats, TaskBacklog
 from glasspool.model.text import clean, describe, format_traceback
 from glasspool.threads.clock import clock
 
@@ -34,7 +34,7 @@ class Reporter:
     def failing(self) -> bool:
         return self._failing_since is not None
 
-    def stats(self) -> StoreStats:
+    def stats(self) -> SourceStats:
         stats = self._stats
         ready = any(count.ready for task, count in self.counts.items() if task in self._tasks)
         stalled_for = clock() - self._moved_at
@@ -49,7 +49,17 @@ class Reporter:
     def note_counts(self, counts: Mapping[str, TaskCount]) -> Mapping[str, TaskCount]:
         before, self.counts = self._stats, counts
         fresh = totals(before.address, counts, before.consuming)
-        self._stats = replace(fresh, connected=before.connected, error=before.error)
+        tasks = {
+            clean(task): TaskBacklog(
+                ready=n.ready,
+                scheduled=n.scheduled,
+                taken=n.taken,
+                dead=n.dead,
+                oldest_ready_age=n.age,
+            )
+            for task, n in counts.items()
+        }
+        self._stats = replace(fresh, connected=before.connected, error=before.error, tasks=tasks)
         if before.consuming:
             self._check_undeclared()
         return counts

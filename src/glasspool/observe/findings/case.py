@@ -75,7 +75,7 @@ class Case:
 def in_streams(stats: Stats) -> int:
     """The consumers of one group share their lag."""
     live = (one for one in stats.streams if one.connected)
-    return sum({(one.stream, one.group): one.lag or 0 for one in live}.values())
+    return sum({(one.address, one.group): one.lag or 0 for one in live}.values())
 
 
 def in_stores(stats: Stats) -> int:
@@ -83,8 +83,7 @@ def in_stores(stats: Stats) -> int:
 
 
 def backlog(stats: Stats) -> int:
-    """Every job that is due and has not started, wherever it waits."""
-    return stats.queued + in_streams(stats) + in_stores(stats)
+    return stats.backlog
 
 
 def is_busy(stats: Stats) -> bool:

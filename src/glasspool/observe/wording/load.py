@@ -99,7 +99,7 @@ def cpu_bound(now: Stats, cores: float, available: int | None, line: Line | None
 
 
 def _waiting(now: Stats) -> str:
-    outside = [f"{one.lag:,} wait in {name(one.stream)}" for one in now.streams[:1] if one.lag]
+    outside = [f"{one.lag:,} wait in {name(one.address)}" for one in now.streams[:1] if one.lag]
     outside += [f"{store.ready:,} wait in the store" for store in now.stores if store.ready]
     return " and ".join([f"{now.queued:,} are queued", *outside])
 

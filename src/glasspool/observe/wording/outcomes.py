@@ -104,5 +104,5 @@ def fate(of: _Moment) -> str:
         dropped = f", {plural(now.discarded, 'job')} dropped" if now.discarded else ""
         return f"ended{dropped}" + (f", {now.in_flight:,} left running" if now.in_flight else "")
     waiting = plural(now.queued + now.scheduled, "waiting job")
-    lost = "; those from a store or stream run again" if now.stores or now.streams else " lost"
+    lost = "; those from a store or stream run again" if now.sources else " lost"
     return f"killed with {now.in_flight:,} running and {waiting}{lost}"

@@ -1,46 +1,45 @@
 """The findings about the streams and stores that feed a pool."""
 
 from glasspool.model.findings import Finding
+from glasspool.model.sources import SourceStats
 from glasspool.model.stats import Stats
-from glasspool.model.stores import StoreStats
-from glasspool.model.streams import StreamStats
 from glasspool.model.text import clip
 from glasspool.observe.wording.words import command, name, plural, rate, seconds
 
 
-def stream_disconnected(stream: StreamStats) -> Finding:
+def stream_disconnected(stream: SourceStats) -> Finding:
     return Finding(
         "stream_disconnected",
         "error",
         "A stream is unreachable",
-        f"Consumer {name(stream.consumer)} has lost its connection to {name(stream.stream)}.",
+        f"Consumer {name(stream.consumer)} has lost its connection to {name(stream.address)}.",
         "It reconnects by itself. Check the server; the events give the error.",
     )
 
 
-def stream_stalled(now: Stats, stream: StreamStats) -> Finding:
+def stream_stalled(now: Stats, stream: SourceStats) -> Finding:
     return Finding(
         "stream_stalled",
         "error",
         "A consumer takes nothing",
-        f"It reaches Redis, but has taken no entry of {name(stream.stream)} for "
+        f"It reaches Redis, but has taken no entry of {name(stream.address)} for "
         f"{seconds(stream.stalled_for)}, with {stream.lag or 0:,} waiting.",
         _why_behind(now, stream),
     )
 
 
-def stream_lagging(now: Stats, stream: StreamStats, growth: float) -> Finding:
+def stream_lagging(now: Stats, stream: SourceStats, growth: float) -> Finding:
     return Finding(
         "stream_lagging",
         "warning",
         "A stream's lag is growing",
-        f"{stream.lag or 0:,} entries of {name(stream.stream)} wait for the group "
+        f"{stream.lag or 0:,} entries of {name(stream.address)} wait for the group "
         f"{name(stream.group)}, and {rate(growth)} join them, though workers are free.",
         _why_behind(now, stream),
     )
 
 
-def store_disconnected(store: StoreStats) -> Finding:
+def store_disconnected(store: SourceStats) -> Finding:
     return Finding(
         "store_disconnected",
         "error",
@@ -52,7 +51,7 @@ def store_disconnected(store: StoreStats) -> Finding:
     )
 
 
-def undeclared(now: Stats, store: StoreStats) -> Finding:
+def undeclared(now: Stats, store: SourceStats) -> Finding:
     return Finding(
         "undeclared",
         "error",
@@ -63,7 +62,7 @@ def undeclared(now: Stats, store: StoreStats) -> Finding:
     )
 
 
-def store_backlog(now: Stats, store: StoreStats, growth: float) -> Finding:
+def store_backlog(now: Stats, store: SourceStats, growth: float) -> Finding:
     trend = f"{rate(growth)} join them" if store.taken else "no process is taking any"
     return Finding(
         "store_backlog",
@@ -76,7 +75,7 @@ def store_backlog(now: Stats, store: StoreStats, growth: float) -> Finding:
     )
 
 
-def _why_behind(now: Stats, stream: StreamStats) -> str:
+def _why_behind(now: Stats, stream: SourceStats) -> str:
     if 2 * stream.set_aside > (stream.lag or 0):
         cause = "Most belong to keys that fail or are at their limit, so more workers will not help"
     elif now.scheduled:

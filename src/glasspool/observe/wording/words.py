@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from glasspool.model.events import Event
 from glasspool.model.findings import Finding
 from glasspool.model.profile import Frame, Line, TaskProfile, own_frame
+from glasspool.model.sources import SourceStats
 from glasspool.model.stats import Hold, LimitStats, RunningJob, Stats
-from glasspool.model.stores import StoreStats
-from glasspool.model.streams import StreamStats
 from glasspool.model.text import clip
 from glasspool.model.trends import Estimate
 
@@ -109,8 +108,8 @@ def doing(job: RunningJob) -> str:
     return "overdue" if job.overdue else "cancelling" if job.cancelling else "running"
 
 
-def link(source: StreamStats | StoreStats) -> str:
-    if isinstance(source, StreamStats) and source.closed:
+def link(source: SourceStats) -> str:
+    if source.closed:
         return "closed"
     return "connected" if source.connected else "disconnected"
 
