@@ -62,10 +62,6 @@ class Service:
         self.seconds, self.down = seconds, False
         self._lock, self._free_at = threading.Lock(), [0.0] * places
 
-    def grow(self, places):
-        with self._lock:
-            self._free_at = sorted([0.0] * places + self._free_at)
-
     def call(self, _=None):
         with self._lock:
             ends = max(time.monotonic(), self._free_at[0]) + self.seconds
@@ -112,14 +108,6 @@ def arrivals_outrun_workers(pool):
     yield
 
 
-@incident(Step("saturated", "8 workers", 0), Step("limit_elsewhere", "at once", MEND))
-def service_has_twelve_places(pool):
-    service = Service(places=12)
-    feed(pool(8).task(service.call).push, 200)
-    yield
-    service.grow(40)
-
-
 @incident(Step("lock_convoy", "in lock_convoy.save", MEND))
 def lock_convoy(pool):
     lock, service, mended = threading.Lock(), Service(0.05), threading.Event()
@@ -159,12 +147,6 @@ def service_slows_down(pool):
 @incident(Step("too_few_workers", "2 workers", 0))
 def batch_on_two_workers(pool):
     pool(2).task(Service().call).push_many(range(50_000))
-    yield
-
-
-@incident(Step("too_many_workers", "at once", 0, "run"))
-def batch_on_two_hundred_workers(pool):
-    pool(200).task(Service(places=8).call).push_many(range(50_000))
     yield
 
 

@@ -1,16 +1,19 @@
 """Hangs, failures, rules and sources, and how findings come and go, in simulated time."""
 
 import math
+import re
 import threading
+import time
 from dataclasses import replace
 from logging import INFO, WARNING
+from pathlib import Path
 
 import pytest
 
-from glasspool.model.findings import KINDS
 from glasspool.model.profile import Frame
-from glasspool.model.sources import SourceStats
+from glasspool.model.sources import SourceStats, TaskBacklog
 from glasspool.model.stats import Hold, LimitStats
+from glasspool.observe.findings import KINDS
 from glasspool.observe.monitor import findings_of
 from tests.support import until
 
@@ -138,6 +141,50 @@ def test_sources(sim, source, kind):
     sim.more = {"sources": (source,)}
     assert sim.kinds(10) == {kind} - {None}
     assert kind in (*KINDS, None)
+
+
+def stored(**tasks):
+    ready = sum(task.ready for task in tasks.values())
+    oldest = max(task.oldest_ready_age for task in tasks.values())
+    return {"sources": (SourceStats("jobs.db", ready=ready, oldest_ready_age=oldest, tasks=tasks),)}
+
+
+def test_a_paused_task_is_named_and_its_backlog_asks_for_no_workers(sim):
+    sim.set(queued=4, takes=30)
+    for second in range(1, 15):
+        paused = TaskBacklog(ready=500 * second, oldest_ready_age=10 + second, paused=True)
+        assert sim.set(more=stored(send=paused)).run(1) == [["task_paused"]]
+    (found,) = sim.monitor.findings
+    assert "7,000 jobs" in found.evidence
+    assert "`glasspool resume mail --task send`" in found.remedy
+
+
+@pytest.mark.parametrize(
+    ("late", "paused", "kinds"),
+    [(-5, False, set()), (20, False, set()), (90, False, {"schedule_overdue"}), (90, True, set())],
+)
+def test_a_schedule_is_overdue_a_minute_after_its_tick(sim, late, paused, kinds):
+    sweep = TaskBacklog(schedule="every 5s", next_run=time.time() - late, paused=paused)
+    assert sim.set(more=stored(sweep=sweep)).kinds(5) == kinds
+
+
+def test_hung_workers_are_found_when_the_whole_backlog_is_stored(sim):
+    sim.set(queued=4, takes=1000, more=stored(send=TaskBacklog(ready=5000)))
+    found = sim.first(within=70)
+    assert found.kind == "stalled"
+    assert "5,000 queued" in found.evidence
+
+
+def test_a_stored_batch_that_other_processes_clear_quickly_has_enough_workers(sim):
+    sim.set(workers=2, arrivals=0)
+    for second in range(20):
+        backlog = stored(send=TaskBacklog(ready=50_000 - 1000 * second))
+        assert sim.set(queued=100, more=backlog).run(1) == [[]]
+
+
+def test_the_manual_lists_every_kind():
+    manual = (Path(__file__).parents[2] / "docs" / "findings.md").read_text()
+    assert set(re.findall(r"^\| `(\w+)` \|", manual, re.MULTILINE)) - {"kind"} == set(KINDS)
 
 
 def test_a_finding_is_announced_once_and_only_a_grave_one_warns(sim):

@@ -1,20 +1,8 @@
 """What limits a pool, and the loads that must raise nothing, in simulated time."""
 
-import re
-
 import pytest
 
 from glasspool.model.stats import Progress
-
-
-def advice(sim):
-    """The size that a finding asks for, once it is sure."""
-    for _ in range(30):
-        for finding in sim.monitor.findings:
-            if found := re.search(r"Resize to about (\d+)", finding.remedy):
-                return int(found[1])
-        sim.run(1)
-    return None
 
 
 @pytest.mark.parametrize(
@@ -47,8 +35,8 @@ def test_saturated_and_its_remedy(random_sim):
     found = sim.first()
     assert (found.kind, found.severity) == ("saturated", "warning")
     assert "4 workers can end 40/s" in found.evidence
-    assert 8 < advice(sim) < 12
-    assert sim.set(workers=advice(sim)).run(60)[20:] == [[]] * 40
+    assert "`glasspool resize mail auto`" in found.remedy
+    assert sim.set(workers=12).run(60)[20:] == [[]] * 40
 
 
 def test_saturation_does_not_flicker_under_random_arrivals(random_sim):
@@ -56,31 +44,6 @@ def test_saturation_does_not_flicker_under_random_arrivals(random_sim):
     raised = kinds.index(["saturated"])
     assert raised < 35
     assert kinds[raised:] == [["saturated"]] * (300 - raised)
-
-
-@pytest.mark.parametrize("workers", [4, 16, 24])
-def test_advice_stops_at_what_the_service_takes(random_sim, workers):
-    sim = random_sim.set(workers=workers, arrivals=500)
-    sim.places(24)
-    sizes = [workers]
-    while size := advice(sim):
-        sizes.append(size)
-        sim.set(workers=size).run(1)
-        assert len(sizes) <= 3, sizes
-    (found,) = sim.monitor.findings
-    assert found.kind == "limit_elsewhere"
-    assert re.search(r"serves about 2[45] at once.*app.py:12 in send", found.evidence)
-    size = int(re.search(r"glasspool resize mail (\d+)", found.remedy)[1])
-    assert sim.set(workers=size).kinds(120) == {"limit_elsewhere"}
-
-
-def test_a_limit_is_forgotten_once_the_service_has_grown(sim):
-    sim.set(workers=8, arrivals=400).places(8)
-    sim.run(10)
-    assert sim.set(workers=16).run(15)[-1] == ["limit_elsewhere"]
-    sim.places(100)
-    assert sim.run(20)[-1] == ["saturated"]
-    assert advice(sim) > 16
 
 
 def test_a_resize_that_helped_is_not_blamed_for_a_later_slowdown(sim):
@@ -98,31 +61,6 @@ def test_a_long_batch_on_few_workers(sim):
 def test_an_imap_is_as_long_as_its_input(sim):
     sim.set(workers=2, queued=250, more={"progress": (Progress("send", 0, 50_000, 1.0),)})
     assert "50,000 jobs will take 41m40s" in sim.first().evidence
-
-
-def test_a_batch_whose_resize_did_not_help_has_too_many(sim):
-    sim.set(workers=8, queued=50_000).places(8)
-    assert sim.first().kind == "too_few_workers"
-    found = sim.set(workers=32).first()
-    assert found.kind == "too_many_workers"
-    assert re.search("resize mail [89]`", found.remedy)
-    assert sim.set(workers=9).run(60)[10:] == [[]] * 50
-
-
-@pytest.mark.parametrize(("workers", "places"), [(200, 8), (100, 4), (500, 50)])
-def test_a_batch_that_starts_with_far_too_many(sim, workers, places):
-    sim.set(workers=workers, queued=50_000, takes=0.09).places(places)
-    found = sim.first()
-    assert found.kind == "too_many_workers"
-    assert places <= int(re.search(r"resize mail (\d+)", found.remedy)[1]) <= 2 * places
-
-
-@pytest.mark.parametrize("easy", [50, 300, 3000])
-def test_a_batch_whose_first_jobs_are_easy_has_not_too_many(random_sim, easy):
-    sim = random_sim
-    times = (sim.random.uniform(0, 0.3) for _ in range(easy))
-    sim.set(workers=200, queued=50_000, takes=lambda: next(times, 2.0))
-    assert "too_many_workers" not in sim.kinds(40)
 
 
 @pytest.mark.parametrize("workers", [8, 100])

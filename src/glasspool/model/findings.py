@@ -1,7 +1,7 @@
 """What is wrong with a pool."""
 
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 #: Every kind of finding, in the order shown: a cause comes before what it leads to.
 KINDS = (
@@ -19,8 +19,6 @@ KINDS = (
     "lock_convoy",
     "cpu_bound",
     "slower",
-    "too_many_workers",
-    "limit_elsewhere",
     "rate_limited",
     "concurrency_limited",
     "held",
@@ -44,11 +42,3 @@ class Finding:
     remedy: str
     task: str | None = None  # the task that it concerns most
     since: float = 0.0  # when it was raised, in seconds since the epoch
-
-
-class Ceiling(NamedTuple):
-    """A limit outside the pool: about `workers` reach `rate` a second, and more gain nothing."""
-
-    workers: int
-    rate: float
-    resize: tuple[int, float, int] | None = None  # that showed it: from what size and rate, to what

@@ -49,7 +49,7 @@ class CpuMeter:
 
     def read(self, running: Iterable[RunningJob], stats: Stats, late: float) -> CpuUse:
         """The use since the last reading. A pool that keeps up is not measured."""
-        if not (stats.queued or stats.blocked_producers):
+        if not (stats.backlog or stats.blocked_producers):
             self._at, self._threads = 0.0, {}
             return CpuUse()
         at, process = clock(), time.process_time()

@@ -10,8 +10,8 @@ from prometheus_client import Metric
 from prometheus_client.samples import Sample
 from prometheus_client.utils import floatToGoString
 
-from glasspool.model.findings import KINDS
 from glasspool.model.histogram import BOUNDS, Histogram
+from glasspool.observe.findings import KINDS
 from glasspool.observe.ledger import STATES, Total
 
 # Each entry: the name after `glasspool_`, the field, the help text.

@@ -9,7 +9,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from glasspool.model.events import Event
+from glasspool.model.findings import Finding
+from glasspool.model.naming import OTHER
 from glasspool.model.profile import Frame, Line, Profile
+from glasspool.model.sources import TaskBacklog
 from glasspool.model.stats import RunningJob, Stats, TaskStats
 from glasspool.observe.history import Sample, finished
 from glasspool.threads.stacks import is_the_pools
@@ -30,6 +33,8 @@ class Growth(NamedTuple):
 
 @dataclass
 class Case:
+    """What is known about a pool at one sample."""
+
     samples: Sequence[Sample]  # a second apart and oldest first; the last is this moment
     earlier: Sequence[Sample]  # minutes apart, from up to an hour before those
     running: Sequence[RunningJob]
@@ -50,7 +55,7 @@ class Case:
 
     @cached_property
     def profile(self) -> Profile:
-        """Of the last few seconds."""
+        """Where the workers have spent the last few seconds."""
         return self.read_profile(4)
 
     def heaviest_line(self, task: str | None = None) -> Line | None:
@@ -72,32 +77,49 @@ class Case:
         return self.samples[-seconds - 1 :][0]
 
 
-def in_streams(stats: Stats) -> int:
-    """The consumers of one group share their lag."""
-    live = (one for one in stats.streams if one.connected)
-    return sum({(one.address, one.group): one.lag or 0 for one in live}.values())
+class Detector(NamedTuple):
+    """A function that looks for one trouble, with what `@detector` was told about it."""
+
+    detect: Callable[[Case], Finding | None]
+    kinds: tuple[str, ...]
+    unless: Sequence[str]
+    at_once: bool
 
 
-def in_stores(stats: Stats) -> int:
-    return sum(store.ready for store in stats.stores)
+def detector(
+    *kinds: str, unless: Sequence[str] = (), at_once: bool = False
+) -> Callable[[Callable[[Case], Finding | None]], Detector]:
+    """Declare a function that returns a finding of one of `kinds`, or None.
+
+    It is silent while an earlier finding of a kind in `unless` explains the trouble. With
+    `at_once`, its finding is raised and cleared without waiting to be seen again.
+    """
+    return lambda detect: Detector(detect, kinds, unless, at_once)
 
 
-def backlog(stats: Stats) -> int:
-    return stats.backlog
+def stored_tasks(stats: Stats) -> dict[str, TaskBacklog]:
+    return {name: task for store in stats.stores for name, task in store.tasks.items()}
 
 
 def is_busy(stats: Stats) -> bool:
-    """Some workers may be between two jobs."""
+    """Whether most workers are in a job. The rest may be between two jobs."""
     return stats.in_flight + stats.in_handlers + stats.overdue >= 0.75 * stats.max_workers
 
 
 def startable(stats: Stats) -> int:
-    """The part of the backlog that more workers could start."""
-    held = sum(hold.waiting for hold in stats.holds) + sum(one.set_aside for one in stats.streams)
-    return max(0, backlog(stats) - held)
+    """Count the part of the backlog that more workers could start."""
+    held = sum(hold.waiting for hold in stats.holds)
+    held += sum(source.set_aside for source in stats.distinct_sources())
+    shut = {hold.task for hold in stats.holds if hold.key is None}  # None is the whole pool.
+    for name, task in stored_tasks(stats).items():
+        declared = name in stats.tasks or OTHER in stats.tasks
+        if task.paused or name in shut or None in shut or not declared:
+            held += task.ready
+    return max(0, stats.backlog - held)
 
 
 def is_pressed(stats: Stats) -> bool:
+    """Whether jobs wait for a worker."""
     return stats.state in ("running", "draining") and is_busy(stats) and startable(stats) > 0
 
 
@@ -127,5 +149,5 @@ def waits_for_lock(stack: Sequence[Frame]) -> bool:
     if any(frame.library and frame.function in _WAITS_FOR_A_TURN for frame in stack):
         return True
     if not stack or stack[-1].file == threading.__file__ or is_the_pools(stack[-1].file):
-        return False  # these use a lock to wait for an event, a future or a time
+        return False  # Such code uses a lock to wait for an event, a future or a time.
     return bool(_TAKES_LOCK.match(stack[-1].source))

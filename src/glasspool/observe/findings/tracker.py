@@ -2,28 +2,24 @@
 
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import replace
 
-from glasspool.model.findings import KINDS, Finding
-from glasspool.observe.findings import jobs, limits, sources
-from glasspool.observe.findings.capacity import Capacity
-from glasspool.observe.findings.case import Case
+from glasspool.model.findings import Finding
+from glasspool.observe.findings import DETECTORS
+from glasspool.observe.findings.case import Case, Detector
 
 RAISE_AFTER = 3  # of the last `CLEAR_AFTER` samples
 CLEAR_AFTER = 5  # samples in a row
 
-Detector = Callable[[Case], Finding | None]
 
+class _Debouncer:
+    """Raises a detector's finding once it has been seen a few times, and clears it likewise."""
 
-class _Watch:
-    """One detector, and the finding of its that stands."""
-
-    def __init__(self, detect: Detector, at_once: bool = False) -> None:
-        self.detect = detect
+    def __init__(self, detector: Detector) -> None:
+        self.detector = detector
         self.finding: Finding | None = None
-        self._needed = 1 if at_once else RAISE_AFTER
-        self._kinds: deque[str | None] = deque(maxlen=1 if at_once else CLEAR_AFTER)
+        self._needed = 1 if detector.at_once else RAISE_AFTER
+        self._kinds: deque[str | None] = deque(maxlen=1 if detector.at_once else CLEAR_AFTER)
 
     def hear(self, seen: Finding | None) -> None:
         self._kinds.append(seen.kind if seen else None)
@@ -36,21 +32,20 @@ class _Watch:
 
 
 class Tracker:
+    """Runs every detector on each sample, and holds the findings that are raised."""
+
     def __init__(self) -> None:
         self.findings: tuple[Finding, ...] = ()
-        # A detector may keep silent about what one before it has explained.
-        detectors: tuple[Detector, ...] = (
-            *(limits.tripped, jobs.handler_stuck, jobs.hung, jobs.failing, Capacity()),
-            *(jobs.slower, limits.held, sources.stream, sources.store, limits.blocked),
-        )
-        self._watches = [_Watch(limits.paused, at_once=True), *map(_Watch, detectors)]
+        self._debouncers = [_Debouncer(detector) for detector in DETECTORS]
 
     def update(self, case: Case) -> None:
-        """Called once for each sample."""
         case.known.update(finding.kind for finding in self.findings)
-        for watch in self._watches:
-            if seen := watch.detect(case):
+        raised: list[Finding] = []
+        for each in self._debouncers:
+            unless = each.detector.unless
+            if seen := None if case.knows(*unless) else each.detector.detect(case):
                 case.known.add(seen.kind)
-            watch.hear(seen)
-        standing = (watch.finding for watch in self._watches if watch.finding)
-        self.findings = tuple(sorted(standing, key=lambda finding: KINDS.index(finding.kind)))
+            each.hear(seen)
+            if each.finding and not any(cause.kind in unless for cause in raised):
+                raised.append(each.finding)
+        self.findings = tuple(raised)
