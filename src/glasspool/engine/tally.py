@@ -17,7 +17,8 @@ class Batch:
     began: float
     before: int  # The task had accepted this many jobs when it began.
     total: int | None
-    skipped: int = 0  # These items needed no job, as a checkpoint had their results.
+    skipped: int = 0  # These items are done with no job of their own, as from a checkpoint.
+    behind: int = 0  # An ordered `imap` cannot read on, and this many results wait for a slow item.
     reading: bool = True
 
     def abandon(self) -> None:
