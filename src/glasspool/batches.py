@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
+from glasspool.engine.coroutines import awaited
 from glasspool.engine.engine import Engine
 from glasspool.engine.imap import Results
 from glasspool.engine.job import TaskSpec
@@ -115,7 +116,7 @@ class Imap:
 
 
 def _run_and_save(fn: Callable[..., Any], save: Callable[[Any], object], *args: Any) -> Any:
-    value = fn(*args)
+    value = awaited(fn(*args))
     try:
         save(value)
     except Exception as error:

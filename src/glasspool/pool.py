@@ -5,7 +5,7 @@ import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from itertools import count, islice
@@ -20,7 +20,7 @@ from glasspool.engine.settings import AUTO_CEILING, Settings, ShutdownMode
 from glasspool.engine.tasks import MAX_NAME
 from glasspool.model import checks
 from glasspool.model.events import Event
-from glasspool.model.lazy import check_not_async
+from glasspool.model.lazy import check_not_async, check_task_function
 from glasspool.model.naming import innermost, name_of
 from glasspool.model.options import (
     Policy,
@@ -47,6 +47,7 @@ if TYPE_CHECKING:
 
     from glasspool.durable.store import Store
     from glasspool.model.stats import RunningJob, Stats
+    from glasspool.task import AsyncTask, TaskDecorator
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -188,6 +189,11 @@ class Pool(ExecutorInsides):
             process.sigterm.end_with(error)
 
     async def __aenter__(self) -> Self:
+        """Run the pool's coroutines on this event loop, until the block ends."""
+        from glasspool.engine.awaiting import running_loop
+
+        hooks.notice_fork()
+        self._engine.tasks.loop.callers = running_loop()
         return self
 
     async def __aexit__(
@@ -210,13 +216,19 @@ class Pool(ExecutorInsides):
         except CancelledError:
             engine.interrupt()
             raise
+        finally:
+            engine.tasks.loop.callers = None
 
     # Tasks.
 
     @overload
+    def task(
+        self, fn: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[TaskOptions]
+    ) -> "AsyncTask[P, R]": ...
+    @overload
     def task(self, fn: Callable[P, R], /, **options: Unpack[TaskOptions]) -> Task[P, R]: ...
     @overload
-    def task(self, /, **options: Unpack[TaskOptions]) -> Callable[[Callable[P, R]], Task[P, R]]: ...
+    def task(self, /, **options: Unpack[TaskOptions]) -> "TaskDecorator": ...
     def task(self, fn: Any = None, /, **options: Any) -> Any:
         """Bind a function and a policy to this pool. Also a decorator, bare or with options."""
         name, key = options.pop("name", None), options.pop("key", None)
@@ -236,7 +248,7 @@ class Pool(ExecutorInsides):
         policy = tasks.policy.with_options(options)
 
         def bind(fn: Callable[P, R]) -> Task[P, R]:
-            check_not_async("a task's function", fn)
+            check_task_function(fn)
             limits = Limits(rates=rates, concurrency=concurrency, key=key, custom=rules)
             spec = tasks.declare(name or name_of(innermost(fn, ())), policy, limits, fn)
             task = (Task if store is None else StoredTask)(self, engine, fn, spec, name is not None)

@@ -3,7 +3,7 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
 from dataclasses import replace
 from types import MethodType
 from typing import (
@@ -48,7 +48,7 @@ R_co = TypeVar("R_co", covariant=True)
 class _OfOneItem(Protocol[T_contra, R_co]):
     """For type checkers: a task that can be called with one argument."""
 
-    def __call__(self, item: T_contra, /) -> R_co: ...
+    def call(self, item: T_contra, /) -> R_co: ...
 
 
 class ImapOptions(TypedDict, total=False):
@@ -85,7 +85,7 @@ class Task(Generic[P, R]):
         return f"<Task {self.name!r} of pool {self._engine.name!r}>"
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Call the plain function, here."""
+        """Call the function itself, here. An `async def` gives its coroutine, to be awaited."""
         return self._fn(*args, **kwargs)
 
     def _view(self) -> Self:
@@ -151,8 +151,10 @@ class Task(Generic[P, R]):
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """As `call`, without blocking the event loop even when the queue is full."""
-        from glasspool.engine.awaiting import outcome_of
+        from glasspool.engine.awaiting import off_the_loop, outcome_of
 
+        if self._engine.inline and self._spec.loop.needed:  # The job may need this very loop.
+            return await off_the_loop(functools.partial(self.call, *args, **kwargs))
         job: Job[R] = Job()
         self._admit(self._spec, self._fn, args, kwargs, job, "defer")
         try:
@@ -163,6 +165,16 @@ class Task(Generic[P, R]):
     def push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Queue a job that nobody waits for. Waits for room in a full queue."""
         self._admit(self._spec, self._fn, args, kwargs)
+
+    async def apush(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """As `push`, without blocking the event loop for a full queue or for a store."""
+        from glasspool.engine.awaiting import admission_of, off_the_loop
+
+        engine = self._engine
+        if engine.store is not None or engine.inline:
+            return await off_the_loop(functools.partial(self.push, *args, **kwargs))
+        job = self._admit(self._spec, self._fn, args, kwargs, None, "defer")
+        return await admission_of(engine.runtime.scheduler, job)
 
     def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """As `push`, but raises `QueueFull` instead of waiting."""
@@ -228,6 +240,7 @@ class Task(Generic[P, R]):
         """Run again what `DeadLetterFile(path)` saved for this task, and wait for it."""
         from glasspool.durable.letterfile import replay_file
 
+        self._spec.loop.refuse_to_block()
         return replay_file(self.port, path, named=self._named)
 
     # Live controls. They hold for all the task's views, and for each of its keys.
@@ -244,11 +257,27 @@ class Task(Generic[P, R]):
         return TaskPort(self._engine, self._fn, self._engine.view(self._spec, policy))
 
 
+if TYPE_CHECKING:
+
+    class AsyncTask(Task[P, R]):
+        """For type checkers: a task whose jobs give `R`, and whose own call gives a coroutine."""
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
+
+    class TaskDecorator(Protocol):
+        """For type checkers: what `pool.task(**options)` returns."""
+
+        @overload
+        def __call__(self, fn: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
+        @overload
+        def __call__(self, fn: Callable[P, R], /) -> Task[P, R]: ...
+
+
 class StoredTask(Task[P, R]):
     """A task of a pool that has a store. Its pushes go there, and come back through its port."""
 
     def push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._push(args, kwargs, block=True)
+        self._push(args, kwargs, block=not self._spec.loop.would_block())
 
     def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         self._push(args, kwargs, block=False)
@@ -262,6 +291,8 @@ class StoredTask(Task[P, R]):
                 self._push((item,), {}, block=True)
                 count += 1
             return count
+        if self._engine.settings.max_queue is not None:
+            self._spec.loop.refuse_to_block()
         return store.push_many(port, items, batches.StoredMeter(self._target(), total))
 
     def _push(self, args: tuple[Any, ...], kwargs: dict[str, Any], block: bool) -> None:

@@ -53,10 +53,9 @@ async def coroutine(_):
     pass
 
 
-@pytest.mark.parametrize("fn", [generator, lambda item: coroutine(item)])
-def test_a_push_whose_body_never_ran_is_dead_also_when_replayed(make_pool, fn):
+def test_a_push_whose_body_never_ran_is_dead_also_when_replayed(make_pool):
     pool = make_pool(1, retries=3)
-    pool.task(fn).push(1)
+    pool.task(generator).push(1)
     pool.wait_idle()
     assert pool.replay() == 1
     pool.wait_idle()

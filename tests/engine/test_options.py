@@ -73,14 +73,6 @@ def test_a_bad_argument_leaves_the_pool_as_it_was(make_pool, make, message):
     assert (pool.state, pool.stats().submitted) == ("running", 0)
 
 
-def test_an_async_function_is_refused_since_it_would_never_be_awaited(make_pool):
-    async def fetch():
-        pass
-
-    with pytest.raises(TypeError, match="not async"):
-        make_pool(1).task(fetch)
-
-
 def test_the_default_name_is_the_module_that_made_the_pool():
     with Pool(1) as pool:
         assert pool.name == __name__

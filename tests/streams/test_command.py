@@ -30,7 +30,7 @@ JOBS = """
         os.write(1, b"attempt\\n")
         os.stat("go")
 
-    async def coroutine(message): ...
+    async def lazy(message): yield
     def two(message, other): ...
     number = 3
     task = Pool(1, name="own", retries=1, backoff=0).task(picky)
@@ -113,7 +113,7 @@ def test_a_task_keeps_its_own_pool_and_policy(rig, tmp_path):
         ("nowhere:job", "no module 'nowhere'"),
         ("jobs:missing", "has no attribute 'missing'"),
         ("jobs:number", "must be a callable"),
-        ("jobs:coroutine", "not async"),
+        ("jobs:lazy", "one that returns"),
         ("jobs:two", "must take one argument"),
         ("jobs:waits --claim-after=0", "claim_after must be"),
         ("jobs:waits --url=redis://:hunter2@127.0.0.1:{port}", "the password"),

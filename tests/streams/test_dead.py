@@ -63,10 +63,6 @@ def test_entries_are_renewed_through_a_long_run_of_burials(rig):
     assert len(set(renewals)) == 20
 
 
-async def coroutine(message):
-    pass
-
-
 def generator(message):
     yield
 
@@ -75,7 +71,7 @@ async def async_generator(message):
     yield
 
 
-@pytest.mark.parametrize("lazy", [coroutine, generator, async_generator])
+@pytest.mark.parametrize("lazy", [generator, async_generator])
 def test_a_job_that_only_returns_its_work_undone_is_dead(rig, lazy):
     rig.fill(1)
     with rig.consumer(rig.pool().task(lambda message: lazy(message))) as consumer:

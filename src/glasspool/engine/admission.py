@@ -140,6 +140,10 @@ class Admission:
         offer = self.line.pop(job)
         if offer.worker is not None:
             self.blocked_workers.pop(offer.worker, None)
+            for other in reversed(self.line.values()):  # A coroutine may make many offers at once.
+                if other.worker is offer.worker:
+                    self.blocked_workers[offer.worker] = other.job
+                    break
         return offer
 
     def retract(self, job: Entry) -> None:

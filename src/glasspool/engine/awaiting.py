@@ -1,15 +1,55 @@
-"""Waiting for a pool from an event loop. Imported on first use, as asyncio is slow to import."""
+"""Waiting for a pool from an event loop, and starting a loop for a pool.
+
+It is imported on first use, as asyncio is slow to import.
+"""
 
 import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from concurrent.futures.thread import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TypeVar
+from contextvars import copy_context
+from functools import partial
+from typing import Any, TypeVar
 
+from glasspool.engine.deadlock import DEADLOCKED, Wait
 from glasspool.engine.future import Job
+from glasspool.engine.job import Entry
+from glasspool.engine.loop import LoopThread
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.waiting import awaiting, deadlock
+from glasspool.threads.callbacks import CallbackThreads
+from glasspool.threads.identity import PoolThread
+from glasspool.threads.waker import Waker
 
 R = TypeVar("R")
+
+
+class LoopWaker(Waker):
+    """One message, from any thread, for a coroutine that awaits `message`."""
+
+    def __init__(self) -> None:
+        self.message: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+
+    def put(self, message: Any = True) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self.message.get_loop().call_soon_threadsafe(self._set, message)
+
+    def _set(self, message: Any) -> None:
+        if not self.message.done():
+            self.message.set_result(message)
+
+
+async def result_of(future: Future[R]) -> R:
+    """Await a future's result, and leave the future alone if the wait is cancelled."""
+    waker = LoopWaker()
+    future.add_done_callback(lambda _: waker.put())
+    await waker.message
+    try:
+        return future.result()
+    finally:
+        del future  # Otherwise the error's traceback would keep the future, and so itself, alive.
 
 
 async def outcome_of(job: Job[R]) -> R:
@@ -18,37 +58,79 @@ async def outcome_of(job: Job[R]) -> R:
     `asyncio.wrap_future` would read the job's exception even when nobody awaits it any more, and
     would turn it into another if it is a `TimeoutError`.
     """
-    loop = asyncio.get_running_loop()
-    done = loop.create_future()
-
-    def wake(_: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_set, done)
-
-    job.add_done_callback(wake)
+    waker = LoopWaker()
+    job.add_done_callback(lambda _: waker.put())
     try:
-        await done
+        if (entry := job._entry) is not None:
+            with awaiting(job._scheduler, Wait(job, entry.spec, waker)):
+                if await waker.message is DEADLOCKED:
+                    raise deadlock(job._scheduler)
         return job.result()
     finally:
         job.cancel()
-        del job
+        del job, entry
 
 
-def _set(done: "asyncio.Future[None]") -> None:
-    if not done.done():
-        done.set_result(None)
+async def admission_of(scheduler: Scheduler, job: Entry) -> None:
+    """Wait until the pool accepts a pushed job. Cancelling the wait takes back a job that waits."""
+    if job.details is not None and job.details.admitted is not None:
+        try:
+            await result_of(job.details.admitted)
+        except asyncio.CancelledError:
+            scheduler.lock.post(partial(scheduler.admission.retract, job))
+            raise
 
 
-async def off_the_loop(fn: Callable[[], object]) -> None:
-    """Wait for `fn` on a thread of its own: the loop's executor may be the pool that is closing."""
-    done: Future[None] = Future()
-    done.set_running_or_notify_cancel()
+class _Executor(ThreadPoolExecutor):
+    """An executor that, unlike the standard one, still takes calls while the process exits.
+
+    Pools finish their jobs then, and a coroutine needs its loop's executor to look up a host.
+    """
+
+    def __init__(self, threads: CallbackThreads) -> None:
+        super().__init__(1)
+        self._runners = threads
+
+    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
+        future: Future[R] = Future()
+        self._runners.soon(_resolve, future, partial(fn, *args, **kwargs))
+        return future
+
+
+def _resolve(future: Future[R], fn: Callable[[], R]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(fn())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+# A verb may wait for a coroutine that waits for its loop's executor, so the two share no threads.
+_for_verbs, _executor_threads = _Executor(CallbackThreads()), CallbackThreads()
+
+
+async def off_the_loop(fn: Callable[[], R]) -> R:
+    """Call `fn` on another thread. The loop's own executor may be the pool that is closing."""
+    return await result_of(_for_verbs.submit(copy_context().run, fn))
+
+
+def running_loop() -> LoopThread:
+    return LoopThread(asyncio.get_running_loop(), threading.current_thread())
+
+
+def start_loop() -> LoopThread:
+    """Run a new loop on a thread of its own. Once stopped, it cancels its tasks and closes."""
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(_Executor(_executor_threads))
 
     def run() -> None:
-        try:
-            fn()
-        finally:
-            done.set_result(None)
+        with asyncio.Runner(loop_factory=lambda: loop):
+            loop.run_forever()
 
-    threading.Thread(target=run, name="glasspool-close", daemon=True).start()
-    await asyncio.wrap_future(done)
+    thread = PoolThread("glasspool-loop", run)
+    try:
+        thread.start()
+    except BaseException:
+        loop.close()
+        raise
+    return LoopThread(loop, thread)

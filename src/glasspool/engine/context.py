@@ -1,10 +1,11 @@
 """`current_job()`: what a running job can ask about itself."""
 
+from contextvars import ContextVar
 from math import inf
 from time import sleep
 
 from glasspool.engine.job import SUCCEEDED
-from glasspool.engine.workers import current
+from glasspool.engine.workers import Worker, current
 from glasspool.model.checks import check_seconds
 from glasspool.model.errors import JobCancelled
 from glasspool.threads.clock import clock
@@ -12,7 +13,7 @@ from glasspool.threads.waker import Waker
 
 
 class JobContext:
-    """The attempt that runs on this thread. Outside a job, `id` is 0 and nothing is cancelled."""
+    """The attempt that runs here. Outside a job, `id` is 0 and nothing is cancelled."""
 
     def __init__(self) -> None:
         self._worker = worker = current.worker
@@ -59,12 +60,25 @@ class JobContext:
         self._worker.sleepers.add(waker)
         try:
             while not self.cancelled:
-                if not waker.get(end - clock()):
+                if not self._job.spec.loop.sleep(waker, end - clock()):
                     return
         finally:
             self._worker.sleepers.discard(waker)
         raise JobCancelled(f"job {self.id} was asked to cancel")
 
 
+#: The attempt of a coroutine, which the asyncio tasks and threads that it starts inherit.
+coroutine_job: ContextVar[JobContext | None] = ContextVar("glasspool_job", default=None)
+
+
 def current_job() -> JobContext:
-    return JobContext()
+    return (current.worker is None and coroutine_job.get()) or JobContext()
+
+
+def calling_worker() -> Worker | None:
+    """The worker whose job is running this code, be it on its thread or in its coroutine."""
+    if current.worker is not None or (context := coroutine_job.get()) is None:
+        return current.worker
+    worker = context._worker
+    live = worker is not None and worker.job is context._job and worker.attempt == context.attempt
+    return worker if live else None

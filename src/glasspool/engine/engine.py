@@ -9,6 +9,7 @@ from math import inf
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from glasspool.engine import replay, steering
+from glasspool.engine.context import calling_worker
 from glasspool.engine.intake import Intake, detours
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.outbox import Ending, Loan
@@ -106,6 +107,7 @@ class Engine:
         for tally in self.tasks.tallies.values():
             tally.reset()
         self.tasks.listeners.clear()
+        self.tasks.loop.forget()
         self.events.recent.clear()
         paused = self._asleep and old.paused
         self._reset(
@@ -128,6 +130,7 @@ class Engine:
             while self._end_hooks:
                 self._end_hooks.pop()()
         finally:
+            self.tasks.loop.close()
             live.discard(self)
             timer.regular.discard(self.events.refresh)
 
@@ -261,7 +264,8 @@ class Engine:
 
     def may_wait(self) -> bool:
         scheduler, me = self.runtime.scheduler, threading.get_ident()
-        own = scheduler in (current.pool, current.worker and current.worker.pool)
+        calling = calling_worker()
+        own = scheduler in (current.pool, calling and calling.pool)
         # A finalizer can also fire on a worker's thread before that has run any code of ours.
         own = own or any(worker.thread.ident == me for worker in list(scheduler.workers.all))
         return not (own or must_not_wait() or sys.is_finalizing())
@@ -279,7 +283,7 @@ class Engine:
         lock, waiters, waker = self._awake().lock, self.runtime.shutdown.idle_waiters, Waker()
         try:
             lock.call(partial(waiters.add, waker))
-            if waker.get(timeout):
+            if self.tasks.loop.sleep(waker, timeout):
                 return True
             lock.call(bool)  # The worker that took the request counted as busy until now.
             return bool(waker.messages)
@@ -336,7 +340,7 @@ class Engine:
     def wait_closed(self, until: float = 0) -> None:
         """As `Shutdown.wait`. Ctrl-C stops the pool, and a second one gives up."""
         try:
-            self.runtime.shutdown.wait(until)
+            self.runtime.shutdown.wait(until, self.tasks.loop.refuse_to_block)
         except KeyboardInterrupt:
             if self.interrupt_wait():
                 self.wait_closed()

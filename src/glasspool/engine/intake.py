@@ -2,12 +2,14 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from concurrent.futures.thread import ThreadPoolExecutor
 from functools import partial
 from math import inf
 from typing import Any, Literal
 
 from glasspool.engine.admission import BUSY_SOURCE, Offer
+from glasspool.engine.context import calling_worker
 from glasspool.engine.future import Job
 from glasspool.engine.instrumentation import STANDARD_SUBMIT, capture
 from glasspool.engine.job import OFFERED, Details, Entry, Sink, TaskSpec
@@ -15,6 +17,7 @@ from glasspool.engine.keys import inert
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.workers import current
 from glasspool.model import checks
+from glasspool.model.errors import QueueFull
 from glasspool.model.events import INFO, called_from_log
 from glasspool.model.options import RateLimit
 from glasspool.model.text import describe, redact
@@ -22,7 +25,7 @@ from glasspool.threads.clock import clock
 from glasspool.threads.identity import must_not_wait
 from glasspool.threads.waker import Waker
 
-#: What a producer does about a full queue: wait, raise, or leave the verdict to the job's future.
+#: What a producer does about a full queue: wait, raise, or leave the verdict to a future.
 Mode = Literal["block", "refuse", "defer"]
 
 #: With every worker busy, the timer collects an inbox this long, so a snapshot never has to.
@@ -145,28 +148,49 @@ class Intake:
                 job.details.announcing.release()
 
     def _offer(self, job: Entry, mode: Mode) -> bool:
-        """Wait for the verdict. False if it will go to the job's future instead."""
+        """Wait for the verdict. False if it will go to the job's future, or to `admitted`."""
         scheduler, sender = self.scheduler, _sender(self.scheduler, job)
+        loop, worker = job.spec.loop, calling_worker()
+        own = worker if worker and worker.pool is scheduler and not job.spec.outside else None
         patience = 0 if mode == "refuse" else job.spec.policy.submit_timeout
         if mode == "defer":
             patience = None if job.spec.outside else patience
-            offer = Offer(job, partial(self._defer_verdict, job), patience, sender)
+            if job.sink is None:
+                job.detail().admitted = Future()
+            offer = Offer(job, partial(self._defer_verdict, job), patience, sender, own)
             scheduler.lock.post(partial(scheduler.decide, offer))
             return False
         verdict = Waker()
-        own = current.worker if current.worker and current.worker.pool is scheduler else None
-        offer = Offer(job, verdict.put, patience, sender, own, forced=must_not_wait())
+        on_the_loop = patience != 0 and loop.would_block()
+        patience = 0 if on_the_loop else patience
+        offer = Offer(
+            job, lambda error: verdict.put([error]), patience, sender, own, forced=must_not_wait()
+        )
         scheduler.lock.send(partial(scheduler.decide, offer))
-        if offer.forced or (error := verdict.get()) is None:
+        if offer.forced:
             return True
+        (error,) = verdict.get() if patience == 0 else loop.sleep(verdict, None)
+        if error is None:
+            return True
+        if on_the_loop and isinstance(error, QueueFull):
+            error.add_note("To wait for room would block the pool's loop: use apush or acall.")
         raise self._rejected(job, error)
 
     def _defer_verdict(self, job: Entry, error: Exception | None) -> None:
         """This runs under the lock, so it leaves the telling to a callback thread."""
-        if error is not None and job.sink is not None:
+        if job.details is not None and job.details.admitted is not None:
+            self.scheduler.outbox.call(self._answer_push, job, job.details.admitted, error)
+        elif error is not None and job.sink is not None:
             self.scheduler.outbox.call(self._fail_future, job, job.sink, error)
         elif job.details is not None and job.details.announcing is not None:
             self.scheduler.outbox.call(self._announce, job)
+
+    def _answer_push(self, job: Entry, admitted: Future[None], error: Exception | None) -> None:
+        if error is None:
+            self._announce(job)
+            admitted.set_result(None)
+        else:
+            admitted.set_exception(self._rejected(job, error))
 
     def _fail_future(self, job: Entry, sink: Sink, error: Exception) -> None:
         sink._fail(job, self._rejected(job, error), None)
@@ -181,7 +205,8 @@ class Intake:
 
 def _sender(scheduler: Scheduler, job: Entry) -> object:
     awaited = job.spec.outside and any(source.busy for source in list(scheduler.sources))
-    return BUSY_SOURCE if awaited else current.pool
+    worker = calling_worker()
+    return BUSY_SOURCE if awaited else current.pool or (worker and worker.pool)
 
 
 def _costs(job: Entry, rates: tuple[RateLimit, ...]) -> dict[Callable[..., float], float]:

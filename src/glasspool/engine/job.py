@@ -2,12 +2,14 @@
 
 from _thread import LockType
 from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
 from operator import call
 from typing import Any, Literal, Protocol, TypeVar
 
+from glasspool.engine.loop import SharedLoop
 from glasspool.engine.tally import Tally
 from glasspool.engine.unread import Carrier, Unread
 from glasspool.model.events import Events
@@ -51,12 +53,15 @@ class TaskSpec:
     tally: Tally
     policy: Policy
     limits: Limits
+    loop: SharedLoop
     #: It is None for the spec that bare functions of one name share.
     function: Callable[..., Any] | None = None
     #: A method's `key`, `label` and `cost` get this before a job's arguments, as the method does.
     instance: tuple[object, ...] = ()
     #: Its jobs come through a `Port`, from a source that keeps them until they are done.
     outside: bool = False
+    #: Its function is an `async def`, so its `around` is entered on the loop.
+    is_async: bool = False
 
     def __post_init__(self) -> None:
         policy = self.policy
@@ -111,6 +116,8 @@ class Details:
     announcing: LockType | None = None  # It is held until `job.submitted` has gone out.
     from_log: bool = False  # A log handler submitted it, so to log its events would start a loop.
     hand_back_after: float = inf  # A longer backoff is spent in the job's source.
+
+    admitted: Future[None] | None = None  # An `apush` that found no room awaits this.
 
     # The scheduler sets these.
     due: float = inf  # This is when a scheduled job joins the queue.

@@ -235,8 +235,11 @@ class Shutdown:
             _wake(self._end_waiters)
             _wake(self.idle_waiters)
 
-    def wait(self, until: float) -> None:
-        """Wait for the end. Past `until`, leave the running jobs of an abandoned pool behind."""
+    def wait(self, until: float, check: Callable[[], object] = bool) -> None:
+        """Wait for the end. Past `until`, leave the running jobs of an abandoned pool behind.
+
+        `check` is called before each sleep, and may raise.
+        """
         waker = Waker()
         try:
             while True:
@@ -246,7 +249,8 @@ class Shutdown:
                 now = clock()
                 if self.abandoned and now >= until and self._nothing_to_wait_for(now):
                     return
-                waker.get(until - now if until > now else _PATIENCE / 4)
+                check()
+                waker.get(min(until - now if until > now else inf, _PATIENCE / 4))
         finally:
             self._end_waiters.discard(waker)
         for worker in list(self._dismissed):

@@ -6,7 +6,9 @@ from typing import Any
 from weakref import ref
 
 from glasspool.engine.job import TaskSpec
+from glasspool.engine.loop import SharedLoop
 from glasspool.engine.tally import Tally
+from glasspool.model.lazy import is_async
 from glasspool.model.naming import MAX_TASK_NAMES, OTHER, innermost, name_of
 from glasspool.model.options import Policy
 from glasspool.model.text import clean
@@ -21,6 +23,7 @@ class Tasks:
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
+        self.loop = SharedLoop()
         self.tallies: dict[str, Tally] = {}
         self.listeners: list[Callable[[str], object]] = []
         self._limits: set[ref[Limits]] = set()
@@ -37,7 +40,10 @@ class Tasks:
         self._limits.add(ref(limits, self._limits.discard))
         for listener in list(self.listeners):
             listener(name)
-        return TaskSpec(name, tally, policy, limits, fn)
+        spec = TaskSpec(name, tally, policy, limits, self.loop, fn, is_async=is_async(fn))
+        if spec.is_async:
+            self.loop.needed = True
+        return spec
 
     def spec_for(self, fn: Any, args: tuple[Any, ...]) -> TaskSpec:
         """The spec of a bare function, under the pool's policy. It keeps no hold on `fn`."""

@@ -2,11 +2,12 @@
 
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
 
 from glasspool.engine.completion import Completion
+from glasspool.engine.coroutines import awaited
 from glasspool.engine.failures import Retrying, attempt_failed, late_value_wins
 from glasspool.engine.job import Entry
 from glasspool.engine.outbox import Ending
@@ -80,6 +81,7 @@ class WorkerLoop:
                 else:
                     value = job.fn(*job.args, **job.kwargs)
                 if value is not None and type(value) in LAZY:
+                    value = awaited(value)
                     refuse_lazy(job, value)
                 continue
             except BaseException as error:
@@ -141,18 +143,23 @@ def attempt(job: Entry, worker: Worker, events: Events) -> Any:
         if announcing is not None and worker.attempt == 1:
             announcing.acquire(timeout=0.1)  # This lets `job.submitted` go first.
         job.trace(events, "job.started", worker.attempt, worker.waited)
-    if not job.spec.around:
-        return job.fn(*job.args) if job.kwargs is None else job.fn(*job.args, **job.kwargs)
+    if job.spec.is_async or not job.spec.around:
+        return awaited(job.fn(*job.args) if job.kwargs is None else job.fn(*job.args, **job.kwargs))
     with ExitStack() as stack:
         for make in job.spec.around:
-            stack.enter_context(make())
-        return job.fn(*job.args, **job.kwargs or {})
+            if not isinstance(manager := make(), AbstractContextManager):
+                raise Fatal from TypeError(
+                    f"around made a {type(manager).__name__}, which `with` cannot enter: "
+                    "an async context manager needs a task that is an async def"
+                )
+            stack.enter_context(manager)
+        return awaited(job.fn(*job.args, **job.kwargs or {}))
     return None  # A context manager suppressed the error.
 
 
 def refuse_lazy(job: Entry, value: Any) -> None:
     """A coroutine or generator is a body that has not run. It never will if nobody receives it."""
-    if job.sink is None or job.spec.outside:
+    if type(value) in LAZY and (job.sink is None or job.spec.outside):
         raise Fatal from left_undone("the task", value)
 
 

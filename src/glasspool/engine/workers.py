@@ -5,7 +5,7 @@ from _thread import allocate_lock
 from collections import OrderedDict
 from itertools import islice
 from math import inf
-from typing import Literal
+from typing import Any, Literal
 
 from glasspool.engine.gate import Gate
 from glasspool.engine.job import Entry
@@ -46,7 +46,8 @@ class Worker:
 
         self.ran = 0.0  # Its last attempt took this long.
         self.telling: Entry | None = None  # It is running the callbacks or handlers of this job.
-        self.sleepers: set[Waker] = set()  # These belong to calls of `current_job().sleep`.
+        self.sleepers: set[Waker] = set()  # These wake when the attempt is asked to end.
+        self.awaits: list[Any] = []  # Its coroutine has these `Wait`s for jobs of the same pool.
 
         #: It sleeps by acquiring this. A lock, unlike a queue, spins for a moment without the GIL.
         self.bell = allocate_lock()

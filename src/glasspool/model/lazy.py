@@ -1,4 +1,4 @@
-"""Functions whose body does not run when they are called. Nothing in a pool would run it later."""
+"""Functions whose body does not run when they are called. A pool runs only a task's coroutine."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,9 +15,19 @@ LAZY: dict[type, str] = {
 }
 
 
+def is_async(fn: Any) -> bool:
+    return iscoroutinefunction(fn) or iscoroutinefunction(type(fn).__call__)
+
+
+def check_task_function(fn: Any) -> None:
+    checks.check_callable("a task's function", fn)
+    if isasyncgenfunction(fn) or isasyncgenfunction(type(fn).__call__):
+        raise checks.refuse(TypeError, "a task's function", "one that returns, and not yields", fn)
+
+
 def check_not_async(option: str, fn: Any) -> Callable[..., Any]:
     checks.check_callable(option, fn)
-    if any(iscoroutinefunction(f) or isasyncgenfunction(f) for f in (fn, type(fn).__call__)):
+    if is_async(fn) or isasyncgenfunction(fn) or isasyncgenfunction(type(fn).__call__):
         raise checks.refuse(TypeError, option, "a plain def, not async", fn)
     return fn  # type: ignore[no-any-return]
 

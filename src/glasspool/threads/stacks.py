@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import dropwhile
 from types import FrameType
+from typing import Any
 
 from glasspool.threads.hooks import after_fork, before_fork
 
@@ -16,6 +17,10 @@ Place = tuple[str, int, str]
 
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+#: For each thread that waits for a coroutine: that coroutine, and the thread of its loop.
+awaited_by: dict[int, tuple[Any, int]] = {}
+after_fork(awaited_by.clear)
 
 _lock = threading.RLock()
 before_fork(lambda: _lock.acquire(), lambda: _lock.release())
@@ -33,10 +38,13 @@ def job_part(places: Iterable[Place]) -> list[Place]:
 
 
 def read_stacks(threads: Collection[int]) -> dict[int, list[Place]]:
-    """The stack of each thread, from its outermost call. One that has ended has none."""
+    """The stack of each thread, from its outermost call. One that has ended has none.
+
+    The stack of a thread that waits for a coroutine goes on into that coroutine.
+    """
     with _collections_held_off():
         frames = sys._current_frames()
-        stacks = {thread: _walk(frames.get(thread)) for thread in threads}
+        stacks = {thread: _stack(thread, frames) for thread in threads}
     frames.clear()  # It holds this very frame: a cycle that would pin every thread's locals.
     return stacks
 
@@ -66,10 +74,27 @@ def _renew_lock() -> None:
     _lock = threading.RLock()
 
 
-def _walk(frame: FrameType | None) -> list[Place]:
+def _stack(thread: int, frames: dict[int, FrameType]) -> list[Place]:
+    places = _walk(frames.get(thread))
+    if (awaited := awaited_by.get(thread)) is None:
+        return places
+    coroutine, loop_thread = awaited
+    places = [place for place in places if is_the_pools(place[0])]  # This drops a tracer's frames.
+    if coroutine.cr_running:
+        return places + _walk(frames.get(loop_thread), coroutine.cr_frame)
+    while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
+        places.append(_place(frame))
+        coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
+    return places
+
+
+def _walk(frame: FrameType | None, outermost: FrameType | None = None) -> list[Place]:
     places = []
     while frame is not None:
-        code = frame.f_code
-        places.append((code.co_filename, frame.f_lineno or 0, code.co_qualname))
-        frame = frame.f_back
+        places.append(_place(frame))
+        frame = None if frame is outermost else frame.f_back
     return places[::-1]
+
+
+def _place(frame: FrameType) -> Place:
+    return frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_qualname
