@@ -1,0 +1,1 @@
+"""The databases that a store can be kept in. Each implements `protocol.Backend`."""
