@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from glasspool.engine.context import JobContext, current_job
 from glasspool.engine.future import Job
+from glasspool.model.classify import classify
 from glasspool.model.errors import (
     CheckpointError,
     JobCancelled,
@@ -77,6 +78,7 @@ __all__ = [
     "StoreError",
     "Task",
     "TaskStats",
+    "classify",
     "current_job",
     "serve_metrics",
 ]

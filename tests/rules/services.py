@@ -51,7 +51,9 @@ KINDS = {
     "smooth": lambda base, rng: replace(base, curve=_smooth(rng)),
     "refuses": lambda base, rng: replace(base, refuses=_full, refusal=rng.choice([0.01, 0.1, 1])),
     "times out": lambda base, rng: replace(base, curve=_slows(rng), timeout=5),
-    "flaky": lambda base, rng: replace(base, refuses=lambda load: 0.03, hangs=0.01, timeout=10),
+    "flaky": lambda base, rng: replace(
+        base, refuses=lambda load: 0.03, kind="failed", hangs=0.01, timeout=10
+    ),
     "shifts": _shifts,
     "shifts, slows": lambda base, rng: _shifts(replace(base, curve=_slows(rng)), rng),
     "shifts, refuses": lambda base, rng: _shifts(replace(base, refuses=_full), rng),
@@ -61,7 +63,7 @@ KINDS = {
 #: The rule's constants were chosen without looking at these.
 HELD_OUT = {
     "sheds": lambda base, rng: replace(
-        base, refuses=lambda load: max(0, 1 - 1 / load), kind="error"
+        base, refuses=lambda load: max(0, 1 - 1 / load), kind="failed"
     ),
     "short queue": lambda base, rng: replace(base, refuses=lambda load: load > 1.5),
     "cliff": lambda base, rng: replace(base, curve=lambda load: load if load <= 1.2 else 0.6),

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from glasspool.model.classify import TRANSIENT
 from glasspool.rules.rule import Fault, Rule
 
 
@@ -23,7 +24,9 @@ class Service:
     fair: bool = True  # Otherwise the newest call goes first, as with Python's `Semaphore`.
     refuses: Callable[[float], float] = lambda load: 0  # the chance, at a load
     refusal: float = 0.02  # how long a refusal takes, in call lengths
-    kind: str = "refused"
+    kind: str = "overloaded"  # of its refusals when it is full
+    outage: str = "unreachable"  # of its errors when it is down
+    bad_kind: str = "failed"  # of its errors for a bad row
     timeout: float = math.inf  # in call lengths. The service goes on with a call that timed out.
     hangs: float = 0  # the chance that a call never answers
     quota: float = math.inf  # the calls a second that it takes
@@ -138,14 +141,14 @@ class Simulation:
         attempt.clear()
         self.running -= 1
         self.finished_at = self.now
-        fault = kind and Fault(
-            kind, f"a call was {kind}", True, True, self.retries, job.retries_left
-        )
+        outage = kind in ("unreachable", "failed")
+        fault = kind and Fault(kind, f"it was {kind}", True, outage, self.retries, job.retries_left)
         excuses = [rule.ended(job, self, self.now, self.now - began, fault) for rule in self.rules]
+        excused = any(excuses) and kind in TRANSIENT
         if not fault:
             self.succeeded += 1
-        elif any(excuses) or job.retries_left:
-            job.retries_left -= not any(excuses)
+        elif excused or job.retries_left:
+            job.retries_left -= not excused
             wait = min(0.1 * 2 ** min(job.failed, 4), 1) * self.luck.uniform(0.5, 1)
             job.failed += 1
             self.at(self.now + wait, self.queue.append, job)
@@ -155,17 +158,17 @@ class Simulation:
     def call(self, attempt):
         service, job = self.service, attempt[0]
         if service.timeout < math.inf:
-            self.at(self.now + service.timeout * service.length, self.end, attempt, "timeout")
+            self.at(self.now + service.timeout * service.length, self.end, attempt, "failed")
         if service.hangs and self.luck.random() < service.hangs:
             return
         chance = service.refuses((self._calls + 1) / self._capacity)
-        if (
-            service.down(self.now)
-            or service.bad(job.id)
-            or (chance and self.luck.random() < chance)
-            or self._over_quota()
-        ):
-            self.at(self.now + service.refusal * service.length, self.end, attempt, service.kind)
+        refused_at = self.now + service.refusal * service.length
+        if service.down(self.now):
+            self.at(refused_at, self.end, attempt, service.outage)
+        elif service.bad(job.id):
+            self.at(refused_at, self.end, attempt, service.bad_kind)
+        elif (chance and self.luck.random() < chance) or self._over_quota():
+            self.at(refused_at, self.end, attempt, service.kind)
         elif service.curve:
             self._advance()
             self._calls += 1

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from glasspool import Breaker
+from glasspool.model.classify import KINDS
 from glasspool.rules.auto import AutoConcurrency
 from glasspool.rules.breaker import CircuitBreaker
 from glasspool.rules.rule import Fault
@@ -28,7 +29,7 @@ def any_load(rng):
 
 
 def any_fault(rng):
-    kind, retries = rng.choice(["error", "refused", "timeout"]), rng.choice([0, 3])
+    kind, retries = rng.choice(KINDS), rng.choice([0, 3])
     retryable, outage = rng.random() < 0.7, rng.random() < 0.7
     return Fault(kind, "boom", retryable, outage, retries, rng.randint(0, retries))
 

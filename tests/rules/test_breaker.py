@@ -1,10 +1,15 @@
 """The breaker in simulated time, at a fixed size and together with "auto"."""
 
+import json
+from functools import partialmethod
+from types import SimpleNamespace
+
 import pytest
 
 from glasspool import Breaker
 from glasspool.rules.auto import AutoConcurrency
 from glasspool.rules.breaker import CircuitBreaker
+from glasspool.rules.rule import Rule
 from tests.rules.services import SIZES
 from tests.rules.simulator import Fixed, Service, Simulation
 
@@ -13,9 +18,9 @@ LIMITS = {"fixed": lambda: Fixed(lambda now: 20), "auto": AutoConcurrency}
 
 @pytest.fixture(params=LIMITS)
 def simulation(request):
-    def make(breaker=None, seed=0, length=0.1, **service):
+    def make(breaker=None, seed=0, length=0.1, retries=3, **service):
         rules = [LIMITS[request.param](), CircuitBreaker(breaker or Breaker())]
-        return Simulation(Service(20, length, SIZES["varied"], **service), rules, seed)
+        return Simulation(Service(20, length, SIZES["varied"], **service), rules, seed, retries)
 
     return make
 
@@ -78,9 +83,10 @@ def test_a_few_jobs_survive_a_short_outage(simulation):
     assert simulation(down=lambda now: now < 4).run(3).dead == []
 
 
-def test_one_bad_job_dies_after_its_retries(simulation):
+def test_one_bad_job_that_fails_dies_within_seconds():
     run = Simulation(Service(1, bad=lambda row: True), [CircuitBreaker(Breaker(2))]).run(1)
-    assert (run.dead, run.attempts, run.events) == ([1], 4, [])
+    assert (run.dead, run.events) == ([1], [])
+    assert run.finished_at < 7
 
 
 @pytest.mark.parametrize(
@@ -94,40 +100,102 @@ def test_bad_rows_die_and_hold_it_for_seconds_at_most(simulation, bad):
     assert run.finished_at < 5 + 8
 
 
-def test_probes_get_past_a_long_run_of_rows_that_raise_plain_errors(simulation):
-    bad = range(300, 420)
-    run = simulation(bad=bad.__contains__, kind="error")
-    run.read_ahead = 1000
-    assert sorted(run.run(1000).dead) == list(bad)
-    assert run.finished_at < 5 + 10
+@pytest.mark.parametrize("kind", ["rejected", "unknown"])
+@pytest.mark.parametrize("retries", [0, 3])
+def test_rows_that_are_plainly_bad_never_open_it_or_run_more_often(simulation, kind, retries):
+    run = simulation(retries=retries, bad=lambda row: True, bad_kind=kind).run(200)
+    assert (len(run.dead), run.attempts, events(run)) == (200, 200 * (retries + 1), [])
 
 
-@pytest.mark.parametrize("rows", [300, 2000])
-def test_an_outage_that_raises_plain_errors_kills_no_job(simulation, rows):
-    run = simulation(down=lambda now: 1 <= now < 590, kind="error")
-    run.read_ahead = rows
-    assert run.run(rows).dead == []
-    assert run.attempts < rows + 500
+@pytest.mark.parametrize("kind", ["rejected", "unknown"])
+def test_any_answer_closes_it(simulation, kind):
+    run = simulation(down=lambda now: now < 3, bad=lambda row: True, bad_kind=kind).run(50)
+    assert events(run) == ["breaker.opened", "breaker.closed"]
+    assert run.finished_at < 6
 
 
-@pytest.mark.parametrize(
-    ("kind", "on", "advises"),
-    [("error", None, True), ("error", OSError, False), ("refused", None, False)],
-)
-def test_it_says_how_long_it_will_wait_and_how_to_leave_bad_rows_out(simulation, kind, on, advises):
-    run = simulation(Breaker(on=on), bad=lambda row: True, kind=kind).run(30, until=1)
-    [(opened_at, _, detail)] = run.events
-    assert ("Breaker(on=...)" in detail) == advises
+@pytest.mark.parametrize("outage", ["unreachable", "failed"])
+@pytest.mark.parametrize("retries", [0, 1, 3])
+@pytest.mark.parametrize("gap", [0.001, 0.3, 4])
+def test_an_outage_kills_no_job_at_any_traffic_or_retries(simulation, outage, retries, gap):
+    run = simulation(retries=retries, down=lambda now: 0.2 < now < 100, outage=outage)
+    for tick in range(500):
+        run.at(tick * gap, run.submit, 1)
+    assert (run.run().succeeded, run.dead) == (500, [])
+
+
+@pytest.mark.parametrize("retries", [0, 3])
+def test_a_lone_job_waits_for_a_service_that_is_unreachable(simulation, retries):
+    assert simulation(retries=retries, down=lambda now: now < 500).run(1).succeeded == 1
+
+
+@pytest.mark.parametrize("retries", [0, 3])
+def test_a_service_that_is_back_for_a_moment_kills_no_job(simulation, retries):
+    run = simulation(retries=retries, down=lambda now: now < 3 or 3.3 < now < 90).run(40)
+    assert run.dead == []
+
+
+def test_it_says_how_long_it_will_wait(simulation):
+    run = simulation(down=lambda now: True).run(30, until=1)
+    [(opened_at, _, _)] = run.events
     assert "for 500 s more at most" in run.rules[1].status(run, opened_at + 100).detail
 
 
 @pytest.mark.parametrize("begins", [1, 6])
 def test_an_outage_does_not_make_bad_rows_look_like_another(simulation, begins):
-    bad = range(600, 630)
+    bad = range(7, 2000, 50)
     run = simulation(bad=bad.__contains__, down=lambda now: begins < now < begins + 2)
     run.read_ahead = 2000  # So every retry waits for the end of the batch.
     assert sorted(run.run(2000).dead) == list(bad)
-    assert run.finished_at < 20
+    assert run.finished_at < 25
+
+
+def test_refusals_here_and_there_cost_little(simulation):
+    run = simulation(refuses=lambda load: 0.03, kind="unreachable").run(4000)
+    assert (run.dead, events(run)) == ([], [])
+    assert run.finished_at < 20 / 0.8
+
+
+class Rebuilt(Rule):
+    """A breaker that is kept as JSON between decisions, and whose jobs have strings for ids."""
+
+    def __init__(self):
+        self.texts = ["{}"]
+
+    def _ask(self, method, job, *args):
+        rule = CircuitBreaker(Breaker())
+        vars(rule).update(json.loads(self.texts[-1]))
+        answer = getattr(rule, method)(SimpleNamespace(id=f"j{job.id}", failed=job.failed), *args)
+        text = json.dumps({name: value for name, value in vars(rule).items() if name != "options"})
+        if text != self.texts[-1]:
+            self.texts.append(text)
+        return answer
+
+    opens_at = partialmethod(_ask, "opens_at")
+    started = partialmethod(_ask, "started")
+    ended = partialmethod(_ask, "ended")
+
+
+def test_its_state_is_a_little_json_that_healthy_traffic_leaves_alone():
+    rule, service = Rebuilt(), Service(20, 0.1, down=lambda now: 1 < now < 30)
+    run = Simulation(service, [Fixed(lambda now: 20), rule], retries=0).run(400, until=0.9)
+    assert len(rule.texts) == 2
+    assert (run.run().succeeded, events(run)) == (400, ["breaker.opened", "breaker.closed"])
+    written = len(rule.texts)
+    assert run.run(200).succeeded == 600
+    assert len(rule.texts) == written
+    assert max(map(len, rule.texts)) < 1000
+
+
+def test_a_probe_that_never_reports_holds_up_no_other_for_good():
+    run = Simulation(Service(1, down=lambda now: True), [rule := CircuitBreaker(Breaker())])
+    job = SimpleNamespace(id=1, failed=0)
+    run.run(1, until=1)
+    rule.started(job, run, 2)
+    run.running = 1
+    assert 2 < rule.opens_at(job, run, 2) <= 62
+    run.running = 0
+    assert rule.opens_at(job, run, 2) <= 2
 
 
 def test_after_it_gives_up_jobs_die_until_one_succeeds(simulation):

@@ -12,7 +12,8 @@ from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.unread import Carrier
 from glasspool.engine.verdict import Verdict
 from glasspool.engine.workers import Worker
-from glasspool.model.errors import JobCancelled, PoolClosed, RetryAfter
+from glasspool.model.classify import TRANSIENT
+from glasspool.model.errors import JobCancelled, PoolClosed
 from glasspool.model.events import INFO, Events
 from glasspool.model.protocols import Attempts, HandedBack
 from glasspool.threads.clock import clock
@@ -47,7 +48,8 @@ def attempt_failed(
 def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> Ending | Retrying:
     job, asked, error = worker.job, worker.asked, verdict.error
     assert job is not None
-    excused = scheduler.end_attempt(worker, clock(), verdict.fault)
+    fault = verdict.fault
+    excused = scheduler.end_attempt(worker, clock(), fault) and fault.kind in TRANSIENT
     withdrawn = asked == "caller" or job.withdrawn
     obeyed = isinstance(error, JobCancelled)
     if scheduler.admission.sealed and job.spec.outside and (obeyed or type(error) is PoolClosed):
@@ -59,13 +61,14 @@ def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> End
     admission = scheduler.admission
     ending = admission.sealed or (admission.cancelling and job.spec.policy.breaker is not None)
     halted = ending and not job.spec.outside
-    wanted = verdict.fault.retryable and (excused or job.retries_left) and not (withdrawn or halted)
+    wanted = fault.retryable and (excused or job.retries_left) and not (withdrawn or halted)
     if not wanted or (job.sink is not None and not job.sink._unclaim()):
         stopped = obeyed and asked == "stop"
         return scheduler.kill(job, error, verdict.kept, worker.attempt, expected=stopped)
     delay = verdict.delay
-    if excused and not isinstance(error, RetryAfter):
+    if excused:
         delay = min(delay * 2 ** min(job.excused, 10), _EXCUSED_BACKOFF)
+    delay = max(delay, verdict.retry_after)
     scheduler.retry(job, verdict.kept, delay, excused)
     if job.detail().deadline <= clock():
         scheduler.expire(job)

@@ -1,68 +1,79 @@
 """Asking a job's policy about a failure. The policy is user code, so this runs outside the lock."""
 
-from functools import lru_cache
-from typing import Literal
+from typing import NamedTuple
 
 from glasspool.engine.job import Entry
 from glasspool.model.checks import check_seconds
+from glasspool.model.classify import TRANSIENT, Kind, classify, retry_after
 from glasspool.model.errors import JobTimeout, RetryAfter
 from glasspool.model.events import Events
 from glasspool.model.failure import Failure
-from glasspool.model.options import matches
+from glasspool.model.options import Breaker, matches
 from glasspool.rules.rule import Fault
 
 
-class Verdict:
-    __slots__ = ("delay", "error", "fault", "kept")
+class Verdict(NamedTuple):
+    """All that the scheduler needs to know of a failed attempt."""
 
-    def __init__(self, error: BaseException, kept: Failure, fault: Fault, delay: float) -> None:
-        self.error = error
-        self.kept = kept  # This pins no frames or sockets, so it may wait in memory.
-        self.fault = fault
-        self.delay = delay  # This is the backoff, if the fault is retryable.
+    error: BaseException
+    kept: Failure  # This pins no frames or sockets, so it may wait in memory.
+    fault: Fault
+    delay: float = 0  # This is the backoff, if the fault is retryable.
+    retry_after: float = 0  # The service asked for this wait, so nothing shortens it.
 
 
 def judge(job: Entry, failure: Failure, events: Events, auto: bool, final: bool = False) -> Verdict:
-    """A `final` failure is never retried. A policy that raises never costs the job its error."""
+    """Classify a failure, and decide whether and when it may be retried. A `final` one may not.
+
+    If the policy raises, that is reported and the job keeps its own error.
+    """
     policy, limits, error, left = job.spec.policy, job.spec.limits, failure.error, job.retries_left
-    # Without a retry left, the predicates are asked only if some rule might excuse the failure.
-    excusable = policy.breaker or limits.custom or (policy.retries and limits.adapts(auto))
-    may_retry = not final and bool(left or excusable)
-    retryable, outage, delay, hold = False, False, 0.0, 0.0
-    asking = "retry_on or backoff"
     try:
+        kind = policy.kind_of(error)
+    except BaseException as raised:
+        events.fault("classify", raised, job.from_log, **job.describe())
+        kind = classify(error)
+    retryable, outage, delay, wait, hold = False, False, 0.0, 0.0, 0.0
+    asking = "a breaker's on"
+    try:
+        if policy.breaker is not None and not final:
+            kind, outage = _ask_breaker(policy.breaker, error, kind)
+        # Without a retry left, `retry_on` is asked only if some rule might excuse the failure.
+        excusable = policy.breaker or limits.custom or (policy.retries and limits.adapts(auto))
+        may_retry = not final and bool(left or (excusable and kind in TRANSIENT))
+        asking, retry_on = "retry_on or backoff", policy.retry_on
         if isinstance(error, RetryAfter):
             asking = "reading a RetryAfter"  # A subclass may have set anything, or nothing.
-            delay = check_seconds("seconds", error.seconds)
-            retryable, hold = may_retry, delay if error.hold else 0
-        elif may_retry and matches(policy.retry_on, error):
+            wait = check_seconds("seconds", error.seconds)
+            retryable, hold = may_retry, wait if error.hold else 0
+        elif may_retry and (
+            kind in TRANSIENT if isinstance(retry_on, str) else matches(retry_on, error)
+        ):
             retry = min(job.failed - job.excused + 1, policy.retries or 1)
-            delay, retryable = policy.wait_before(retry), True
-        if policy.breaker is not None and not final:
-            asking = "a breaker's on"
-            outage = retryable if policy.breaker.on is None else matches(policy.breaker.on, error)
+            delay, wait, retryable = policy.wait_before(retry), retry_after(error), True
     except BaseException as raised:
         events.fault(asking, raised, job.from_log, **job.describe())
-    kind = _kind(type(error).__mro__)
     fault = Fault(kind, failure.summary, retryable, outage, policy.retries, left, hold)
     needs_copy = retryable or job.sink is None
-    return Verdict(error, failure.kept() if needs_copy else failure, fault, delay)
+    return Verdict(error, failure.kept() if needs_copy else failure, fault, delay, wait)
+
+
+def _ask_breaker(breaker: Breaker, error: BaseException, kind: Kind) -> tuple[Kind, bool]:
+    """The error's kind, and whether it may open the breaker.
+
+    An unknown error that `on` names counts as "failed". A rejection stays one whatever `on` says,
+    since a class such as `OSError` covers the 404 of requests as well as its outages.
+    """
+    if breaker.on is None:
+        return kind, kind in ("unreachable", "failed")
+    if kind == "rejected" or not matches(breaker.on, error):
+        return kind, False
+    return "failed" if kind == "unknown" else kind, True
 
 
 def unretried(job: Entry, failure: Failure) -> Verdict:
     """The verdict on an attempt that the pool itself ends for good, which asks no user code."""
-    policy, timeout = job.spec.policy, isinstance(failure.error, JobTimeout)
-    outage = timeout and policy.breaker is not None
-    kind = _kind(type(failure.error).__mro__)
-    fault = Fault(kind, failure.summary, False, outage, policy.retries, 0)
-    return Verdict(failure.error, failure, fault, 0)
-
-
-@lru_cache(256)
-def _kind(classes: tuple[type, ...]) -> Literal["error", "refused", "timeout"]:
-    """Client libraries each have classes of their own, which only their names have in common."""
-    names = " ".join([kind.__name__ for kind in classes])
-    if "Timeout" in names:
-        return "timeout"
-    refusals = ("RetryAfter", "Connect", "RateLimit", "URLError")
-    return "refused" if any(each in names for each in refusals) else "error"
+    policy, error = job.spec.policy, failure.error
+    outage = isinstance(error, JobTimeout) and policy.breaker is not None
+    fault = Fault(classify(error), failure.summary, False, outage, policy.retries, 0)
+    return Verdict(error, failure, fault)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from glasspool.model import checks
+from glasspool.model.classify import KINDS, Kind, classify
 from glasspool.model.lazy import check_not_async
 
 _jitter = random.SystemRandom()  # neither follows nor disturbs the program's `random.seed`
@@ -68,7 +69,7 @@ RetryOn = type[BaseException] | tuple[type[BaseException], ...] | Callable[[Any]
 
 @dataclass(frozen=True, slots=True)
 class Breaker:
-    """Once `failures` different jobs fail in a row, the rest wait while one at a time probes."""
+    """While a service is down, its jobs wait and one at a time probes it."""
 
     failures: int = 10
     on: RetryOn | None = None
@@ -91,7 +92,8 @@ class PolicyOptions(TypedDict, total=False):
 
     retries: int
     backoff: float | Callable[[int], float]
-    retry_on: RetryOn
+    retry_on: RetryOn | Literal["transient"]
+    classify: Callable[[Any], Kind | None] | None
     on_dead_letter: Callable[[Any], object] | None
     attempt_timeout: float | None
     total_timeout: float | None
@@ -118,7 +120,8 @@ class TaskOptions(PolicyOptions, total=False):
 class Policy(NamedTuple):
     retries: int = 0
     backoff: float | Callable[[int], float] = Backoff()
-    retry_on: RetryOn = Exception
+    retry_on: RetryOn | Literal["transient"] = Exception
+    classify: Callable[[Any], Kind | None] | None = None
     on_dead_letter: Callable[[Any], object] | None = None
     attempt_timeout: float | None = None
     total_timeout: float | None = None
@@ -147,6 +150,14 @@ class Policy(NamedTuple):
         """This may run the user's function."""
         wait = self.backoff(retry) if callable(self.backoff) else self.backoff
         return checks.check_seconds("the result of backoff", wait)
+
+    def kind_of(self, error: BaseException) -> Kind:
+        """Classify an error. This may run the user's function."""
+        kind = None if self.classify is None else self.classify(error)
+        if kind is not None and kind not in KINDS:
+            bound = f"None or one of {', '.join(map(repr, KINDS))}"
+            raise checks.refuse(ValueError, "the result of classify", bound, kind)
+        return kind or classify(error)
 
 
 def matches(errors: RetryOn, error: BaseException) -> bool:
@@ -197,12 +208,18 @@ def _check_breaker(option: str, value: object) -> Breaker | None:
     return Breaker() if value is True else value or None
 
 
-def _check_errors(option: str, value: object) -> object:
+def _check_retry_on(option: str, value: object) -> object:
+    if isinstance(value, str) and value == "transient":
+        return value
+    return _check_errors(option, value, "'transient', ")
+
+
+def _check_errors(option: str, value: object, also: str = "") -> object:
     if callable(value) and not isinstance(value, type):
         return check_not_async(option, value)
     kinds = value if isinstance(value, tuple) else (value,)
     if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-        bound = "an exception type, a tuple of them or a predicate"
+        bound = f"{also}an exception type, a tuple of them or a predicate"
         raise checks.refuse(TypeError, option, bound, value)
     return value
 
@@ -221,7 +238,8 @@ def _unknown(option: str) -> TypeError:
 _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "retries": checks.check_count,
     "backoff": _check_backoff,
-    "retry_on": _check_errors,
+    "retry_on": _check_retry_on,
+    "classify": check_not_async,
     "on_dead_letter": check_not_async,
     "attempt_timeout": checks.check_period,
     "total_timeout": checks.check_period,

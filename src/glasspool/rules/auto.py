@@ -21,7 +21,7 @@ ANNOUNCE_EVERY = 10.0  # seconds
 class Stall(NamedTuple):
     """The moment at which a job was last let in past the limit."""
 
-    job: int
+    job: int | str
     running: int
     seconds: float  # since anything had ended
 
@@ -94,8 +94,9 @@ class AutoConcurrency(Rule):
             self._end_stall(self._stall, now, seconds)
         longer = seconds - self._length
         self._length += longer * (0.5 if longer > 0.0 else 0.1)
-        # An error that is not worth a retry is an answer, and says nothing of overload.
-        if fault is not None and (fault.retryable or fault.kind != "error"):
+        if fault is not None and fault.kind == "rejected":  # That says nothing of the load.
+            return False
+        if fault is not None:
             return self._failed(job, load, now, seconds, fault)
         if self._brake is not None and (limit := self._brake.succeeded(self.limit)) > self.limit:
             self._why = "jobs are succeeding again"
@@ -138,7 +139,7 @@ class AutoConcurrency(Rule):
             self._begin_round(limit)
         # Neither of these lasts without successes, so no job is excused for ever.
         if probing or now - seconds <= brake.quiet_at:
-            return fault.retries > 0
+            return fault.retries > 0 and (fault.kind != "failed" or not fault.retries_left)
         # Soon after an overload, the limit may still be a little too high without showing it.
         doubtful = self.limit > 1 and now < brake.quiet_at + 30 * self._length
         return doubtful and not fault.retries_left and job.failed < 2 * fault.retries

@@ -7,15 +7,17 @@ seconds of `time.monotonic`.
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
+
+from glasspool.model.classify import Kind
 
 
 class JobView(Protocol):
     """What a rule may read of a job."""
 
     @property
-    def id(self) -> int:
-        """It tells jobs apart, and may be 0 until the job's first attempt starts."""
+    def id(self) -> int | str:
+        """The job's id, which may be 0 until its first attempt starts."""
 
     @property
     def failed(self) -> int:
@@ -56,11 +58,10 @@ class Load(Protocol):
 class Fault(NamedTuple):
     """How an attempt failed. The worker has already asked the policy's predicates."""
 
-    #: "refused" is `RetryAfter` or a connection error, and "timeout" is any kind of timeout.
-    kind: Literal["error", "refused", "timeout"]
+    kind: Kind  # what `classify` makes of the error
     summary: str  # the error's type and message
     retryable: bool  # `retry_on` accepts it, whether or not a retry is left
-    outage: bool  # the job's policy has a breaker, and that breaker's `on` accepts it
+    outage: bool  # the job's policy has a breaker, and this is an error that may open it
     retries: int  # the policy's `retries`
     retries_left: int
     hold: float = 0  # the seconds of a `RetryAfter(hold=True)`
@@ -69,7 +70,7 @@ class Fault(NamedTuple):
 class Status(NamedTuple):
     """A rule's state for people. It becomes a `LimitStats`."""
 
-    value: float  # This is the number that metrics show, such as the concurrency allowed.
+    value: float  # This is its one number, such as the concurrency allowed.
     detail: str
     alarming: bool = False  # This raises a grave finding, which quotes `detail`.
     weighted: bool = False  # Its value counts units of cost, and not starts.
@@ -78,7 +79,7 @@ class Status(NamedTuple):
 class Rule:
     """One instance limits one pool, one task or one key. The defaults let everything through."""
 
-    #: What holds, findings and metrics call it.
+    #: What holds and findings call the rule.
     name = "rule"
 
     def opens_at(self, job: JobView, load: Load, now: float) -> float:
@@ -97,8 +98,9 @@ class Rule:
     ) -> bool:
         """An attempt has returned or been given up, after `seconds`. No `fault` means success.
 
-        Returning True excuses a failure: a retryable one is retried, and spends no retry. A rule
-        that was added while attempts ran hears of their ends without having heard of their starts.
+        Returning True excuses a failure: if it is retryable and of a transient kind, the job is
+        retried and spends no retry. A rule that was added while attempts ran hears of their ends
+        without having heard of their starts.
         """
         return False
 
