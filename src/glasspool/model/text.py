@@ -17,33 +17,59 @@ _UNSAFE = re.compile(
 
 # In each pattern the first group stays and the rest is the secret. The scans that start at
 # different places do not overlap, or are bounded, so the time is linear in the text's length.
-_PASSWORD = re.compile(
-    r"""(
+# `re` compiles each on first use, which a program with no errors and no labels never reaches.
+_URL_PASSWORD = r"""(?x) (
         ://[^\s:/?\#"\[]*+:             # scheme://user:
       | ://(?=[\w-]{20,}+@)             # a token in the user's place
       | (?:port|base\ 10):\ '           # urllib takes the password for a port
-    ) (?: [^\s/?\#"]+ | (?!\d)[^\s@"]{1,128}+ ) (?=@)""",
-    re.VERBOSE,
+    ) (?: [^\s/?\#"]+ | (?!\d)[^\s@"]{1,128}+ ) (?=@)"""
+_BARE_PASSWORD = r"""(?<![^\s"'])([^\s"':/]*+(?<!mailto):)[^\s"'/]+(?=@(?!sha256:)\S)"""
+_QUERY_SECRET = r"""(?xi)
+    ([?&;][\w.%\[-]*?(?:key|token|sig|signature|pass|password|passwd|pwd|secret|auth|credential)
+    \]?=) (?!\{) [^\s&\#"'<>]+"""
+_TOKEN = r"""(?x) \b(
+        (?i:bearer\ (?!(?:tokens?|realm|error|auth|authentication|scheme)\b))
+      | (?:Basic|Token)\ (?=[\w+/]{12})(?![A-Za-z][a-z]*+\b)    # not a plain word
+      | eyJ(?=[\w-]{10}) | (?:sk-|[sr]k_live_|gh[opsu]_|xox[abp]-)(?=[\w-]{20})  # by their looks
+    ) [\w.~+/=-]+"""
+
+_PASSWORD = r"(?:pass(?:word|wd|phrase)|pwd)"
+_NAME = rf"(?:{_PASSWORD}|secret|token|(?:api|secret|access|account|private)[_-]?key|credentials?)"
+_HEADER = r"(?:authorization|cookie)"
+# A value may be quoted, and inside a `repr` its quotes may have backslashes before them.
+_QUOTED_SECRET = rf"""(?xi) ((?:
+        (?:{_NAME}|{_HEADER}) \\?["']?\]? \ ?[=:]\ ?            # password='…', "token": "…"
+      | (?:-{_NAME}|{_HEADER}|["']{_PASSWORD}) ["'],\           # '--token', '…'
+      | {_PASSWORD}\                                            # SQL's PASSWORD '…'
+    ) b?(\\?["'])) (?: (?!\2) (?:\\.|.) | \2\2(?![\s,)}}\]]) )++"""
+_UNQUOTED_SECRET = rf"""(?xi) (
+        {_HEADER}[=:]\ ?(?!b?\\?["']) (?P<header>)
+      | (?: (?<![?&]){_NAME}= | {_PASSWORD}\ =\  | --{_NAME}\  | (?:{_PASSWORD}|[_-]{_NAME}):\  )
+        (?!b?\\?["']|=|\*\*\*|None\b)
+    ) (?(header) [^\n"']+ | (?: \{{[^}}\n]{{0,128}}\}} | (?:["',;)\]}}]*+[^\s"',;)\]}}])++ ) )"""
+
+_NAMES = ("pass", "pwd", "secret", "token", "key", "credential", "authorization", "cookie")
+#: Each pattern, after the words of which a text needs one for the pattern to be tried.
+_SECRETS = (
+    (("@",), _URL_PASSWORD),
+    (("@",), _BARE_PASSWORD),
+    (("?", "&", ";"), _QUERY_SECRET),
+    (("bearer ", "basic ", "token ", "eyj", "sk-", "k_live_", "xox"), _TOKEN),
+    (("gho_", "ghp_", "ghs_", "ghu_"), _TOKEN),
+    (_NAMES, _QUOTED_SECRET),
+    (_NAMES, _UNQUOTED_SECRET),
 )
-_BARE_PASSWORD = re.compile(r"""(?<![^\s"'])([^\s"':/]*+(?<!mailto):)[^\s"'/]+(?=@(?!sha256:)\S)""")
-_QUERY_SECRET = re.compile(
-    r"""([?&;][\w.%\[-]*?(?:key|token|sig|signature|pass|password|passwd|pwd|secret|auth|credential)
-    \]?=) (?!\{) [^\s&\#"'<>]+""",
-    re.VERBOSE | re.IGNORECASE,
-)
+_MAY_HOLD_A_SECRET = re.compile("|".join(re.escape(w) for words, _ in _SECRETS for w in words))
 
 
 def mask(text: str) -> str:
-    """Replace the passwords in URLs, and query values that are named like secrets, with `***`."""
-    if "@" in text:
-        text = _BARE_PASSWORD.sub(_starred, _PASSWORD.sub(_starred, text))
-    if "=" in text and ("?" in text or "&" in text or ";" in text):
-        text = _QUERY_SECRET.sub(_starred, text)
+    """Replace passwords, tokens and other values that are named like secrets with `***`."""
+    lowered = text.lower()
+    if _MAY_HOLD_A_SECRET.search(lowered):
+        for words, pattern in _SECRETS:
+            if any(word in lowered for word in words):
+                text = re.sub(pattern, r"\1***", text)
     return text
-
-
-def _starred(found: re.Match[str]) -> str:
-    return found[1] + "***"
 
 
 def clip(text: str, limit: int = MAX_LINE) -> str:
