@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from glasspool.model.stats import Stats
 from glasspool.model.text import clean
 from glasspool.observe.totals import Ended
+from glasspool.threads.hooks import no_fork
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -25,7 +26,8 @@ def problems(
     `require` names the pools that must be live. Without it a stopped pool is a problem, unless it
     was drained by its own program, has been offered no job since, and another pool is live.
     """
-    from glasspool.observe.metrics import totals_of
+    with no_fork():
+        from glasspool.observe.metrics import totals_of
 
     totals = totals_of(registry)
     pools = totals.read()
@@ -46,7 +48,7 @@ def problems(
 
 
 def stalls(pools: Iterable[Stats], stalled_after: float) -> list[str]:
-    """A store or a Redis that is out of reach is no stall, since a restart would not help."""
+    """Describe each stall. A source that is out of reach is none, as a restart would not help."""
     return [
         f"pool {pool.name} {trouble} for {seconds:.1f} s"
         for pool in pools
@@ -58,10 +60,9 @@ def stalls(pools: Iterable[Stats], stalled_after: float) -> list[str]:
 def _waits(pool: Stats) -> Iterator[tuple[str, float]]:
     cause = "is stuck in jobs that timed out," if pool.stuck else "has work queued"
     yield f"{cause} and has started none", pool.stalled_for
-    for stream in pool.streams:
-        yield f"has entries waiting in {stream.address} and has taken none", stream.stalled_for
-    for store in pool.stores:
-        yield f"has jobs ready in {store.address} and has taken none", store.stalled_for
+    for source in pool.sources:
+        waiting = "entries waiting" if source.kind == "stream" else "jobs ready"
+        yield f"has {waiting} in {source.address} and has taken none", source.stalled_for
 
 
 def _is_missed(ended: Ended | None) -> bool:

@@ -9,6 +9,7 @@ from glasspool.model.checks import refuse
 from glasspool.model.protocols import Watched
 from glasspool.observe.families import families
 from glasspool.observe.totals import Totals
+from glasspool.threads.hooks import no_fork
 
 
 class PoolCollector:
@@ -39,12 +40,13 @@ def totals_of(registry: CollectorRegistry | None = None) -> Totals:
         raise refuse(TypeError, "registry", "a prometheus_client.CollectorRegistry", registry)
     collector = _collectors.get(registry)
     if collector is None:
-        fresh = PoolCollector()
-        collector = _collectors.setdefault(registry, fresh)
-        if collector is fresh:
-            try:
-                registry.register(fresh)
-            except BaseException:
-                del _collectors[registry]
-                raise
+        with no_fork():  # `register` holds the registry's lock, which a child would inherit.
+            fresh = PoolCollector()
+            collector = _collectors.setdefault(registry, fresh)
+            if collector is fresh:
+                try:
+                    registry.register(fresh)
+                except BaseException:
+                    del _collectors[registry]
+                    raise
     return collector.totals

@@ -1,4 +1,4 @@
-"""`serve_metrics`. `import glasspool` loads this module, so the heavy imports wait for the call."""
+"""`serve_metrics`, which imports the server only when it is called."""
 
 from collections.abc import Collection
 from functools import partial
@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from glasspool.model import checks
 from glasspool.observe.health import STALLED_AFTER, problems
+from glasspool.threads.hooks import no_fork
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
@@ -28,10 +29,11 @@ def serve_metrics(
     started none for `stalled_after` seconds, or when a pool is stopped. `require` names the only
     pools that must be live.
     """
-    from prometheus_client import REGISTRY
+    with no_fork():
+        from prometheus_client import REGISTRY
 
-    from glasspool.observe.endpoint import MetricsServer
-    from glasspool.observe.metrics import totals_of
+        from glasspool.observe.endpoint import MetricsServer
+        from glasspool.observe.metrics import totals_of
 
     stalled_after = checks.check_period("stalled_after", stalled_after)
     if require is not None:

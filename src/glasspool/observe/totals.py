@@ -15,7 +15,7 @@ from typing import NamedTuple
 from glasspool.model.protocols import Watched
 from glasspool.model.stats import Stats
 from glasspool.observe.ledger import Account, Ledger, Total
-from glasspool.threads.hooks import after_fork
+from glasspool.threads.hooks import after_fork, no_fork
 
 MAX_UNSETTLED = 32  # When nobody reads, the end that fills the inbox this far adds it up.
 
@@ -63,7 +63,7 @@ class Totals:
         return self._ended.get(name)
 
     def _update(self, step: Callable[[], None]) -> None:
-        """Call it with the lock held."""
+        """Run `step`, unless this thread is already in one. The caller holds the lock."""
         if not self._busy:
             try:
                 self._busy = True
@@ -72,7 +72,8 @@ class Totals:
                 self._busy = False
 
     def _record_all(self) -> None:
-        from glasspool.observe.monitor import findings_of  # Only a program that is read needs it.
+        with no_fork():  # Only a program that is read needs this module.
+            from glasspool.observe.monitor import findings_of
 
         self._look_again(len(self._lingering))
         for pool, account in self._live.copy().items():

@@ -2,10 +2,20 @@
 
 import os
 import sys
-from collections.abc import Callable
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 Hook = Callable[[], object]
 
+#: How long a fork and a `no_fork` block wait for each other, so that neither can hang the other.
+FORK_TIMEOUT = 10.0
+
+_gate = threading.RLock()  # held through a fork, so that no `no_fork` block begins meanwhile
+_unforkable: list[int] = []  # the threads that are in such a block
+_around_fork: list[tuple[Hook, Hook]] = []
+_owed: list[Hook] = []  # what to call in the parent after the fork that is under way
 _after_fork: list[Hook] = []
 _at_exit: list[Hook] = []
 _pid = os.getpid()
@@ -17,11 +27,60 @@ def after_fork(hook: Hook) -> Hook:
     return hook
 
 
-def before_fork(hook: Hook, then_in_parent: Hook = bool) -> Hook:
-    """Call `hook` in the parent just before a fork that Python knows of."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=hook, after_in_parent=then_in_parent)
+def before_fork(hook: Hook, then_in_parent: Hook = lambda: None) -> Hook:
+    """Call `hook` in the parent just before a fork that Python knows of, last in first out."""
+    _around_fork.append((hook, then_in_parent))
     return hook
+
+
+@contextmanager
+def no_fork() -> Iterator[None]:
+    """Make a fork on any other thread wait until this block has ended.
+
+    Every import inside a function needs it. A child that is forked half-way through an import
+    inherits the module's lock with no thread to release it, and hangs when it needs the module.
+    """
+    thread = threading.get_ident()
+    entered = _gate.acquire(timeout=FORK_TIMEOUT)
+    _unforkable.append(thread)
+    try:
+        if entered:
+            _gate.release()
+        yield
+    finally:
+        with suppress(ValueError):  # A child starts with an empty list.
+            _unforkable.remove(thread)
+
+
+def _prepare_fork() -> None:
+    deadline = time.monotonic() + FORK_TIMEOUT
+    _gate.acquire()
+    while set(_unforkable) - {threading.get_ident()} and time.monotonic() < deadline:
+        _gate.release()  # A block may need to enter another before it can end.
+        time.sleep(0.001)
+        _gate.acquire()
+    # The list is read only now, since an import that has just ended may have added to it.
+    for hook, then_in_parent in _around_fork[::-1]:
+        hook()
+        _owed.append(then_in_parent)
+
+
+def _resume_parent() -> None:
+    while _owed:
+        _owed.pop()()
+    _gate.release()
+
+
+@after_fork
+def _resume_child() -> None:
+    global _gate
+    _gate = threading.RLock()
+    _unforkable.clear()
+    _owed.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_prepare_fork, after_in_parent=_resume_parent)
 
 
 def at_exit(hook: Hook) -> Hook:
@@ -31,12 +90,12 @@ def at_exit(hook: Hook) -> Hook:
 
 
 def forks_in_secret() -> bool:
-    """uWSGI forks in C, and by default tells Python nothing."""
+    """Whether this runs under uWSGI, which forks in C and by default tells Python nothing."""
     return "uwsgi" in sys.modules
 
 
 def awaits_secret_fork() -> bool:
-    """This is uWSGI's master. A thread that wants the GIL at its fork can hang the new worker."""
+    """Whether this is uWSGI's master, where a thread that wants the GIL can hang a new worker."""
     uwsgi = sys.modules.get("uwsgi")
     return hasattr(uwsgi, "mule_id") and not (uwsgi.worker_id() or uwsgi.mule_id())  # type: ignore[union-attr]
 
