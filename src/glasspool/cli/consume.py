@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import json
 import logging
 import os
 import signal
@@ -9,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import click
@@ -17,6 +18,7 @@ import click
 from glasspool import Pool, PoolClosed, PoolError, Task, serve_metrics
 from glasspool.model.protocols import Host, Port
 from glasspool.model.text import describe
+from glasspool.threads.hooks import no_fork
 
 #: After the second signal, running jobs have this long to notice that they are cancelled.
 STOP_TIMEOUT = 3.0
@@ -64,8 +66,18 @@ STOP_TIMEOUT = 3.0
     metavar="ADDRESS",
     help="0.0.0.0 opens that port to the network.",
 )
+@click.option(
+    "--log-format",
+    type=click.Choice(["console", "json"]),
+    help="How events are written to stderr. GLASSPOOL_LOG_FORMAT sets it too.",
+)
 def consume(
-    target: str, workers: int | None, metrics_port: int | None, metrics_host: str, **stream: Any
+    target: str,
+    workers: int | None,
+    metrics_port: int | None,
+    metrics_host: str,
+    log_format: str | None,
+    **stream: Any,
 ) -> None:
     """Run the stored jobs of POOL, or call FUNCTION with each entry of a Redis stream.
 
@@ -79,16 +91,20 @@ def consume(
         for name in stream:
             if source_of(name) is click.core.ParameterSource.COMMANDLINE:
                 raise click.UsageError(f"--{name.replace('_', '-')} is for a stream, not a pool")
-        return run_stored(found, workers, metrics_port, metrics_host)
+        return run_stored(found, workers, metrics_port, metrics_host, log_format)
     try:
         work = _stream_work(found, **stream)
     except (TypeError, ValueError) as error:
         raise click.UsageError(str(error)) from None
-    _run(work, workers, metrics_port, metrics_host)
+    _run(work, workers, metrics_port, metrics_host, log_format)
 
 
 def run_stored(
-    pool: Pool, workers: int | None, metrics_port: int | None, metrics_host: str
+    pool: Pool,
+    workers: int | None,
+    metrics_port: int | None,
+    metrics_host: str,
+    log_format: str | None = None,
 ) -> None:
     """Run the pool's stored jobs until a signal or a command ends it."""
     if not (stores := pool.stats().stores):
@@ -99,7 +115,7 @@ def run_stored(
             "set that from the environment, and only in the producers"
         )
     work = _Work(pool.host, pool.start, f"the jobs of {pool.name} from {stores[0].address}")
-    _run(work, workers, metrics_port, metrics_host)
+    _run(work, workers, metrics_port, metrics_host, log_format)
 
 
 class _Work(NamedTuple):
@@ -108,20 +124,30 @@ class _Work(NamedTuple):
     what: str
 
 
-def _run(work: _Work, workers: int | None, metrics_port: int | None, metrics_host: str) -> None:
+def _run(
+    work: _Work,
+    workers: int | None,
+    metrics_port: int | None,
+    metrics_host: str,
+    log_format: str | None,
+) -> None:
+    with no_fork():  # The other commands start sooner without structlog.
+        from glasspool.observe.console import show_events
+
     if workers is not None:
         work.host.resize(workers)
-    signals = _Signals(work.host)
     with ExitStack() as stack:
         try:
+            say = partial(_say, log_format=show_events(log_format))
+            signals = _Signals(work.host, say)
             if metrics_port is not None:
                 server = stack.enter_context(serve_metrics(metrics_port, metrics_host))
-                click.echo(f"Serving {server.url}", err=True)
+                say(f"Serving {server.url}")
             with suppress(PoolClosed):  # A signal came first.
                 work.start()
-                _show_events()
-                click.echo(f"Consuming {work.what}. Watch it with: glasspool top", err=True)
+                say(f"Consuming {work.what}. Watch it with: glasspool top")
         except (PoolError, OSError, ValueError) as error:
+            logging.getLogger("glasspool").setLevel(logging.WARNING)  # Let this be the last line.
             raise click.ClickException(str(error.args[-1])) from None
         while not work.host.closed:
             time.sleep(0.1)
@@ -146,7 +172,7 @@ def _stream_work(found: Any, retries: int | None, **options: Any) -> _Work:
 
 
 def _load(target: str) -> Any:
-    """An error inside the module keeps its traceback."""
+    """Import `MODULE:NAME`. An error inside the module keeps its traceback."""
     module, _, path = target.strip().partition(":")
     module = module.removeprefix(f".{os.sep}").removesuffix(".py").replace(os.sep, ".")
     if not path or not all(module.split(".")):
@@ -167,7 +193,7 @@ def _load(target: str) -> Any:
 
 
 def _check_signature(port: Port) -> None:
-    """Otherwise a slip in the command would send the whole stream to the dead letters."""
+    """Refuse a function that cannot take a message, or the whole stream would die in it."""
     try:
         inspect.signature(port.function, follow_wrapped=False).bind("a message")
     except TypeError as error:
@@ -176,26 +202,20 @@ def _check_signature(port: Port) -> None:
         pass  # a built-in with no signature
 
 
-def _show_events() -> None:
-    """Log the pool's events to stderr, unless the module has set logging up in its own way.
-
-    A handler on the root would repeat the lines of each logger that has its own, as Django's has.
-    """
-    logger = logging.getLogger("glasspool")
-    if not logger.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        # A job may give the root a handler later, as its first `logging.warning` does.
-        handler.addFilter(lambda _: not (logger.propagate and logging.root.handlers))
-        logger.addHandler(handler)
-        logger.setLevel(logger.level or logging.INFO)
+def _say(text: str, log_format: str) -> None:
+    """Tell the operator something, whatever the log's level. This is safe in a signal handler."""
+    if log_format == "json":
+        text = json.dumps({"level": "info", "event": "consume.status", "detail": text})
+    with suppress(OSError):  # A signal may have caught `sys.stderr` in mid-write.
+        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
 
 class _Signals:
-    """The first drains the pool, and the second stops it."""
+    """Drains the pool at the first SIGINT or SIGTERM, and stops it at the second."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, say: Callable[[str], None]) -> None:
         self._host = host
+        self._say = say
         self.received: list[int] = []
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, self._handle)
@@ -206,9 +226,7 @@ class _Signals:
             for source in list(self._host.sources):
                 source.notify("exit")
             self._host.drain(wait=False)
-            words = b"Finishing the jobs in hand. Signal again to give them back.\n"
+            self._say("Finishing the jobs in hand. Signal again to give them back.")
         else:
             self._host.stop(STOP_TIMEOUT if len(self.received) == 2 else 0, wait=False)
-            words = b"Stopping. Unfinished jobs go back where they came from.\n"
-        with suppress(OSError):
-            os.write(2, words)  # the signal may have caught `sys.stderr` in mid-write
+            self._say("Stopping. Unfinished jobs go back where they came from.")
