@@ -132,7 +132,7 @@ class TaskCount(NamedTuple):
     taken: int = 0
     dead: int = 0
     succeeded: int = 0
-    ready_since: int | None = None  # The `at` of the ready job that is best.
+    ready_since: int | None = None  # The `at` of the best ready job. Open lines may come first.
     due: int | None = None  # The `at` of the first scheduled job.
     opens: int | None = None  # When the first line that has a job is open. It may be in the past.
 

@@ -1,0 +1,43 @@
+"""Each kind of back end, on an empty store. A fixture `KIND_backend` makes back ends of a kind."""
+
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+
+from benchmarks.streams_redis import RedisServer
+
+KINDS = []
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_backend(redis_server):
+    from glasspool.durable.backends.redis import RedisBackend
+
+    redis_server.client.flushall()
+    return partial(RedisBackend, redis_server.url)
+
+
+@pytest.fixture(params=KINDS)
+def connect(request):
+    """Makes back ends on one store, each of which is an owner of its own."""
+    make = request.getfixturevalue(f"{request.param}_backend")
+    with ExitStack() as stack:
+
+        def connect(pool="mail", **options):
+            backend = make(pool, **options)
+            stack.callback(backend.close)
+            return backend
+
+        yield connect
+
+
+@pytest.fixture
+def store(connect):
+    return connect()
