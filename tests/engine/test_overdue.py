@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from glasspool import JobTimeout, PoolClosed, current_job
+from glasspool import JobTimeout, Pool, PoolClosed, current_job
 from glasspool.engine import shutdown
 from glasspool.rules.rule import Rule
 from tests.engine.jobs import same
@@ -178,3 +178,31 @@ def test_a_job_knows_itself_at_the_moment_when_it_is_given_up(make_pool, latch):
     pool = make_pool(1, attempt_timeout=SOON)
     pool.task(latch, rules=[Spy]).submit().exception(PATIENCE)
     assert seen == [True]
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+def test_a_clients_own_error_just_after_the_timeout_is_retried(idempotent):
+    def call():
+        job = current_job()
+        if job.attempt == 1:
+            until(lambda: job.cancelled)
+            assert job.remaining > 0  # requests refuses 0.
+            raise ConnectionError("the read timed out")
+        return "done"
+
+    with Pool(2, retries=1, backoff=0, retry_on=ConnectionError) as pool:
+        assert pool.task(call, attempt_timeout=0.05, idempotent=idempotent).call() == "done"
+
+
+def test_a_timed_out_thread_gets_as_long_again(monkeypatch):
+    monkeypatch.setattr("glasspool.engine.timeouts.GRACE", 0.001)
+
+    def call():
+        if current_job().attempt == 1:
+            until(lambda: current_job().cancelled)
+            threading.Event().wait(0.05)  # A read that began late has yet to time out.
+            raise TimeoutError
+        return "done"
+
+    with Pool(2) as pool:
+        assert pool.task(call, attempt_timeout=1, retries=1, backoff=0).call() == "done"

@@ -43,7 +43,7 @@ def test_a_value_within_the_second_of_grace_counts(make_pool):
         return current_job().cancelled, current_job().remaining
 
     job = make_pool(1, attempt_timeout=SOON, retries=1).submit(stubborn)
-    assert (job.result(), job.attempts) == ((True, 0), 1)
+    assert (job.result(), job.attempts) == ((True, 0.001), 1)
 
 
 def test_an_attempt_that_outlasts_its_grace_is_dead_and_not_run_again(make_pool, latch):

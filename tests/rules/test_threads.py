@@ -8,7 +8,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from glasspool import Breaker, JobTimeout, Pool, RetryAfter
+from glasspool import Breaker, JobTimeout, Pool, RateLimit, RetryAfter
+from glasspool.rules.rule import Rule
 from tests.support import PATIENCE, free_port, until
 
 
@@ -135,3 +136,34 @@ def test_timeouts_and_drains_end_although_the_breaker_is_open():
     report = pool.drain(timeout=0.1)
     assert not report.complete
     assert len(report.unrun) + len(report.still_running) + report.dead == 20
+
+
+@pytest.mark.parametrize(
+    "method", ["__init__", "opens_at", "started", "ended", "forgettable_at", "status"]
+)
+def test_a_rule_that_raises_is_reported_once_and_costs_no_job(method):
+    armed, events = [], []
+
+    def slip(*_):
+        if armed:
+            raise KeyError("a slip")
+
+    with Pool(2) as pool:
+        pool.subscribe(events.append)
+        task = pool.task(abs, key=abs, rules=[type("Slip", (Rule,), {method: slip})])
+        armed.append(True)
+        held = pool.task(abs, name="held", rules=[type("Slip", (Rule,), {method: lambda *_: None})])
+        assert (task.call(-1), held.call(-2)) == (1, 2)
+        assert pool.stats().state == "running"
+    reports = [
+        each for each in events if each.name == "pool.callback_failed" and each.task != "held"
+    ]
+    assert len(reports) <= 1
+    assert reports or method in ("forgettable_at", "status")  # These may be the last calls.
+
+
+def test_workers_do_not_pile_up_behind_a_rate_limit():
+    started = []
+    with Pool(200, initializer=lambda: started.append(1)) as pool:
+        assert len(list(pool.task(abs, rate_limit=RateLimit(2, 0.005)).imap(range(200)))) == 200
+    assert len(started) < 20

@@ -11,6 +11,9 @@ from glasspool.model.errors import JobCancelled
 from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 
+# Clients refuse a timeout of 0 or take it to mean none, and a socket overflows at 24 days.
+_LEAST_TIMEOUT, _LONGEST_TIMEOUT = 0.001, 2e6
+
 
 class JobContext:
     """The attempt that runs here. Outside a job, `id` is 0 and nothing is cancelled."""
@@ -40,14 +43,15 @@ class JobContext:
 
     @property
     def remaining(self) -> float | None:
-        """Seconds until the nearer of its timeouts, or None if it has neither."""
+        """Seconds until the nearer of its timeouts, and never 0. None if it has neither."""
         worker, job = self._worker, self._job
         if worker is None or job is None or job.spec.longest_attempt == inf:
             return None
         if worker.job is not job or worker.asked == "timeout":
-            return 0.0
+            return _LEAST_TIMEOUT
         deadline = job.details.deadline if job.details else inf
-        return max(min(worker.started + job.spec.longest_attempt, deadline) - clock(), 0.0)
+        left = min(worker.started + job.spec.longest_attempt, deadline) - clock()
+        return min(max(left, _LEAST_TIMEOUT), _LONGEST_TIMEOUT)
 
     def sleep(self, seconds: float) -> None:
         """Sleep, but raise `JobCancelled` as soon as the job is asked to cancel."""

@@ -20,6 +20,7 @@ class Surroundings(Protocol):
     """What all the gates of a pool share."""
 
     ceiling: int
+    pool: "Gate"
     announce: Callable[..., None]
 
 
@@ -106,6 +107,10 @@ class Gate:
     @property
     def ceiling(self) -> int:
         return self._pool.ceiling
+
+    @property
+    def pool(self) -> "Gate":
+        return self._pool.pool
 
     def announce(self, event: str, level: int, detail: str) -> None:
         key = self.key_text()

@@ -235,7 +235,10 @@ class Scheduler:
         if workers.failing_since and now < workers.retry_at:
             self.alarm.set(workers.retry_at)
             return False
-        return self.may_start(now)
+        if self.paused or self.admission.sealed or (gate := self.ready.peek(now, False)) is None:
+            return False
+        # Rules may let only one job through, however many wait, so idle workers are tried first.
+        return not (workers.idle and (gate.rules or self.ready.pool.rules))
 
     def _share_work(self, now: float) -> None:
         """If a job could start, get another worker to come."""

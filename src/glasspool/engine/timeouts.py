@@ -13,9 +13,10 @@ from glasspool.engine.workers import Worker
 from glasspool.model.errors import JobTimeout
 from glasspool.model.events import ERROR
 from glasspool.model.text import clean_block
+from glasspool.threads.clock import clock
 from glasspool.threads.stacks import Place, job_part, read_stacks
 
-#: How long an attempt that has timed out gets to end, so that it can be retried.
+#: The least time that an attempt which has timed out gets to end, so that it can be retried.
 GRACE = 1.0
 
 
@@ -72,21 +73,33 @@ class Timeouts:
             return Overrun(worker, job, worker.attempt, error)
         may_retry = bool(job.retries_left or policy.breaker) and worker.asked in (None, "timeout")
         if may_retry and first and not policy.idempotent:
-            worker.graced, worker.expires = worker.started, min(now + GRACE, deadline)
-            self._scheduler.timers.watch(worker.expires)
-            worker.interrupt("timeout")
+            self._wait_for_thread(worker, job)
             return None
         more = ""
         if job.retries_left and not first:
-            more = (
-                "; it was not retried, as its thread still runs: pass current_job().remaining to "
-                "the call that hangs, or set idempotent=True if two attempts may overlap"
+            more = "; it was not retried, as " + (
+                "retry_on does not accept JobTimeout"
+                if policy.idempotent
+                else "its thread still runs: pass current_job().remaining to the call that hangs, "
+                "or set idempotent=True if two attempts may overlap"
             )
         error = attempt_timed_out(job, worker.attempt, more)
-        return Overrun(worker, job, worker.attempt, error, may_retry and policy.idempotent)
+        return Overrun(worker, job, worker.attempt, error, may_retry and first)
+
+    def _wait_for_thread(self, worker: Worker, job: Entry) -> None:
+        """Ask an attempt that has timed out to end, and give it as long again.
+
+        Clients time each read and not the whole call, so a reply that stalls just before the
+        timeout raises only after twice that time.
+        """
+        grace = max(job.spec.longest_attempt, GRACE)
+        deadline = job.details.deadline if job.details else inf
+        worker.graced, worker.expires = worker.started, min(clock() + grace, deadline)
+        self._scheduler.timers.watch(worker.expires)
+        worker.interrupt("timeout")
 
     def _check_stuck(self, now: float) -> None:
-        """No producer calls the timer while all workers are busy, so it comes back unasked."""
+        """Announce a pool that overdue threads have stopped, and keep the timer coming to look."""
         scheduler = self._scheduler
         workers, ready = scheduler.workers, scheduler.ready
         if workers.overdue and not scheduler.admission.sealed:
@@ -128,21 +141,23 @@ class Timeouts:
                 scheduler.lock.send(partial(self._give_up, each, verdict))
 
     def _retry(self, overrun: Overrun, stack: str) -> None:
+        """Ask the policy of an idempotent job whether to retry it while its thread runs on."""
         scheduler, job = self._scheduler, overrun.job
         verdict = judge(job, declared(overrun.error, stack), scheduler.events, scheduler.ready.auto)
-        if not verdict.fault.retryable:
-            why = "; it was not retried, as retry_on does not accept JobTimeout"
-            error = attempt_timed_out(job, overrun.attempt, why)
-            verdict = unretried(job, after_attempts(job, error, stack))
-        scheduler.lock.send(partial(self._give_up, overrun, verdict))
+        # If `retry_on` refuses the timeout, it may yet accept the error that the client raises.
+        accepted = verdict if verdict.fault.retryable else None
+        scheduler.lock.send(partial(self._give_up, overrun, accepted))
 
-    def _give_up(self, overrun: Overrun, verdict: Verdict) -> None:
-        """Under the lock again. The attempt may have ended meanwhile."""
+    def _give_up(self, overrun: Overrun, verdict: Verdict | None) -> None:
+        """Under the lock again, end the attempt by a verdict, or with None wait for its thread."""
         scheduler, worker = self._scheduler, overrun.worker
-        if worker.job is overrun.job and worker.attempt == overrun.attempt and not worker.overdue:
-            if retrying := give_up(scheduler, worker, verdict):
-                scheduler.outbox.call(retrying.announce, scheduler.events)
-            scheduler.alarm.poke()
+        if worker.job is not overrun.job or worker.attempt != overrun.attempt or worker.overdue:
+            return  # The attempt has ended meanwhile.
+        if verdict is None:
+            self._wait_for_thread(worker, overrun.job)
+        elif retrying := give_up(scheduler, worker, verdict):
+            scheduler.outbox.call(retrying.announce, scheduler.events)
+        scheduler.alarm.poke()
 
 
 def _format(places: list[Place]) -> str:

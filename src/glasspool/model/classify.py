@@ -12,6 +12,7 @@ from functools import lru_cache
 from typing import Any, Literal, get_args
 
 from glasspool.model.errors import JobTimeout, PoolError, RetryAfter
+from glasspool.threads.hooks import no_fork
 
 Kind = Literal["overloaded", "unreachable", "failed", "rejected", "unknown"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -101,7 +102,8 @@ def retry_after(error: BaseException) -> float:
 
 
 def _seconds_until(date: str) -> float:
-    from email.utils import mktime_tz, parsedate_tz
+    with no_fork():
+        from email.utils import mktime_tz, parsedate_tz
 
     parts = parsedate_tz(date)
     return mktime_tz(parts) - time.time() if parts else 0.0

@@ -2,12 +2,24 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import import_module
+from types import ModuleType
 
 from glasspool.model.options import Breaker, Concurrency, RateLimit
 from glasspool.rules.concurrency import MaxConcurrency
+from glasspool.rules.guard import Guard
 from glasspool.rules.hold import RetryAfterHold
 from glasspool.rules.rate import RateWindow
 from glasspool.rules.rule import Rule
+from glasspool.threads.hooks import no_fork
+
+
+@cache
+def _load(name: str) -> ModuleType:
+    """Import a rule that adapts, which only the programs that use it pay for."""
+    with no_fork():
+        return import_module(f"glasspool.rules.{name}")
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -37,19 +49,15 @@ class Limits:
         return self.concurrency == "auto" or (auto and self.concurrency is None)
 
     def new_rules(self, auto: bool) -> list[Rule]:
-        """The rules for one key. Those that adapt are imported only by programs that use them."""
+        """Make the rules for one key."""
         rules: list[Rule] = [RateWindow(limit) for limit in self.rates]
         if self.adapts(auto):
-            from glasspool.rules.auto import AutoConcurrency
-
-            rules.append(AutoConcurrency())
+            rules.append(_load("auto").AutoConcurrency())
         elif isinstance(self.concurrency, int):
             rules.append(MaxConcurrency(self.concurrency))
         if self.breaker is not None:
-            from glasspool.rules.breaker import CircuitBreaker
-
-            rules.append(CircuitBreaker(self.breaker))
-        return rules + [make() for make in self.custom]
+            rules.append(_load("breaker").CircuitBreaker(self.breaker))
+        return rules + [Guard(make) for make in self.custom]
 
     def renew_rules(self, old: Iterable[Rule], auto: bool) -> list[Rule]:
         """The rules after a live change. Each keeps what its forerunner had counted or learned."""

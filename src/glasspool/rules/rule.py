@@ -51,6 +51,10 @@ class Load(Protocol):
     def ceiling(self) -> int:
         """The pool's `max_workers`."""
 
+    @property
+    def pool(self) -> "Load":
+        """The same counts for the whole pool."""
+
     def announce(self, event: str, level: int, detail: str) -> None:
         """Emit an event that names the task and key. It is delivered outside the lock."""
 
