@@ -55,12 +55,12 @@ _NAMES: dict[Kind, str] = {
 # Drivers and connection pools raise one class for many causes, so their messages must be read.
 _VAGUE = "OperationalError|InterfaceError|PoolError|ConnectionError|TimeoutError|ResponseError"
 _MESSAGES: dict[Kind, str] = {
-    "overloaded": "too many (clients|connections|429)|connection slots|max number of clients"
+    "overloaded": "too many (clients|connections)|connection slots|max number of clients"
     "|pool exhausted|QueuePool limit|No connection available",
-    "unreachable": "Connection refused|Connect call failed|(translate|resolve) host|too many 50[23]"
+    "unreachable": "Connection refused|Connect call failed|(translate|resolve) host"
     "|database system is|server running|is unreachable",
     "failed": "closed the connection|connection (is |already )?(closed|lost)|timeout expired"
-    "|EOF detected|too many 5",
+    "|EOF detected",
 }
 # AWS sends most throttling codes with the status 400.
 _THROTTLING = "Throttl|SlowDown|TooManyRequests|RequestLimitExceeded|ThroughputExceeded"
@@ -159,6 +159,11 @@ def _status(error: BaseException) -> int | None:
             return 429
         status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         return status if status >= 400 else None
+    if type(error).__name__ == "ResponseError":  # urllib3, once its own retries are used up
+        found = re.fullmatch(r"too many (\d+) error responses", str(error))
+        return int(found[1]) if found else None
+    if type(error).__module__ == "aiohttp.http_exceptions":  # Its parser calls a cut reply a 400.
+        return None
     for holder in (error,) if response is None else (error, response):
         for name in ("status_code", "status", "code"):
             if isinstance(status := getattr(holder, name, None), int):
