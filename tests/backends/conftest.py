@@ -6,8 +6,9 @@ from functools import partial
 import pytest
 
 from benchmarks.streams_redis import RedisServer
+from tests.support import needs
 
-KINDS = []
+KINDS = [pytest.param("redis", marks=needs("redis-server"))]
 
 
 @pytest.fixture(scope="session")

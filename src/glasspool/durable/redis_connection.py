@@ -2,8 +2,9 @@
 
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,7 +14,13 @@ from glasspool.model.text import clean, describe
 try:
     import redis
     from redis.client import NEVER_DECODE
-    from redis.exceptions import AskError, NoScriptError, OutOfMemoryError, RedisClusterException
+    from redis.exceptions import (
+        AskError,
+        NoPermissionError,
+        NoScriptError,
+        OutOfMemoryError,
+        RedisClusterException,
+    )
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "using Redis needs redis-py: install glasspool with its extra `redis`, "
@@ -23,6 +30,7 @@ except ModuleNotFoundError as error:
 
 Client = redis.Redis | redis.RedisCluster
 Argument = bytes | str | int | float
+ResponseError = redis.ResponseError
 
 #: A server that is silent for this many seconds is lost, unless the URL or the client says longer.
 _TIMEOUT = 5.0
@@ -51,20 +59,27 @@ class Script:
     if its first write is one that needs memory, so a script that must work then deletes first.
     """
 
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, *, read_only: bool = False) -> None:
+        self.read_only = read_only
         self.source = _PRELUDE + source
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 
 class RedisConnection:
-    """Safe from any thread. It repeats no command that may have run.
+    """Sends commands to Redis from any thread, and repeats none that may have run.
 
     A caller's client lends only its settings. Its connections may still lead to a primary that has
     been demoted, and its retries would hide a silent server. A cluster's client is used as it is,
     since it alone knows where each key lives.
+
+    `check` sees the server's INFO on each new connection, or None if Redis refuses to give it. It
+    may raise `ResponseError`, and no command is then sent.
     """
 
-    def __init__(self, url: str | Client) -> None:
+    def __init__(
+        self, url: str | Client, check: Callable[[Mapping[str, str] | None], None] | None = None
+    ) -> None:
+        self._check = check
         if isinstance(url, str):
             url = _client_for(url.strip())
         elif not isinstance(url, Client):  # Its repr may hold a password.
@@ -89,10 +104,11 @@ class RedisConnection:
             return self._send(command)
 
     def run(self, script: Script, keys: list[bytes], *args: Argument) -> Any:
+        suffix = "_RO" if script.read_only else ""
         try:
-            return self.call("EVALSHA", script.sha, len(keys), *keys, *args)
+            return self.call(f"EVALSHA{suffix}", script.sha, len(keys), *keys, *args)
         except NoScriptError:
-            return self.call("EVAL", script.source, len(keys), *keys, *args)
+            return self.call(f"EVAL{suffix}", script.source, len(keys), *keys, *args)
 
     def disconnect(self) -> None:
         """Close each connection as soon as it is idle. A later call opens a new one."""
@@ -141,7 +157,20 @@ class RedisConnection:
             "retry_on_error": [],
             "retry_on_timeout": False,
         }
+        if self._check:
+            options["redis_connect_func"] = partial(_greet, self._check)
         return redis.ConnectionPool(theirs.connection_class, sys.maxsize, **options)
+
+
+def _greet(check: Callable[[Mapping[str, str] | None], None], connection: Any) -> None:
+    connection.on_connect()
+    connection.send_command("INFO", "memory", "persistence")
+    try:
+        lines = connection.read_response(disable_decoding=True).decode().splitlines()
+    except ResponseError:
+        check(None)
+    else:
+        check(dict(line.split(":", 1) for line in lines if ":" in line))
 
 
 def _client_for(url: str) -> redis.Redis:
@@ -182,6 +211,8 @@ def _advice(error: BaseException) -> str:
     # Before version 6, redis-py gives these replies no class of their own.
     if isinstance(error, AskError) or str(error).startswith(("MOVED ", "ASK ")):
         return "This is a node of a cluster: give Consumer a redis.RedisCluster, or use one server."
+    if isinstance(error, NoPermissionError) or "can't run this command" in str(error):
+        return "Give this Redis user the rights that the manual lists."
     if isinstance(error, OutOfMemoryError):
         return "Redis is full: raise its maxmemory, or let the backlog drain."
     if isinstance(error, redis.ConnectionError | redis.TimeoutError | redis.InvalidResponse):
