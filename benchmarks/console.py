@@ -14,9 +14,10 @@ from functools import partial
 from statistics import median
 
 from benchmarks.harness import Row, arguments, report
-from glasspool.attach.discovery import survey
-from glasspool.attach.named import NamedPools
-from glasspool.attach.recording import QUIET_AFTER
+from glasspool.attach import verbs
+from glasspool.attach.host import HostReader
+from glasspool.attach.recorder import QUIET_AFTER
+from glasspool.attach.wire import Query
 
 WINDOW = 3.0  # seconds of one throughput reading
 PROCESSES = 64
@@ -127,11 +128,11 @@ def first_screen(args, shows):
 
 
 def snapshot(name, queued):
-    ((pool, _),) = survey(name).pools
+    (pool,) = HostReader(name).refresh().members
     times = []
     for _ in range(200):
         began = time.perf_counter()
-        shot, waiting = pool.snapshot(), pool.waiting()
+        shot, waiting = pool.ask(verbs.SNAPSHOT, Query()), pool.ask(verbs.WAITING, Query(limit=50))
         times.append(time.perf_counter() - began)
         assert (shot.stats.queued, len(waiting)) == (queued, 50)
     return median(times) * 1e6
@@ -160,7 +161,8 @@ def pace(ask, seconds, meanwhile=lambda: None):
 def unwatched(name, workers, profiled=False):
     with program(BUSY, name, workers) as ask:
         time.sleep(1)
-        return pace(ask, 4, survey(name).pools[0].pool.profile if profiled else lambda: None)
+        profile = partial(HostReader(name).refresh().ask, verbs.PROFILE, Query(watch=3))
+        return pace(ask, 4, profile if profiled else lambda: None)
 
 
 def idle():
@@ -187,8 +189,8 @@ def added_up(pools, silent):
 def many():
     """The dashboard reads once a second, so a reading must take well under that."""
     with program(MANY, "many", PROCESSES):
-        pools = NamedPools("many")
-        while len(survey("many").pools) < PROCESSES or len(pools.snapshot().members) < PROCESSES:
+        pools = HostReader("many", "many")
+        while len(pools.refresh().members) < PROCESSES:
             time.sleep(0.1)
         peer = "half of a refresh", lambda: 500, 1, "ms"
         yield Row(f"{PROCESSES} processes as one", partial(added_up, pools, 0), *peer)

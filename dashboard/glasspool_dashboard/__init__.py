@@ -1,1 +1,1 @@
-"""The terminal dashboard of glasspool. It knows pools only through the control client."""
+"""The terminal dashboard of glasspool. It knows pools only through a `Reader`."""

@@ -16,7 +16,7 @@ from textual.screen import ModalScreen
 from textual.theme import Theme
 
 from glasspool.attach.errors import ControlError
-from glasspool.attach.opening import open_target
+from glasspool.attach.host import HostReader
 from glasspool.attach.reader import Reader
 from glasspool_dashboard import palette
 from glasspool_dashboard.keys import Keys, key
@@ -24,7 +24,7 @@ from glasspool_dashboard.panes.pool_table import Open
 from glasspool_dashboard.reading import GLANCE
 from glasspool_dashboard.screens.dialogs import Help
 from glasspool_dashboard.screens.pool import PoolScreen
-from glasspool_dashboard.screens.pools import PoolsScreen
+from glasspool_dashboard.screens.pools import PoolsScreen, only_pool
 
 
 def _end_with_terminal() -> None:
@@ -55,15 +55,13 @@ class Dashboard(App[None]):
 
     def __init__(
         self,
-        target: str | None = None,
+        reader: Reader,
         *,
         read_only: bool = False,
         light: bool = False,
         exit_at_end: bool = False,
-        reader: Reader | None = None,
     ) -> None:
         super().__init__()
-        self._target = target
         self._read_only = read_only
         self._exit_at_end = exit_at_end
         self._reader = reader
@@ -76,7 +74,7 @@ class Dashboard(App[None]):
         return {"dark": palette.DARK, "light": palette.LIGHT}
 
     def get_line_filters(self) -> Sequence[LineFilter]:
-        """Textual's NO_COLOR paints in greys, in which red, the most urgent, is the faintest."""
+        """Drop all colour for NO_COLOR. Textual would use greys, of which red is the faintest."""
         return self._plain if self.no_color else super().get_line_filters()
 
     def on_mount(self) -> None:
@@ -84,15 +82,16 @@ class Dashboard(App[None]):
             threading.Thread(target=_end_with_terminal, daemon=True).start()
             # This is so that `kill` leaves the terminal usable.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit)
+        found, pool = self._reader, None
         with suppress(ControlError):  # the list says what is wrong
-            self._reader = self._reader or open_target(self._target, GLANCE)
-        if self._reader:
-            self.push_screen(PoolScreen(self._reader, self._read_only))
+            pool = only_pool(found if found.members else found.refresh(GLANCE))
+        if pool:
+            self.push_screen(PoolScreen(pool, self._read_only))
         else:
-            self.push_screen(PoolsScreen(self._target, waiting=True))
+            self.push_screen(PoolsScreen(self._reader, waiting=True))
 
     def on_open(self, message: Open) -> None:
-        """One of a pool's processes opens over it, so that Esc comes back to the same row."""
+        """Open a pool. A process opens over its pool's screen, so Esc returns to the same row."""
         if isinstance(self.screen, PoolsScreen):
             self.switch_screen(PoolScreen(message.pool, self._read_only))
         elif isinstance(self.screen, PoolScreen):
@@ -104,7 +103,9 @@ class Dashboard(App[None]):
         if isinstance(self.screen_stack[-2], PoolScreen):
             self.pop_screen()
         else:
-            self.switch_screen(PoolsScreen(None, waiting=False))
+            everything = self._reader if self._reader.live else HostReader()
+            everything.target = None
+            self.switch_screen(PoolsScreen(everything, waiting=False))
 
     def on_pool_screen_ended(self) -> None:
         if self._exit_at_end:

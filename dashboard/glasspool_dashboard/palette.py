@@ -8,7 +8,7 @@ from rich.text import Text
 from textual.color import Color
 from textual.theme import Theme
 
-from glasspool.attach.wire import Snapshot, pid_of
+from glasspool.attach.wire import process_of
 
 MUTED = "bright_black"
 GOOD, WARN, BAD, ACCENT, CALM, OTHER = "green", "yellow", "red", "cyan", "blue", "magenta"
@@ -20,17 +20,11 @@ _STATES = {
     "stuck": ("▲", BAD),
     "not answering": ("?", WARN),
     "connecting": ("?", MUTED),
+    "no process": ("■", WARN),
     "ended": ("■", MUTED),
     "history": ("◀", OTHER),
     "record": ("◀", OTHER),
 }
-
-
-def status(of: Snapshot) -> str:
-    """The one word that matters most about a pool."""
-    if of.fate != "live":
-        return of.fate
-    return "not answering" if of.silent_for else "stuck" if of.stats.stuck else of.stats.state
 
 
 def state(name: str, badge: bool = False) -> Text:
@@ -48,7 +42,7 @@ def count(value: int, colour: str = "") -> Text:
 
 def pid(origin: str, many: bool) -> Text:
     """Which process a row is of, if there is more than one."""
-    return Text(str(pid_of(origin)) if many else "", MUTED)
+    return Text(process_of(origin) if many else "", MUTED)
 
 
 def _theme(name: str, surfaces: str, hues: str) -> tuple[Theme, TerminalTheme]:

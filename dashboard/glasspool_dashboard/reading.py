@@ -14,11 +14,11 @@ T = TypeVar("T")
 
 INTERVAL = 1.0
 GLANCE = 0.25  # how long a new screen waits for an answer before it is drawn without one
-PATIENCE = 2.5  # seconds before a pool is shown as not answering
+ANSWER_TIMEOUT = 2.5  # seconds before a pool is shown as not answering
 
 
 async def ask(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """`asyncio.to_thread` on a daemon thread, since quitting would wait for a thread worker."""
+    """Run a blocking call on a daemon thread, since quitting would wait for `asyncio.to_thread`."""
     answer: Future[T] = Future()
     answer.set_running_or_notify_cancel()
 

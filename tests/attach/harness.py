@@ -13,7 +13,9 @@ from contextlib import suppress
 import pytest
 
 from glasspool import Pool
-from glasspool.attach.discovery import survey
+from glasspool.attach import verbs
+from glasspool.attach.host import HostReader
+from glasspool.attach.wire import Filter, Query
 from tests.support import PATIENCE, python, until
 
 #: Markup, escape sequences, a C1 control, a bidi override and a lone surrogate.
@@ -51,8 +53,8 @@ os._exit(0)
 
 #: Put before a program, it makes the socket's thread sample and record ten times as often.
 HASTY = """
-from glasspool.attach import recording, server
-server.BEAT, recording.EVERY = 0.11, 0.1
+from glasspool.attach import recorder, server
+server.BEAT, recorder.EVERY = 0.11, 0.1
 """
 
 
@@ -60,9 +62,27 @@ def harmless(text):
     return not set(text) & set("\x1b\x07\x9b\u202e\udc80")
 
 
+def found(target=None):
+    """The live pools that `target` names."""
+    return HostReader(target).refresh().members
+
+
 def remote(target=None):
-    (listed,) = until(lambda: survey(target).pools, what=f"the pool {target}")
-    return listed.pool
+    """A reader of the one name that `target` matches."""
+    (pools,) = until(lambda: HostReader(target).refresh().split(), what=f"the pool {target}")
+    return pools
+
+
+def read(pools, verb, **options):
+    request = (Filter if verbs.BY_NAME[verb].request is Filter else Query)(**options)
+    return pools.ask(verbs.BY_NAME[verb], request)
+
+
+def final_report(pools):
+    """Wait for a followed pool to end."""
+    assert not pools.wait(PATIENCE)
+    (report,) = pools.reports.values()
+    return report
 
 
 def glasspool(*args):

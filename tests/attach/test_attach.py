@@ -10,10 +10,10 @@ import pytest
 
 from glasspool import Pool
 from glasspool.attach import folder
-from glasspool.attach.discovery import processes, survey
+from glasspool.attach.client import processes
 from glasspool.attach.errors import UnsafeFolder
-from tests.attach.harness import GATED, remote
-from tests.support import PATIENCE, run_python, until
+from tests.attach.harness import GATED, final_report, found, remote
+from tests.support import run_python, until
 
 
 def sockets(home):
@@ -27,9 +27,9 @@ def attach_threads():
 def test_the_socket_and_its_thread_go_with_the_last_pool(home):
     before = attach_threads()
     with Pool(name="a"), Pool(name="b"):
-        assert [listed.pool.name for listed in survey().pools] == ["a", "b"]
+        assert [pool.name for pool in found()] == ["a", "b"]
         assert len(sockets(home)) == 1
-    assert survey().pools == ()
+    assert found() == []
     until(lambda: not os.listdir(home) and not attach_threads() - before)
 
 
@@ -116,7 +116,7 @@ def test_a_client_removes_the_socket_of_a_killed_process(home, program):
     child.kill()
     child.wait()
     assert len(sockets(home)) == 1
-    assert survey().pools == ()
+    assert found() == []
     assert sockets(home) == []
 
 
@@ -137,9 +137,10 @@ def test_it_answers_while_a_pool_drains_at_exit_and_is_then_removed(home, progra
     """)
     pool = remote("late")
     until(lambda: pool.snapshot().stats.state == "draining")
-    with pool.follow() as follower:
+    with pool:
+        pool.follow()
         child.go()
-        assert follower.wait(PATIENCE).complete
+        assert final_report(pool).complete
     assert child.wait() == 0
     assert child.stderr.read() == ""
     assert os.listdir(home) == []
@@ -152,9 +153,10 @@ def test_an_exit_that_leaves_a_hung_job_says_so_and_removes_the_socket(home, pro
         print("ready")
         sys.stdin.readline()
     """)
-    with remote().follow() as follower:
+    with remote() as pool:
+        pool.follow()
         child.go()
-        ending = follower.wait(PATIENCE)
+        ending = final_report(pool)
     assert (ending.complete, ending.still_running) == (False, 1)
     child.wait()
     assert sockets(home) == []
@@ -175,11 +177,11 @@ def test_a_forked_child_has_its_own_socket_and_leaves_its_parents(home, program)
         print("joined")
         os.read(lines, 1)
     """)
-    assert len({process.instance for process in processes()}) == len(survey().pools) == 2
+    assert len({process.instance for process in processes()}) == len(found()) == 2
     parent.go()
     assert parent.line() == "joined"
     assert len(sockets(home)) == 1
-    assert remote().process.pid == parent.pid
+    assert remote().snapshot().pid == parent.pid
 
 
 def test_a_forked_child_does_not_keep_a_dead_parents_socket_alive(program):

@@ -6,16 +6,15 @@ from dataclasses import replace
 import pytest
 
 from glasspool import RateLimit
-from glasspool.attach import named, sums
+from glasspool.attach import host, merge, verbs
 from glasspool.attach.errors import Gone, NotAnswering, Refused
-from glasspool.attach.named import NamedPools
-from glasspool.attach.wire import Cursor, Group, Letter, Selection, Snapshot, pid_of
+from glasspool.attach.wire import DEAD, WAITING, Filter, Order, Query, Snapshot, process_of
 from glasspool.model.findings import Finding
 from glasspool.model.histogram import Histogram
-from glasspool.model.stats import Stats
-from glasspool.model.stores import StoreStats
+from glasspool.model.sources import SourceStats, TaskBacklog
+from glasspool.model.stats import Stats, TaskStats
 from glasspool.model.trends import Percentiles, Point, Trend
-from tests.attach.harness import GATED, bury, glasspool, remote
+from tests.attach.harness import GATED, bury, glasspool, read, remote
 from tests.support import PATIENCE, until
 
 #: For each line on stdin it forks a worker, which reports its pool just after its first push.
@@ -35,44 +34,47 @@ while sys.stdin.readline():
 def test_processes_are_added_up_and_each_can_be_reached(program, make_pool):
     pids = {program(GATED).pid, program(GATED).pid}
     make_pool(name="other")
-    pools = NamedPools("mail")
+    pools = remote("mail")
     shot = until(lambda: (shot := pools.snapshot()).members and shot)
     assert (shot.stats.queued, shot.stats.max_workers, shot.size) == (36, 4, 2)
     assert shot.stats.tasks["send"].submitted == 40
     assert {member.pid for member in shot.members} == pids
-    assert sorted(pid_of(job.origin) for job in pools.running()) == sorted([*pids, *pids])
-    assert [group.count for group in pools.dead_groups()] == [2]
-    tail = pools.events(Cursor())
+    running = read(pools, "running")
+    assert sorted(int(process_of(job.origin)) for job in running) == sorted([*pids, *pids])
+    groups = merge.groups(read(pools, "jobs", states=DEAD, grouped=True).jobs)
+    assert [group.count for group in groups] == [2]
+    cursors = {}
+    tail = pools.ask(verbs.EVENTS, Query(), cursors)
     assert [event.name for event in tail.events].count("job.dead") == 2
-    assert pools.events(tail.cursor).events == ()
+    assert pools.ask(verbs.EVENTS, Query(), cursors).events == ()
 
-    job = pools.waiting()[0]
-    with pytest.raises(Refused, match="numbers its own jobs"):
-        pools.cancel(job.id)
-    assert pools.member(job.origin).cancel(job.id).complete
-    cancelled = until(lambda: {m.pid for m in pools.snapshot().members if m.stats.cancelled})
-    assert cancelled == {pid_of(job.origin)}
-    assert pools.purge(Selection()).message == "purged 2 dead letters"
-    assert pools.resize(3).message == "resized to 3 workers (in all 2 processes)"
-    with pools.shut_down("stop") as following:
-        ending = until(lambda: following.wait(PATIENCE))
-    assert ending.unrun == ending.snapshot.stats.discarded >= 33
-    assert [event.name for event in ending.after(tail.cursor).events].count("pool.stopped") == 2
+    job = read(pools, "jobs", states=WAITING).jobs[0]
+    assert pools.narrow("mail", job.origin).act(verbs.CANCEL, Filter((str(job.id),))).jobs == 1
+    cancelled = until(lambda: {m.origin for m in pools.snapshot().members if m.stats.cancelled})
+    assert cancelled == {job.origin}
+    assert pools.act(verbs.PURGE, Filter()).message == "purged 2 dead letters"
+    assert pools.steer(Order("resize", 3)).message == "resized to 3 workers (in all 2 processes)"
+    with pools:
+        pools.shut_down("stop")
+        assert not pools.wait(PATIENCE)
+    report = merge.reports(list(pools.reports.values()))
+    assert report.unrun == report.snapshot.stats.discarded >= 33
+    last = pools.ask(verbs.EVENTS, Query(), cursors).events
+    assert [event.name for event in last].count("pool.stopped") == 2
 
 
 def test_a_frozen_process_keeps_its_last_figures_and_holds_up_nothing(program, monkeypatch):
-    frozen, other, pools = program(GATED), program(GATED), NamedPools("mail")
+    frozen, other, pools = program(GATED), program(GATED), remote("mail")
     until(lambda: pools.snapshot().members)
     frozen.freeze()
-    monkeypatch.setattr(named, "SILENT_AFTER", 1.0)
+    monkeypatch.setattr(host, "SILENT_AFTER", 1.0)
     until(lambda: any(member.silent_for for member in pools.snapshot().members))
     shot = pools.snapshot()
-    monkeypatch.setattr(named, "PROMPT", 10 * PATIENCE)  # waiting for it would now time out
     assert [member.pid for member in shot.members if member.silent_for] == [frozen.pid]
-    assert pools.snapshot(timeout=10 * PATIENCE).stats.queued == 36
-    assert {pid_of(job.origin) for job in pools.running()} == {other.pid}
-    outcome = pools.pause()
-    assert (outcome.complete, f"{frozen.pid} does not answer" in outcome.message) == (False, True)
+    assert pools.snapshot().stats.queued == 36
+    assert {process_of(job.origin) for job in read(pools, "running")} == {str(other.pid)}
+    outcome = pools.steer(Order("pause"))
+    assert (outcome.complete, f"{frozen.pid} did not answer" in outcome.message) == (False, True)
     other.kill()
     other.wait()
     with pytest.raises(NotAnswering):
@@ -84,14 +86,18 @@ def test_a_frozen_process_keeps_its_last_figures_and_holds_up_nothing(program, m
 
 
 def test_a_pool_that_starts_later_is_found_and_followed(make_pool):
-    first, pools = make_pool(), NamedPools("mail")
-    with pools.follow() as following:
+    first, pools = make_pool(), remote("mail")
+    with pools:
+        pools.follow()
         second = make_pool(5)
         bury(second, "get", "a")
         first.drain()
-        until(lambda: pools.snapshot().size == 5 and following.wait(0) is None)
+        until(lambda: pools.snapshot().size == 5)
+        pools.follow()
+        assert pools.wait(0)
         second.drain()
-        assert following.wait(PATIENCE).snapshot.stats.dead == 1
+        assert not pools.wait(PATIENCE)
+    assert [report.snapshot.stats.dead for report in pools.reports.values()] == [1]
 
 
 def one(pid, **fields):
@@ -100,18 +106,11 @@ def one(pid, **fields):
 
 
 def test_what_processes_share_counts_once():
-    stats = replace(one(1).stats, stores=(StoreStats("jobs.db", ready=70, dead=3),))
-    (store,) = sums.snapshots([one(1, stats=stats), one(2, stats=stats)], None).stats.stores
-    assert (store.ready, store.dead) == (70, 3)
-    stored, own = (
-        Letter("s1", "t", None, "E", 1, 5.0, True),
-        Letter(1, "t", None, "E", 1, 6.0, True),
-    )
-    each = [
-        Group("k", 2, 2, (replace(own, origin=at), replace(stored, origin=at)), 1) for at in "ab"
-    ]
-    (group,) = sums.groups(each)
-    assert (group.count, group.replayable, len(group.newest)) == (3, 3, 3)
+    store = SourceStats("jobs.db", ready=70, dead=3, tasks={"send": TaskBacklog(ready=70)})
+    tasks = {"send": TaskStats(submitted=1, queued=1)}
+    stats = replace(one(1).stats, queued=1, tasks=tasks, sources=(store,))
+    total = merge.snapshots([one(1, stats=stats), one(2, stats=stats)])
+    assert (total.backlog().ready, total.backlog("send").ready, total.backlog().dead) == (72, 72, 3)
 
 
 def test_percentiles_points_and_findings_are_added_up():
@@ -124,7 +123,7 @@ def test_percentiles_points_and_findings_are_added_up():
     stuck = Finding("stuck", "error", "Stuck", "", "")
     quick = one(1, trend=run(*[0.01] * 98), points=points(7.1, 8.1, 9.1), findings=(stuck,))
     slow = one(2, trend=run(9, 9), points=points(0.99, 2.01), uptime=3.0)
-    total = sums.snapshots([quick, slow], 998)
+    total = merge.snapshots([quick, slow], 998)
     assert total.trend.run.p50 <= 0.01 < 5 < total.trend.run.p99
     assert [(p.at, p.queued, p.run_p95) for p in total.points] == [(999, 20, 8.1), (1000, 20, 9.1)]
     assert [finding.title for finding in total.findings] == ["Stuck (in 1 of 2 processes)"]
@@ -168,7 +167,7 @@ def test_an_order_waits_for_a_masters_next_worker_and_for_nobody_else(program, m
             print("gone")
             os.read(0, 1)
     """)
-    NamedPools("mail").pause()
+    remote("mail").steer(Order("pause", hold=True))
     master.go()
     assert master.line() == "gone"
     assert make_pool().state == "running"
@@ -178,7 +177,7 @@ def test_an_order_waits_for_a_masters_next_worker_and_for_nobody_else(program, m
 
 def test_an_order_for_a_task_holds_from_its_first_job(make_pool):
     task = make_pool().task(abs)
-    NamedPools("mail").set_rate_limit(RateLimit(1, 60), task=task.name)
+    remote("mail").steer(Order("rate", None, RateLimit(1, 60), task.name, hold=True))
     later = make_pool()
     later.task(abs).push_many(range(5))
     assert until(lambda: later.stats().holds)[0].waiting == 4
@@ -186,7 +185,7 @@ def test_an_order_for_a_task_holds_from_its_first_job(make_pool):
 
 def test_an_order_passes_from_pool_to_pool_and_ends_with_the_last(make_pool, home):
     first = make_pool()
-    NamedPools("mail").pause()
+    remote("mail").steer(Order("pause", hold=True))
     second = make_pool()
     first.stop()
     third, other = make_pool(), make_pool(name="other")
@@ -206,7 +205,7 @@ def test_an_order_dies_with_a_killed_process_even_if_its_child_lives(program, ma
             print("forked")
         sys.stdin.read()
     """)
-    NamedPools("mail").set_rate_limit(RateLimit(1))
+    remote("mail").steer(Order("rate", None, RateLimit(1), hold=True))
     parent.go()
     assert parent.line() == "forked"
     parent.kill()
@@ -224,5 +223,5 @@ def test_other_orders_are_for_the_pools_that_are_there(make_pool, args):
 def test_a_refused_order_does_not_stand(make_pool):
     make_pool()
     with pytest.raises(Refused):
-        NamedPools("mail").resize(0)
+        remote("mail").steer(Order("resize", 0, hold=True))
     assert remote().snapshot().size == make_pool().stats().max_workers == 2

@@ -3,10 +3,10 @@
 import threading
 import weakref
 
-from glasspool.attach import codec, letters, tail
-from glasspool.attach.wire import Cursor, Selection
+from glasspool.attach import codec, jobs, tail, verbs
+from glasspool.attach.wire import DEAD, Filter
 from glasspool.model.events import RECENT
-from tests.attach.harness import bury, remote
+from tests.attach.harness import bury, read, remote
 from tests.support import until
 
 
@@ -19,14 +19,14 @@ def test_a_stack_starts_at_the_jobs_function_and_has_no_locals(make_pool, gate):
 
     make_pool().submit(outer)
     pool = remote()
-    (job,) = until(lambda: [job for job in pool.running(stacks=1) if len(job.stack) > 2])
+    (job,) = until(lambda: [job for job in read(pool, "running", stacks=1) if len(job.stack) > 2])
     own = [frame for frame in job.stack if not frame.library]
     assert own == list(job.stack[:2])
     assert [frame.function.rpartition(".")[2] for frame in own] == ["outer", "inner"]
     assert own[1].source == "gate.wait()"
     assert "hunter2" not in str(codec.plain(job))
-    assert pool.running()[0].stack == ()
-    assert pool.running(job=job.id)[0].stack
+    assert read(pool, "running")[0].stack == ()
+    assert read(pool, "running", job=job.id)[0].stack
 
 
 def test_a_deep_stack_keeps_both_ends(make_pool, gate):
@@ -35,7 +35,9 @@ def test_a_deep_stack_keeps_both_ends(make_pool, gate):
 
     make_pool().submit(dive, 500)
     pool = remote()
-    (job,) = until(lambda: [j for j in pool.running(1) if j.stack and j.stack[-1].library])
+    (job,) = until(
+        lambda: [j for j in read(pool, "running", stacks=1) if j.stack and j.stack[-1].library]
+    )
     assert len(job.stack) == 61
     assert "more calls" in job.stack[30].function
 
@@ -45,7 +47,7 @@ def test_reading_a_stack_pins_no_argument(make_pool, gate):
     local.task(lambda _: gate.wait()).push(argument)
     held, pool = weakref.ref(argument), remote()
     del argument
-    until(lambda: [job for job in pool.running(stacks=1) if job.stack])
+    until(lambda: [job for job in read(pool, "running", stacks=1) if job.stack])
     gate.set()
     until(lambda: held() is None)
 
@@ -62,31 +64,40 @@ def test_stacks_can_be_read_while_jobs_race_by(make_pool, gate):
     for _ in range(3):
         local.submit(churn)
     pool = remote()
-    tops = {job.stack[0].function for _ in range(10) for job in pool.running(3) if job.stack}
+    tops = {
+        job.stack[0].function
+        for _ in range(10)
+        for job in read(pool, "running", stacks=3)
+        if job.stack
+    }
     assert [name.rpartition(".")[2] for name in tops] == ["churn"]
 
 
 def test_a_tail_counts_what_it_skipped(make_pool):
-    local, pool = make_pool(), remote()
-    start = pool.events(Cursor())
+    local, pool = make_pool(), remote().members[0]
+    start = read(pool, "events")
     assert [event.name for event in start.events] == ["pool.started"]
     for _ in range(RECENT):
         local.pause()
         local.resume()
-    later = pool.events(start.cursor, limit=10)
+    later = read(pool, "events", cursor=start.cursor, limit=10)
     assert (len(later.events), later.skipped) == (10, 2 * RECENT - 10)
-    assert pool.events(later.cursor).events == ()
+    assert read(pool, "events", cursor=later.cursor).events == ()
 
 
 def test_successes_are_traced_only_while_someone_asks(make_pool, monkeypatch):
     monkeypatch.setattr(tail, "LEASE", 1.0)
-    local, pool = make_pool(), remote()
-    cursor = pool.events(Cursor()).cursor
+    local, pool = make_pool(), remote().members[0]
+    cursor = read(pool, "events").cursor
     assert not local._engine.events.verbose
-    cursor = pool.events(cursor, everything=True).cursor
+    cursor = read(pool, "events", cursor=cursor, everything=True).cursor
     local.submit(abs, 1).result()
     names = {"job.submitted", "job.started", "job.succeeded"}
-    until(lambda: {e.name for e in pool.events(cursor, everything=True).events} == names)
+    until(
+        lambda: (
+            {e.name for e in read(pool, "events", cursor=cursor, everything=True).events} == names
+        )
+    )
     until(lambda: not local._engine.events.verbose)
 
 
@@ -101,26 +112,28 @@ def test_errors_are_grouped_by_their_shape(make_pool):
         "no user '' in shard 3",
     )
     bury(local, "put", "HTTP 404 for http://a/3")
-    groups = remote().dead_groups()
+    groups = sorted(read(remote(), "jobs", states=DEAD, grouped=True).jobs, key=lambda x: -x.count)
     assert [group.count for group in groups] == [3, 2, 1, 1]
-    assert remote().purge(Selection(group=groups[1].key)).message == "purged 2 dead letters"
+    assert (
+        remote().act(verbs.PURGE, Filter(group=groups[1].group)).message == "purged 2 dead letters"
+    )
     assert len(local.dead_letters()) == 5
 
 
 def test_a_replay_waits_for_room_in_a_bounded_queue(make_pool):
     local = make_pool(1, max_queue=1)
     again = bury(local, "get", *map(str, range(20)))
-    assert remote().replay(Selection()).message == "replayed 20 dead letters"
+    assert remote().act(verbs.REPLAY, Filter()).message == "replayed 20 dead letters"
     local.wait_idle()
     assert sorted(again, key=int) == list(map(str, range(20)))
 
 
 def test_a_replay_into_a_queue_that_stays_full_keeps_the_rest(make_pool, monkeypatch):
-    monkeypatch.setattr(letters, "ROOM_PATIENCE", 0.05)
+    monkeypatch.setattr(jobs, "ROOM_TIMEOUT", 0.05)
     local = make_pool(1, max_queue=1)
     bury(local, "get", *"abcde")
     local.pause()
-    outcome = remote().replay(Selection())
+    outcome = remote().act(verbs.REPLAY, Filter())
     assert not outcome.complete
     assert "the queue is full" in outcome.message
     assert local.stats().queued + len(local.dead_letters()) == 5

@@ -9,14 +9,14 @@ from itertools import pairwise
 
 import pytest
 
-from glasspool.attach import folder, opening, recording, server
-from glasspool.attach.discovery import survey
-from glasspool.attach.errors import ControlError, Refused
-from glasspool.attach.flight import file, shelf
-from glasspool.attach.flight.file import Entry
-from glasspool.attach.named import NamedPools
-from glasspool.attach.wire import Cursor
-from tests.attach.harness import GATED, HASTY, bury, remote
+from glasspool.attach import folder, recorder, server
+from glasspool.attach.errors import Refused
+from glasspool.attach.flight import file, retention
+from glasspool.attach.flight.file import Chunk
+from glasspool.attach.host import HostReader
+from glasspool.attach.records import find, load
+from glasspool.attach.wire import Order
+from tests.attach.harness import GATED, HASTY, bury, read, remote
 from tests.cli.test_commands import records, run
 from tests.support import until
 
@@ -35,7 +35,7 @@ sys.stdin.readline()
 @pytest.fixture
 def hasty(monkeypatch):
     monkeypatch.setattr(server, "BEAT", 0.11)
-    monkeypatch.setattr(recording, "EVERY", 0.1)
+    monkeypatch.setattr(recorder, "EVERY", 0.1)
 
 
 def files(home):
@@ -43,13 +43,15 @@ def files(home):
 
 
 def recorded(target, holds=lambda past: True):
-    return until(lambda: any(map(holds, opening.find(str(target)).each())))
+    return until(lambda: any(map(holds, find(str(target)).each())))
 
 
 @pytest.fixture
 def killed(program):
     child = program(HASTY + HUNG)
-    recorded(child.pid, lambda past: len(past.running()) == 2 and past.profile().stacks)
+    recorded(
+        child.pid, lambda past: len(read(past, "running")) == 2 and read(past, "profile").stacks
+    )
     child.kill()
     child.wait()
     return child.pid
@@ -67,15 +69,15 @@ def test_a_killed_process_says_what_ran_where_and_what_was_lost(killed, home):
     assert "hunter2" not in run("dump")
     assert "no pool matches" in run("pause", killed, code=1)
     with pytest.raises(Refused, match="a record"):
-        opening.open_target(str(killed)).pause()
+        find(str(killed)).last().steer(Order("pause"))
     assert [stat.S_IMODE(os.stat(path).st_mode) for path in files(home)] == [0o600]
 
 
 def test_a_frozen_process_is_read_from_its_record_and_holds_up_no_other_pid(killed, program):
     frozen = program(HASTY + HUNG)
-    recorded(frozen.pid, lambda past: len(past.running()) == 2)
+    recorded(frozen.pid, lambda past: len(read(past, "running")) == 2)
     frozen.freeze()
-    assert survey(str(killed)).silent == ()
+    assert HostReader(str(killed)).refresh().silent == {}
     shown = run("jobs", "mail", "--stacks", code=1)
     assert f"process {frozen.pid} did not answer" in shown
     assert "2 jobs of wait_for_ever" in shown
@@ -88,7 +90,7 @@ def test_a_password_in_a_source_line_reaches_no_record(program, tmp_path):
 import runpy
 pool = Pool(1); pool.submit(runpy.run_path({str(script)!r})["get"], sys.stdin.readline)
 print("ready"); threading.Event().wait()""")
-    recorded(child.pid, lambda past: past.profile().stacks)
+    recorded(child.pid, lambda past: read(past, "profile").stacks)
     dumped = run("dump")
     assert "bob:***@a.test" in dumped
     assert "hunter2" not in dumped
@@ -97,10 +99,11 @@ print("ready"); threading.Event().wait()""")
 def test_a_dump_reads_as_the_record_does_and_a_bad_file_says_why(killed, home, tmp_path):
     text, path = run("dump", killed), tmp_path / "dump.json"
     path.write_text(text)
-    saved, kept = opening.load(str(path)), opening.find(str(killed))
+    saved, kept = load(str(path)), find(str(killed))
     assert saved.times == kept.times
-    for read in (lambda x: x.snapshot(0), lambda x: x.running(9), lambda x: x.events(Cursor())):
-        assert read(saved.last()) == read(kept.last())
+    for verb in ("snapshot", "running", "events"):
+        both = [read(one.last(), verb, points_after=0, stacks=9) for one in (saved, kept)]
+        assert both[0] == both[1]
     with open(files(home)[0], "rb") as stream:
         raw = stream.read()
     for content, why in {
@@ -125,12 +128,12 @@ def test_the_past_can_be_stepped_through_across_processes(killed, make_pool, has
     pool = make_pool(7)
     recorded(os.getpid())
     pool.resize(9)
-    recorded(os.getpid(), lambda past: past.snapshot().size == 9)
-    record = opening.record_of(NamedPools("mail"))
+    recorded(os.getpid(), lambda past: past.last.size == 9)
+    record = find("mail")
     sizes = [record.at(moment).snapshot().size for moment in record.times]
     assert (sizes[0], sizes[-1]) == (2, 9)
     assert sizes == sorted(sizes)
-    assert len(opening.record_of(remote()).tracks) == 1
+    assert len(find(str(os.getpid())).tracks) == 1
 
 
 @pytest.mark.parametrize(
@@ -148,18 +151,18 @@ def test_a_short_script_leaves_a_record_only_if_it_ends_badly(program, home, end
 
 
 def test_a_long_life_leaves_a_record(make_pool, hasty, monkeypatch):
-    monkeypatch.setattr(recording, "WORTH_KEEPING", 0)
+    monkeypatch.setattr(recorder, "WORTH_KEEPING", 0)
     pool = make_pool()
     recorded("mail")
     bury(pool, "get", "a")
     pool.drain()
-    (past,) = opening.ended()
-    assert (past.snapshot().fate, past.snapshot().stats.dead) == ("ended", 1)
+    (past,) = find(None, ended=True).each()
+    assert (past.last.fate, past.last.stats.dead) == ("ended", 1)
     assert "/s" not in run("stats", os.getpid())
 
 
 def test_an_idle_pool_only_touches_its_record(make_pool, hasty, monkeypatch, home):
-    monkeypatch.setattr(recording, "QUIET_AFTER", 0)
+    monkeypatch.setattr(recorder, "QUIET_AFTER", 0)
     make_pool()
     recorded("mail")
     before = os.stat(*files(home))
@@ -180,15 +183,14 @@ def test_a_record_that_cannot_be_written_costs_one_warning(make_pool, hasty, mon
     make_pool()
     until(lambda: len(tries) > 2 and caplog.records)
     assert caplog.text.count("No space left") == 1
-    assert remote().pause().complete
+    assert remote().steer(Order("pause")).complete
 
 
 def test_the_variable_turns_it_off(program, home, monkeypatch):
     monkeypatch.setenv("GLASSPOOL_RECORD", "0")
     program(HASTY + GATED)
     until(lambda: len(remote().snapshot(0).points) > 3)
-    with pytest.raises(ControlError, match="no record"):
-        opening.record_of(remote())
+    assert not find(None).tracks
 
 
 def test_two_days_fit_the_limit_and_keep_the_incident_and_the_rare_event(home, monkeypatch):
@@ -197,8 +199,8 @@ def test_two_days_fit_the_limit_and_keep_the_incident_and_the_rare_event(home, m
     incident = end - 12 * 3600 + 20
     for now in range(int(1e9), int(end) + 1, 20):
         name = "pool.steered" if now == incident else "job.retrying"
-        moment = Entry(now, file.MOMENTS, now == incident, noise.randbytes(100))
-        file.append(path, [Entry(now, file.series_of(name), 0, name.encode()), moment])
+        moment = Chunk(now, file.MOMENTS, now == incident, noise.randbytes(100))
+        file.append(path, [Chunk(now, file.series_of(name), 0, name.encode()), moment])
         assert os.path.getsize(path) <= file.MAX_BYTES
     with open(path, "rb") as stream:
         entries, torn = file.parse(stream.read())
@@ -215,11 +217,11 @@ def test_old_records_go_and_a_crash_outlasts_clean_ends(home):
         os.utime(path, (time.time() - age,) * 2)
 
     leave("1-aa-1.record", 3600)
-    leave("1-bb-1.record", shelf.EXPIRES + 1)
+    leave("1-bb-1.record", retention.EXPIRES + 1)
     leave("1-cc-1.record.new", 60)
-    leave("notes.txt", shelf.EXPIRES + 1)
-    for number in range(2 * shelf.MAX_ENDED):
+    leave("notes.txt", retention.EXPIRES + 1)
+    for number in range(2 * retention.MAX_ENDED):
         leave(f"2-dd-{number}.ended", number)
     folder.sweep(home)
-    newest = {f"2-dd-{number}.ended" for number in range(shelf.MAX_ENDED - 1)}
+    newest = {f"2-dd-{number}.ended" for number in range(retention.MAX_ENDED - 1)}
     assert set(os.listdir(home)) == {"1-aa-1.record", "notes.txt", *newest}

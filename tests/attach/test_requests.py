@@ -8,22 +8,23 @@ from contextlib import ExitStack
 import pytest
 
 from glasspool.attach import client, codec, routes
-from glasspool.attach.discovery import survey
 from glasspool.attach.errors import Gone, NotAnswering, Refused, VersionMismatch
-from glasspool.attach.exchange import READ_PATIENCE
-from glasspool.attach.rates import parse_rate
-from glasspool.attach.wire import Snapshot
+from glasspool.attach.exchange import READ_TIMEOUT
+from glasspool.attach.host import HostReader
+from glasspool.attach.parsing import parse_rate
+from glasspool.attach.wire import Order, Snapshot
 from glasspool.model.options import RateLimit
 from glasspool.model.stats import Stats
 from glasspool.model.trends import Point
-from tests.attach.harness import GATED, remote
+from glasspool.observe.ledger import Total
+from tests.attach.harness import GATED, final_report, remote
 from tests.support import PATIENCE
 
 
 def connect(pool):
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(PATIENCE)
-    connection.connect(pool.process.path)
+    connection.connect(pool.members[0].process.path)
     return connection
 
 
@@ -66,7 +67,7 @@ BAD = {
 def test_a_bad_request_is_refused_and_changes_nothing(make_pool, request_, status, words):
     local, pool = make_pool(), remote()
     with connect(pool) as connection:
-        connection.sendall(request_.replace(b"/ID/", b"/%d/" % pool.id))
+        connection.sendall(request_.replace(b"/ID/", b"/%d/" % pool.members[0].last.id))
         got, body = reply(connection)
     assert got == status
     assert words in body["message"]
@@ -82,14 +83,16 @@ def test_stalled_requests_hold_up_nobody_and_are_refused(make_pool):
         stalled[-1].sendall(b"GET /v1/po")
         began = time.monotonic()
         assert pool.snapshot().stats.name == "mail"
-        assert time.monotonic() - began < READ_PATIENCE
+        assert time.monotonic() - began < READ_TIMEOUT
         assert {reply(connection)[0] for connection in stalled} == {408}
 
 
 def test_a_request_may_arrive_in_pieces(make_pool):
     local, pool = make_pool(), remote()
     with connect(pool) as connection:
-        for byte in post(b"resize", b'{"max_workers": 5}').replace(b"ID", b"%d" % pool.id):
+        for byte in post(b"resize", b'{"max_workers": 5}').replace(
+            b"ID", b"%d" % pool.members[0].last.id
+        ):
             connection.sendall(bytes([byte]))
         assert reply(connection)[0] == 200
     assert local.stats().max_workers == 5
@@ -100,56 +103,68 @@ def test_a_version_mismatch_says_so(make_pool, monkeypatch):
     pool = remote()
     monkeypatch.setattr(client, "VERSION", 2)
     with pytest.raises(VersionMismatch, match="speaks protocol 1 and this command speaks 2"):
-        pool.snapshot()
-    ((_, error),) = survey().silent
+        pool.steer(Order("pause"))
+    (error,) = HostReader().refresh().silent.values()
     assert isinstance(error, VersionMismatch)
 
 
 def test_a_frozen_process_costs_one_timeout_and_hides_no_other(program, make_pool):
     program(GATED).freeze()
     make_pool(name="alive")
-    found = survey(timeout=1)
-    assert [listed.pool.name for listed in found.pools] == ["alive"]
-    assert [type(error) for _, error in found.silent] == [NotAnswering]
+    found = HostReader().refresh(timeout=1)
+    assert [pool.name for pool in found.members] == ["alive"]
+    assert [type(error) for error in found.silent.values()] == [NotAnswering]
 
 
 def test_an_action_that_timed_out_is_not_done_when_the_process_thaws(program):
     child, pool = program(GATED), remote()
     child.freeze()
     with pytest.raises(NotAnswering):
-        pool.process.ask(Snapshot, "POST", f"/pools/{pool.id}/stop", timeout=0.1)
+        pool.members[0].process.ask(
+            Snapshot, "POST", f"/pools/{pool.members[0].last.id}/stop", timeout=0.1
+        )
     child.thaw()
-    assert pool.pause().complete
+    assert pool.steer(Order("pause")).complete
     assert pool.snapshot().stats.state == "paused"
 
 
 def test_a_follower_hears_of_a_killed_process(program):
     child = program(GATED)
-    with remote().follow() as follower:
-        assert follower.wait(0.01) is None
+    with remote() as pool:
+        pool.follow()
+        assert pool.wait(0.01)
         child.kill()
-        with pytest.raises(Gone):
-            follower.wait(PATIENCE)
+        assert isinstance(final_report(pool), Gone)
 
 
 def test_a_draining_pool_refuses_to_pause_or_resume(program):
     program(GATED)
     pool = remote()
-    with pool.shut_down("drain"):
-        for action in (pool.pause, pool.resume):
+    with pool:
+        pool.shut_down("drain")
+        for verb in ("pause", "resume"):
             with pytest.raises(Refused, match="shutting down"):
-                action()
+                pool.steer(Order(verb))
 
 
 def test_stats_cross_the_socket_unchanged(make_pool):
     local = make_pool(max_queue=9, rate_limit=RateLimit(1000, 2.5))
     assert list(local.map(abs, range(5))) == list(range(5))
     local.wait_idle()
-    process = remote().process
-    assert process.stats() == [local.stats()]
-    (totals,) = (one for one in process.totals() if one.name == "mail")
+    process = remote().members[0].process
+    assert process.ask(list[Stats], "GET", "/stats") == [local.stats()]
+    (totals,) = (one for one in process.ask(list[Total], "GET", "/totals") if one.name == "mail")
     assert isinstance(totals, Stats)
     assert totals.tasks["abs"].run.count >= 5
+
+
+def test_extra_fields_from_a_newer_process_are_passed_over(make_pool):
+    make_pool().submit(abs, 1).result()
+    shot = remote().snapshot()
+    newer = codec.plain(shot)
+    for record in (newer, newer["stats"], newer["stats"]["tasks"]["abs"]):
+        record["from_the_future"] = {"nested": [1]}
+    assert codec.typed(Snapshot, newer) == shot
 
 
 def test_a_number_that_no_chart_could_draw_is_refused():
@@ -182,19 +197,21 @@ def test_unclear_rates_are_refused(text):
 
 
 def test_a_blocked_log_does_not_keep_a_pool_from_being_steered(make_pool, gate, monkeypatch):
-    monkeypatch.setattr(routes, "LOG_PATIENCE", 0.01)
+    monkeypatch.setattr(routes, "LOG_TIMEOUT", 0.01)
     local = make_pool()
     local.subscribe(lambda event: event.name == "pool.steered" and gate.wait())
-    assert remote().pause().complete
-    with remote().shut_down("stop") as follower:
-        assert follower.wait(PATIENCE).complete
+    assert remote().steer(Order("pause")).complete
+    with remote() as pool:
+        pool.shut_down("stop")
+        assert final_report(pool).complete
 
 
 @pytest.mark.parametrize("how", ["drain", "stop"])
 def test_the_door_is_closed_when_the_client_hears_yes(how, make_pool, gate, monkeypatch):
-    monkeypatch.setattr(routes, "LOG_PATIENCE", 0.1)
+    monkeypatch.setattr(routes, "LOG_TIMEOUT", 0.1)
     local = make_pool()
     local.subscribe(lambda event: event.name == "pool.steered" and gate.wait())
-    with remote().shut_down(how) as follower:
+    with remote() as pool:
+        pool.shut_down(how)
         assert local.closed
-        assert follower.wait(PATIENCE).complete
+        assert final_report(pool).complete

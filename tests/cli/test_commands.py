@@ -9,9 +9,9 @@ import pytest
 from click.testing import CliRunner
 
 from glasspool import RateLimit, current_job
-from glasspool.attach.named import NamedPools
+from glasspool.attach.wire import DEAD, Filter
 from glasspool.cli.main import main
-from tests.attach.harness import GATED, NASTY, bury, harmless
+from tests.attach.harness import GATED, NASTY, bury, harmless, remote
 from tests.support import until
 
 
@@ -99,7 +99,7 @@ def test_steering_is_done_and_logged_with_who_asked(make_pool, caplog):
 
 @pytest.mark.parametrize(
     "args",
-    ["resize", "resize mail", "resize 0", "resize 2.5", "rate 10", "cancel x", "purge --id ,"],
+    ["resize", "resize mail", "resize 0", "resize 2.5", "rate 10", "cancel", "purge --id ,"],
 )
 def test_bad_values_are_refused(make_pool, args):
     pool = make_pool()
@@ -124,9 +124,9 @@ def test_jobs_and_cancel(make_pool):
         (running.id, "zzz", 1)
     ]
     assert [job["id"] for job in records("jobs", "--waiting")] == [waiting.id]
-    assert "cancelled job" in run("cancel", waiting.id)
+    assert "cancelled 1 job" in run("cancel", waiting.id)
     until(waiting.cancelled)
-    assert "asked running job" in run("cancel", "mail", f"#{running.id}")
+    assert "had started" in run("cancel", "mail", f"#{running.id}")
     assert pool.wait_idle(10)
     assert "no unfinished job" in run("cancel", running.id, code=1)
 
@@ -138,8 +138,8 @@ def test_dead_replay_and_purge(make_pool):
     assert (a["error"], a["attempts"], a["task"]) == ("ValueError: a", 1, "get")
     assert "raise ValueError(message)" in run("dead", "--id", a["id"])
     assert "replayed 1 dead letter" in run("replay", "--id", a["id"])
-    assert "no dead letter has the id" in run("replay", "--id", a["id"], code=1)
-    assert "no dead letter is of the task" in run("purge", "--task", "got", "--yes", code=1)
+    assert "no dead letter with the id" in run("replay", "--id", a["id"], code=1)
+    assert "no dead letter of the task" in run("purge", "--task", "got", "--yes", code=1)
     assert "purged 1" in run("purge", "--id", b["id"], "--yes")
     assert "purged 2" in run("purge", "--task", "put", "-y")
     assert "replayed 1" in run("replay")
@@ -255,9 +255,9 @@ def test_a_store_counts_once_and_is_read_with_no_process(make_pool, tmp_path):
     path = str(tmp_path / "jobs.db")
     pools = [make_pool(store=path, produce_only=True) for _ in range(2)]
     pools[0].task(abs).push_many(range(7))
-    until(lambda: run("ls").count("0 + 7 stored") >= 1)
+    until(lambda: len(re.findall(r"mail .* store +\d +7 ", run("ls"))) == 1)
     assert re.search(r"jobs\.db +7 ", run("stats"))
-    assert [store.ready for store in NamedPools("mail").snapshot().stats.stores] == [7]
+    assert [store.ready for store in remote().snapshot().stats.stores] == [7]
     for pool in pools:
         pool.stop()
     for command in ("ls", "stats"):
@@ -282,7 +282,7 @@ def test_the_letters_of_a_shared_store_are_listed_and_replayed_once(make_pool, t
         return len(calls) == attempts and len(found := records("dead")) == 3 and found
 
     until(lambda: buried(3))
-    assert sum(group.count for group in NamedPools("mail").dead_groups()) == 3
+    assert remote().count(Filter(states=DEAD))[0] == 3
     run("replay", "--all")
     first = until(lambda: buried(6))[0]
     assert run("replay", "--all", "--id", first["id"]).count("replayed") == 1

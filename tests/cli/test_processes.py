@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from glasspool.attach.wire import Order
 from tests.attach.harness import GATED, glasspool, remote
 from tests.support import PATIENCE, free_port, until
 
@@ -86,8 +87,13 @@ def test_events_are_followed_to_the_end(program):
     program(GATED)
     with started("events", "--follow", "--json") as events:
         names = [json.loads(events.stdout.readline())["name"]]
-        until(lambda: remote().resize(3) and "pool.steered" in events.stdout.readline())
-        with remote().shut_down("stop"):
+        until(
+            lambda: (
+                remote().steer(Order("resize", 3)) and "pool.steered" in events.stdout.readline()
+            )
+        )
+        with remote() as pool:
+            pool.shut_down("stop")
             names += [json.loads(line)["name"] for line in events.stdout]
         assert events.wait() == 0
     assert (names[0], names[-1]) == ("pool.started", "pool.stopped")

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from glasspool.attach.host import HostReader
 from glasspool_dashboard.app import Dashboard
 from tests.support import PATIENCE
 
@@ -52,6 +53,7 @@ class Driver:
 
 
 @asynccontextmanager
-async def dashboard(target=None, size=(80, 24), **options):
-    async with Dashboard(target, **options).run_test(size=size, notifications=True) as pilot:
+async def dashboard(target=None, size=(80, 24), reader=None, **options):
+    app = Dashboard(reader or HostReader(target), **options)
+    async with app.run_test(size=size, notifications=True) as pilot:
         yield Driver(pilot)

@@ -1,6 +1,6 @@
 """The real app on a pool in another process."""
 
-from glasspool.attach.opening import find
+from glasspool.attach.records import find
 from glasspool_dashboard import reading
 from glasspool_dashboard.widgets.tile import Tile
 from tests.attach.harness import GATED, remote
@@ -64,7 +64,7 @@ async def test_it_stops_only_after_a_yes(program):
 
 @in_loop
 async def test_it_waits_for_a_pool_then_outlives_its_freeze_and_its_death(program, monkeypatch):
-    monkeypatch.setattr(reading, "PATIENCE", 0.5)
+    monkeypatch.setattr(reading, "ANSWER_TIMEOUT", 0.5)
     async with dashboard("mail") as top:
         await top.sees("Waiting for the pool 'mail'")
         child = program(GATED)
@@ -88,7 +88,7 @@ async def test_it_waits_for_a_pool_then_outlives_its_freeze_and_its_death(progra
 
 @in_loop
 async def test_the_list_of_several_pools_is_live(program, make_pool, monkeypatch):
-    monkeypatch.setattr(reading, "PATIENCE", 0.5)
+    monkeypatch.setattr(reading, "ANSWER_TIMEOUT", 0.5)
     child, web, _ = program(GATED), make_pool(name="web"), make_pool(name="zip")
     async with dashboard() as top:
         await top.sees("3 pools", "mail", "web", "zip")

@@ -79,7 +79,7 @@ async def test_dead_letters_one_a_group_and_all(make_pool):
         await top.press("down", "r", "y")
         await top.until(lambda: again == ["row 3"])
         await top.press("escape", "down", "u")
-        await top.sees("2 dead letters of put")
+        await top.sees("2 dead letters of the task put")
         await top.press("y")
         await top.until(lambda: len(pool.dead_letters()) == 4)
         await top.press("R", "y")

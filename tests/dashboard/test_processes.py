@@ -2,15 +2,15 @@
 
 import os
 
-from glasspool.attach.discovery import survey
-from glasspool.attach.opening import find, load
-from tests.attach.harness import GATED, glasspool, remote
+from glasspool.attach.records import find, load
+from glasspool.attach.wire import Order
+from tests.attach.harness import GATED, found, glasspool, remote
 from tests.dashboard.driver import dashboard, in_loop
 from tests.support import until
 
 
 def each(name="mail"):
-    return {shot.pid: shot.stats for _, shot in survey(name).pools}
+    return {pool.last.pid: pool.last.stats for pool in found(name)}
 
 
 def recorded(condition):
@@ -59,8 +59,8 @@ async def test_a_job_a_letter_and_an_opened_process_are_steered_alone(program):
         await top.sees("PAUSED")
         await top.press("escape", "escape")
         await top.sees("2 processes", "‖ paused", "● running")
-    found = {pid: (s.state, s.cancelled, s.dead_letters_stored) for pid, s in each().items()}
-    assert found == {first: ("running", 0, 0), second: ("paused", 1, 1)}
+    states = {pid: (s.state, s.cancelled, s.dead_letters_stored) for pid, s in each().items()}
+    assert states == {first: ("running", 0, 0), second: ("paused", 1, 1)}
 
 
 @in_loop
@@ -91,7 +91,7 @@ async def test_history_shows_an_earlier_moment_and_steers_nothing(program):
         await top.until(lambda: recorded(lambda shot: shot.stats.queued == 18))
         child.go()
         await top.until(lambda: top.tiles[:4] == ["0", "0", "0", "20"])
-        remote().resize(5)
+        remote().steer(Order("resize", 5))
         await top.press("6")
         await top.sees("pool.steered")
         await top.press("left_curly_bracket", "left_curly_bracket", "p")

@@ -72,34 +72,3 @@ async def test_a_stream_that_is_down_is_not_shown_as_empty(redis, make_pool):
         await top.press("5")
         await top.sees("cannot be read now", "Check the address", without=["No dead letters"])
     pool.stop()
-
-
-@in_loop
-async def test_a_listing_says_when_the_stream_holds_more(redis, make_pool):
-    pool = make_pool(4)
-    consume(pool, redis, 1005)
-    assert "orders  billing" in run("stats")[1]
-    assert "5 older ones are not listed" in run("dead")[1]
-    async with dashboard() as top:
-        await top.sees("RUNNING")
-        await top.press("5")
-        await top.sees("only 1,000 of the 1,005 stored")
-        await top.press("u")
-        await top.sees("At least 1,000 dead letters")
-    pool.stop()
-
-
-@pytest.mark.parametrize(("args", "verb"), [(["replay"], "replayed"), (["purge", "-y"], "purged")])
-def test_letters_beyond_the_listing_can_be_replayed_and_purged(redis, make_pool, args, verb):
-    pool = make_pool(4)
-    consume(pool, redis, 1005)
-    (key,) = redis.client.keys("*:dead:billing")
-    oldest = redis.client.xrange(key, count=1)[0][0].decode()
-    suffix = pool.dead_letters()[0].id.partition(".")[2]
-    code, output = run(*args, "--id", f"{oldest}.{suffix}")
-    assert (code, output.endswith(f"{verb} 1 dead letter\n")) == (0, True)
-    until(lambda: pool.stats().streams[0].dead == 1004)
-    code, output = run(*args)
-    assert (code, output.endswith(f"{verb} 1,004 dead letters\n")) == (0, True)
-    assert redis.client.xlen(key) == 0
-    pool.stop()

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from glasspool import current_job
-from glasspool.attach.together import Together
+from glasspool.attach.reader import Reader
 from glasspool.model.stats import Hold, LimitStats
 from tests.attach.harness import remote
 from tests.dashboard.driver import dashboard, in_loop
@@ -43,12 +43,12 @@ async def test_a_rule_that_it_has_never_heard_of_is_shown_in_its_own_words(make_
     limits.append(LimitStats("put", None, "moon", 1, "the moon is full", alarming=True))
     holds = Hold("get", "host9", "tide", 12, None), Hold("zip", None, "sun", 3, 2.0, detail="dusk")
 
-    class Staged(Together):
+    class Staged(Reader):
         def snapshot(self, *_):
             stats = replace(snapshot.stats, limits=tuple(limits), holds=holds, stuck=True)
             return replace(snapshot, stats=stats)
 
-    async with dashboard(reader=Staged("mail", {})) as top:
+    async with dashboard(reader=Staged(remote().members)) as top:
         await top.sees("▲ moon", "the moon is full", "30 more")
         assert re.search(r"get for host9 +tide +(7 +)?12 .*the tide is in", top.text)
         await top.press("4", "enter")

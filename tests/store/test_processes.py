@@ -168,7 +168,7 @@ def test_a_mistake_is_one_clear_line(app, arguments, words):
 def test_the_commands_need_no_live_process(app, address):
     app("say.push_many(['bad1', 'bad2', 'bad3']); say.options(delay=99).push('x'); pool.drain()")
     store = f"--store={address}"
-    assert glasspool("ls", store).stdout.split()[-6:] == ["mail", "0", "1", "0", "3", "-"]
+    assert glasspool("ls", store).stdout.split()[-7:-2] == ["0", "0", "1", "-", "3"]
     assert json.loads(glasspool("stats", store, "--json").stdout)[0]["tasks"]["say"]["dead"] == 3
     shown = glasspool("dead", "mail", store, "--tracebacks").stdout
     assert "to bad1\\x1b[2J" in shown

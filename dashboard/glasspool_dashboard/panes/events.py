@@ -1,14 +1,14 @@
 """A live tail of the pool's events, the newest first."""
 
 from collections import deque
-from dataclasses import replace
 from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.attach.reader import Reader
-from glasspool.attach.wire import Cursor, Ending, Tail
+from glasspool.attach import verbs
+from glasspool.attach.reader import Cursors, Reader
+from glasspool.attach.wire import Query, Tail
 from glasspool.model.events import ERROR, INFO, RECENT, WARNING, Event
 from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
@@ -40,7 +40,7 @@ class Events(Pane):
         self.table = Table("Notable events", _COLUMNS, "Nothing has happened yet.")
         self.detail = Detail("Event")
         self._rows: deque[Row] = deque(maxlen=RECENT)
-        self._cursor = Cursor()
+        self._cursors: Cursors = {}
         self._everything = False
         self._skipped = 0
         self._many = False
@@ -60,21 +60,28 @@ class Events(Pane):
 
     def forget(self) -> None:
         self._rows.clear()
-        self._cursor, self._skipped = Cursor(), 0
+        self._cursors, self._skipped = {}, 0
         self._retitle()
 
     def show(self, scene: Scene) -> None:
         self._many = bool(scene.snapshot.members)
 
     async def read(self, pool: Reader) -> None:
-        tail = await ask(pool.events, self._cursor, AT_ONCE, self._everything)
-        self._add(tail if self._cursor.seq else replace(tail, skipped=0))  # the past is not a gap
-
-    def show_ending(self, ending: Ending) -> None:
-        self._add(ending.after(self._cursor))
+        limit, first = max(20, AT_ONCE // (len(pool.members) or 1)), not self._cursors
+        query = Query(limit=limit, everything=self._everything)
+        answers = await ask(pool.each, verbs.EVENTS, query, self._cursors)
+        tails = [
+            Tail(
+                tuple(event._replace(pool=one.last.origin) for event in tail.events),
+                0 if first else tail.skipped,
+            )
+            for one, tail in answers.items()
+            if isinstance(tail, Tail)
+        ]
+        self._add(verbs.EVENTS.merge(tails))
 
     def _add(self, data: Tail) -> None:
-        self._cursor = data.cursor
+        """Add the events, and a row for any gap. Each event's `pool` is its origin."""
         if self._rows and not (data.events or data.skipped):
             return
         if data.skipped:

@@ -13,8 +13,7 @@ from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.tables import (
     LatencyTable,
     LimitTable,
-    StoreTable,
-    StreamTable,
+    SourceTable,
     TaskTable,
 )
 from glasspool_dashboard.timeline import Scene
@@ -52,7 +51,7 @@ class Overview(Pane):
         self._charts = [Chart(*chart) for chart in _CHARTS]
         self._limits = LimitTable()
         self._limits.display = False
-        self._strips = (StoreTable(), StreamTable(), self._limits)
+        self._strips = (SourceTable(), self._limits)
         self._tables = (LatencyTable(), TaskTable(cursor=False))
         self._latency = Bar(id="latency")
         self._findings: tuple[Finding, ...] = ()
@@ -84,21 +83,19 @@ class Overview(Pane):
         trend = snapshot.trend
         self._latency.show(_spread("wait", trend.wait), _spread("run", trend.run))
 
-    def show_lost(self) -> None:
+    def show_lost(self, ended: bool = False) -> None:
         self._verdict = note("Not known: the pool cannot be read.")
         self._show_findings()
 
     def _show_tiles(self, snapshot: Snapshot) -> None:
-        """A store's backlog counts with the jobs in memory."""
         now, trend, tiles = snapshot.stats, snapshot.trend, self.tiles
-        ready, later = sum(s.ready for s in now.stores), sum(s.scheduled for s in now.stores)
-        oldest = max([now.oldest_queued_age, *(store.oldest_ready_age for store in now.stores)])
+        backlog = snapshot.backlog()
         rates = [rate(value) for value in (trend.succeeded, trend.retries, trend.dead)]
         if now.state == "stopped":
             rates = [""] * 3
         tiles["queued"].show(
-            now.queued + ready,
-            f"oldest {seconds(oldest)}" if now.queued + ready else "",
+            backlog.ready,
+            f"oldest {seconds(backlog.oldest_ready_age)}" if backlog.ready else "",
             "unbounded" if now.max_queue is None else f"max {now.max_queue:,}",
             f"{now.rejected:,} rejected" if now.rejected else "",
         )
@@ -109,7 +106,7 @@ class Overview(Pane):
             f"up to {now.max_workers}" if now.auto else plural(now.max_workers, "worker"),
         )
         retries = f"{short(now.retries)} retries"
-        tiles["scheduled"].show(now.scheduled + later, "backoff or delay", retries)
+        tiles["scheduled"].show(backlog.scheduled, "backoff or delay", retries)
         tiles["succeeded"].show(now.succeeded, rates[0], f"{now.submitted:,} submitted")
         tiles["retries"].show(now.retries, rates[1], plural(now.timeouts, "timeout"))
         tiles["dead"].show(now.dead, f"{now.stored_letters:,} stored", rates[2])

@@ -1,15 +1,25 @@
 """What the pool screen asks of each of its tabs."""
 
+from typing import NamedTuple
+
 from rich.text import Text
 from textual.message import Message
 from textual.widget import Widget
 
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import Ending
+from glasspool.attach.wire import Filter
 from glasspool_dashboard.palette import WARN
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail
 from glasspool_dashboard.widgets.table import Table
+
+
+class Choice(NamedTuple):
+    """The jobs that a key is to act on."""
+
+    wanted: Filter
+    origin: str = ""  # the one pool that has them in memory
+    about: str = ""  # a label or an error, for the question
 
 
 class Pane(Widget):
@@ -27,8 +37,12 @@ class Pane(Widget):
     async def read(self, pool: Reader) -> None:
         """Ask for what the pane needs beyond the snapshot, and show it."""
 
+    def choice(self, states: tuple[str, ...], every: bool) -> Choice | str | None:
+        """Select the jobs in `states` under the cursor, or `every` one. A string is advice."""
+        return None
+
     def show_refusal(self, reason: str) -> None:
-        """What was shown before may no longer be true."""
+        """Replace the rows, which may no longer be true, with why they cannot be read."""
         if self.table is not None:
             self.table.show_unknown(f"These cannot be read now: {reason}")
         if self.detail is not None:
@@ -37,17 +51,14 @@ class Pane(Widget):
     def show(self, scene: Scene) -> None:
         pass
 
-    def show_lost(self) -> None:
-        """The pool is silent, or went without a word. The last rows stay."""
+    def show_lost(self, ended: bool = False) -> None:
+        """Say that the pool cannot be read, unless the pane has its last rows to show."""
         if self.table is not None and not self.table.rows:
-            self.table.show_unknown("Not known: the pool cannot be read.")
-
-    def show_ending(self, ending: Ending) -> None:
-        if self.table is not None and not self.table.rows:
-            self.table.show_unknown("The pool has ended. Its history may have these: press [.")
+            over = "The pool has ended. Its history may have these: press [."
+            self.table.show_unknown(over if ended else "Not known: the pool cannot be read.")
 
     def forget(self) -> None:
-        """What comes next is of another moment, and does not continue what was read so far."""
+        """Drop what has been read, since the next reading is of another moment."""
 
     def show_selected(self) -> None:
         pass
@@ -70,7 +81,7 @@ class Pane(Widget):
             self.take_focus()
 
     def back(self) -> bool:
-        """False if there is nothing left to back out of."""
+        """Back out of one level. Returns False if there is none."""
         if not self.has_class("zoomed"):
             return False
         self.remove_class("zoomed")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from rich.text import Text
 from textual.message import Message
 
+from glasspool.attach import messages
 from glasspool.attach.reader import Reader
 from glasspool.attach.wire import Snapshot
 from glasspool.observe.wording import words
@@ -34,7 +35,7 @@ class PoolTable(Table):
     def update(self, pools: Sequence[tuple[Reader | None, Snapshot]]) -> None:
         rows, named = [], self._named or len({shot.stats.name for _, shot in pools}) > 1
         for pool, shot in pools:
-            cells = (Text(shot.stats.name * named, "bold"), *_cells(shot))
+            cells = (Text(shot.stats.name * named, "bold"), *_cells(shot, self._named))
             rows.append(Row((shot.stats.name, shot.origin), cells, pool))
         self.show(rows)
 
@@ -43,8 +44,11 @@ class PoolTable(Table):
             self.post_message(Open(pool))
 
 
-def _cells(shot: Snapshot) -> tuple[str | Text, ...]:
+def _cells(shot: Snapshot, whole: bool) -> tuple[str | Text, ...]:
+    """The row of a `whole` name counts its stored jobs, which no single process's row does."""
     now, over = shot.stats, shot.fate != "live"
+    backlog = shot.backlog()
+    queued, later = (backlog.ready, backlog.scheduled) if whole else (now.queued, now.scheduled)
     verdict = Text("✓", GOOD)
     if over:
         verdict = Text(f"at {words.clock(shot.time)}", MUTED)
@@ -55,11 +59,15 @@ def _cells(shot: Snapshot) -> tuple[str | Text, ...]:
         grave = any(finding.severity == "error" for finding in shot.findings)
         verdict = Text(f"▲ {kinds}", BAD if grave else WARN)
     return (
-        str(shot.pid or f"{len(shot.members)} pids"),
+        shot.process if shot.pid else f"{len(shot.members)} pids",
         Text(shot.program, MUTED),
-        palette.state(palette.status(shot)),
+        palette.state(messages.status(shot)),
         f"{now.in_flight}/{'auto' if now.auto else now.max_workers}",
-        *(count(now.queued), count(now.scheduled, OTHER)),
+        *(count(queued), count(later, OTHER)),
         words.NONE if over or shot.silent_for else words.rate(shot.trend.succeeded),
-        *(count(now.dead, BAD), Text(words.seconds(int(shot.uptime)), MUTED), verdict),
+        *(
+            count(backlog.dead if whole and now.stores else now.dead, BAD),
+            Text(words.seconds(int(shot.uptime)), MUTED),
+            verdict,
+        ),
     )

@@ -5,12 +5,12 @@ from typing import ClassVar
 from textual.app import ComposeResult
 
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import Ending, Snapshot
+from glasspool.attach.wire import Snapshot
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.pool_table import PoolTable
 from glasspool_dashboard.reading import ask
-from glasspool_dashboard.timeline import Scene, records
+from glasspool_dashboard.timeline import Scene, on_record
 
 
 class Processes(Pane):
@@ -21,8 +21,8 @@ class Processes(Pane):
     def __init__(self) -> None:
         super().__init__()
         self.table = PoolTable("Processes", named=False)
+        self.table.empty = "No process runs this pool."
         self._members: list[Snapshot] = []
-        self._unread: tuple[int, ...] = ()  # these have only their records to show
         self._known: object = None
         self._records: list[tuple[Reader, Snapshot]] = []
 
@@ -30,20 +30,14 @@ class Processes(Pane):
         yield self.table
 
     def show(self, scene: Scene) -> None:
-        members, self._unread = scene.snapshot.members or [scene.snapshot], scene.snapshot.unread
-        self._members = list(members)
+        self._members = [one for one in scene.snapshot.members or [scene.snapshot] if one.pid]
 
     async def read(self, pool: Reader) -> None:
-        known = {one.origin for one in self._members}, self._unread, pool.live
+        known = {one.origin for one in self._members}, set(pool.silent), pool.live
         if known != self._known:  # else no record can have ended
-            self._records = await ask(records, pool.name, self._unread) if pool.live else []
-            self._known = known
-        members = [(pool.member(one.origin), one) for one in self._members]
-        rows = [*members, *self._records]
-        self.table.update(sorted(rows, key=lambda row: _calm(row[1])))
-
-    def show_ending(self, ending: Ending) -> None:
-        self.table.update([(None, one) for one in self._members])
+            self._records, self._known = await ask(on_record, pool), known
+        members = [(pool.narrow(pool.name, one.origin), one) for one in self._members]
+        self.table.update(sorted([*members, *self._records], key=lambda row: _calm(row[1])))
 
     def drill(self) -> None:
         if len(self.table.rows) > 1 or self.table.needle:  # a lone process is on the screen already

@@ -6,7 +6,9 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
+from glasspool.attach import verbs
 from glasspool.attach.reader import Reader
+from glasspool.attach.wire import Query
 from glasspool.model.profile import Line, TaskProfile
 from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
@@ -16,6 +18,7 @@ from glasspool_dashboard.reading import ask
 from glasspool_dashboard.widgets.detail import Detail, note, stack_text
 from glasspool_dashboard.widgets.table import Column, Row, Table
 
+WATCH = 3  # seconds for which the pool samples fast after each reading
 BAR = 8  # cells
 _COLUMNS = (
     *(Column("TASK"), Column("OF ITS TIME", True), Column("WORKERS", True, 3), Column("IT")),
@@ -38,11 +41,9 @@ class Profile(Pane):
         yield from (self.table, self.detail)
 
     async def read(self, pool: Reader) -> None:
-        profile = await ask(pool.profile)
-        span, samples = (
-            words.seconds(round(profile.seconds)),
-            words.plural(profile.samples, "sample"),
-        )
+        profile = await ask(pool.ask, verbs.PROFILE, Query(watch=WATCH))
+        span = words.seconds(round(profile.seconds))
+        samples = words.plural(profile.samples, "sample")
         self.table.border_title = f"Where the time goes · {samples} in {span}"
         lines = [(task, line) for task in profile.tasks() for line in task.lines]
         self.table.show([_row(task, line, profile.seconds) for task, line in lines])

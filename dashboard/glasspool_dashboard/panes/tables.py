@@ -2,8 +2,10 @@
 
 from rich.text import Text
 
+from glasspool.attach import messages
 from glasspool.attach.wire import Snapshot
-from glasspool.model.stats import Hold, LimitStats
+from glasspool.model.stats import Hold, LimitStats, TaskStats
+from glasspool.model.trends import Trend
 from glasspool.observe.wording import words
 from glasspool.observe.wording.words import rate, seconds
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, WARN, count
@@ -12,25 +14,27 @@ from glasspool_dashboard.widgets.table import Column, Row, Table
 
 class TaskTable(Table):
     def __init__(self, cursor: bool) -> None:
-        spare = {"RETRIES": 1, "QUEUED": 1, "RUNNING": 2, "RUN P50": 2, "WAIT P95": 2}
+        spare = {"RETRIES": 1, "SCHED": 3, "RUNNING": 2, "RUN P50": 2, "WAIT P95": 2}
         spare |= {"SUCCEEDED": 1, "RUN P99": 4, "TIMEOUTS": 5, "FAILING": 1}
-        titles = "RATE,FAILING,QUEUED,RUNNING,SUCCEEDED,RETRIES,DEAD,TIMEOUTS,WAIT P95,RUN P50"
-        numbers = [*titles.split(","), "RUN P95", "RUN P99"]
+        titles = "RATE,FAILING,QUEUED,SCHED,RUNNING,SUCCEEDED,RETRIES,DEAD,TIMEOUTS,WAIT P95"
+        numbers = [*titles.split(","), "RUN P50", "RUN P95", "RUN P99"]
         columns = [Column("TASK"), *(Column(name, True, spare.get(name, 0)) for name in numbers)]
+        columns.insert(1, Column("", optional=True))
         super().__init__("Tasks", columns, "No job has been submitted yet.", cursor=cursor)
 
     def update(self, snapshot: Snapshot) -> None:
         rows = []
-        for name, task in sorted(snapshot.stats.tasks.items()):
-            trend = snapshot.task_trends[name]
+        for name in snapshot.task_names:
+            task, backlog = snapshot.stats.tasks.get(name, TaskStats()), snapshot.backlog(name)
+            trend = snapshot.task_trends.get(name, Trend())
             failed = trend.retries + trend.dead
             share = failed / (failed + trend.succeeded) if failed else 0
             cells: tuple[str | Text, ...] = (
-                name,
+                *(name, Text(messages.task_note(backlog), WARN if backlog.paused else MUTED)),
                 Text(rate(trend.succeeded), GOOD if trend.succeeded else MUTED),
                 Text(f"{share:.0%}", BAD if share >= 1 / 3 else WARN if share else MUTED),
-                *(count(task.queued), count(task.in_flight), count(task.succeeded)),
-                *(count(task.retries, WARN), count(task.dead, BAD), count(task.timeouts, WARN)),
+                *map(count, (backlog.ready, backlog.scheduled, task.in_flight, task.succeeded)),
+                *(count(task.retries, WARN), count(backlog.dead, BAD), count(task.timeouts, WARN)),
                 *map(seconds, (trend.wait.p95, trend.run.p50, trend.run.p95, trend.run.p99)),
             )
             rows.append(Row(name, cells, name))
@@ -72,49 +76,44 @@ def _limit(limit: LimitStats, hold: Hold | None) -> tuple[str | Text, ...]:
     )
 
 
-class StoreTable(Table):
-    def __init__(self) -> None:
-        numbers = (Column(name, True) for name in ("READY", "OLDEST", "SCHED", "TAKEN", "DEAD"))
-        last = Column("UNDECLARED", True, optional=True), Column("STATE")
-        super().__init__("Stored jobs", [Column("STORE"), *numbers, *last], cursor=False)
-        self.display = False
+class SourceTable(Table):
+    """The stores and streams. A column that only one kind has shows only for that kind."""
 
-    def update(self, snapshot: Snapshot) -> None:
-        rows = []
-        for one in snapshot.stats.stores:
-            link = Text("connected", GOOD) if one.consuming else Text("not consuming", MUTED)
-            cells: tuple[str | Text, ...] = (
-                *(one.address, count(one.ready), seconds(one.oldest_ready_age or None)),
-                *(count(one.scheduled), count(one.taken), count(one.dead, BAD)),
-                count(one.undeclared, WARN) if one.undeclared else "",
-                link if one.connected else Text(one.error or "disconnected", BAD),
-            )
-            rows.append(Row(one.address, cells))
-        self.display = bool(rows)
-        self.show(rows)
-
-
-class StreamTable(Table):
     def __init__(self) -> None:
         columns = [
-            *(Column("STREAM"), Column("GROUP", spare=2), Column("CONSUMER", spare=3)),
-            *(Column(name, True) for name in ("LAG", "PENDING", "CLAIMED", "ACKED", "DEAD")),
-            Column("STATE"),
+            *(Column("IN"), Column("GROUP", spare=2, optional=True)),
+            Column("CONSUMER", spare=3, optional=True),
+            *(Column(name, True, optional=True) for name in ("READY", "OLDEST", "SCHED", "TAKEN")),
+            *(Column(name, True, optional=True) for name in ("CLAIMED", "ACKED", "DEAD")),
+            *(Column("UNDECLARED", True, optional=True), Column("STATE")),
         ]
-        super().__init__("Streams", columns, cursor=False)
+        super().__init__("Stored jobs", columns, cursor=False)
         self.display = False
 
     def update(self, snapshot: Snapshot) -> None:
         rows = []
-        for one in snapshot.stats.streams:
+        for one in snapshot.stats.sources:
+            link = Text(one.error or words.link(one), GOOD if one.connected else BAD)
+            if one.closed or (one.connected and not one.consuming):
+                link = Text("closed" if one.closed else "not consuming", MUTED)
+            stream = one.kind == "stream"
             cells: tuple[str | Text, ...] = (
-                *(one.address, one.group, one.consumer),
-                "?" if one.lag is None else count(one.lag),
-                *map(count, (one.pending, one.claimed, one.acknowledged)),
-                count(one.dead, BAD),
-                Text(words.link(one), GOOD if one.connected else MUTED if one.closed else BAD),
+                *(one.address, one.group, one.consumer, "?" if one.lag is None else count(one.lag)),
+                *(
+                    ("", "")
+                    if stream
+                    else (seconds(one.oldest_ready_age or None), count(one.scheduled))
+                ),
+                count(one.taken),
+                *(map(count, (one.claimed, one.acknowledged)) if stream else ("", "")),
+                *(
+                    count(one.dead, BAD),
+                    count(one.undeclared, WARN) if one.undeclared else "",
+                    link,
+                ),
             )
             rows.append(Row((one.address, one.group, one.consumer), cells))
+        self.border_title = "Stored jobs" if snapshot.stats.stores else "Streams"
         self.display = bool(rows)
         self.show(rows)
 

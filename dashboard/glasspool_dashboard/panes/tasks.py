@@ -5,12 +5,13 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
+from glasspool.attach.wire import UNFINISHED, Filter
 from glasspool.model.histogram import BOUNDS
 from glasspool.model.stats import TaskStats
 from glasspool.observe.wording.words import seconds, short
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import MUTED, OTHER, WARN
-from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.panes.pane import Choice, Pane
 from glasspool_dashboard.panes.tables import TaskTable
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail, note
@@ -20,8 +21,9 @@ class Tasks(Pane):
     TITLE = "Tasks"
     BINDINGS: ClassVar[Keys] = [
         key("enter", "screen.drill", "enter times"),
-        key("w", "screen.steer_size", "w its concurrency"),
-        key("l", "screen.steer_limit", "l its rate"),
+        key("P", "screen.steer_pause_task", "P pause it"),
+        key("C", "screen.steer_jobs('cancel', True)", "C cancel"),
+        key("w", "screen.steer_size", "w/l its limits"),
     ]
     table: TaskTable
     detail: Detail
@@ -36,6 +38,11 @@ class Tasks(Pane):
         yield self.table
         yield self.detail
 
+    def choice(self, states: tuple[str, ...], every: bool) -> Choice | None:
+        if states != UNFINISHED or (task := self.table.selected) is None:
+            return None
+        return Choice(Filter(task=task, states=states))
+
     def show(self, scene: Scene) -> None:
         self._tasks = dict(scene.snapshot.stats.tasks)
         self.table.update(scene.snapshot)
@@ -46,9 +53,10 @@ class Tasks(Pane):
 
     def show_selected(self) -> None:
         name: str | None = self.table.selected
-        if name is None or not self._tasks[name].wait.count + self._tasks[name].run.count:
+        task = self._tasks.get(name or "", TaskStats())
+        if not task.wait.count + task.run.count:
             return self.detail.show("Times", note("No attempt has been timed yet."))
-        bars = _histograms(self._tasks[name], max(4, (self.size.width - 32) // 2))
+        bars = _histograms(task, max(4, (self.size.width - 32) // 2))
         self.detail.show(f"Times of {name}, since the pool started", bars, name)
 
 

@@ -1,23 +1,24 @@
 """What starts next, what is in backoff or delay, and the limits that hold jobs back."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from rich.text import Text
 from textual.app import ComposeResult
 
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import Ending
-from glasspool.attach.wire import Waiting as Job
+from glasspool.attach.wire import UNFINISHED, WAITING, ListedJob
 from glasspool.observe.wording.words import seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN, pid
-from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.panes.paged import Paged
+from glasspool_dashboard.panes.pane import Choice
 from glasspool_dashboard.panes.tables import LimitTable
-from glasspool_dashboard.reading import ask
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail
 from glasspool_dashboard.widgets.table import PID, Column, Row, Table
 
+PAGE = 50  # jobs of each kind
 _COLOURS = {"queued": CALM, "limit": WARN, "delay": OTHER, "backoff": BAD}
 _COLUMNS = (
     *(PID, Column("JOB", True), Column("TASK"), Column("WHY"), Column("WAITED", True)),
@@ -26,11 +27,11 @@ _COLUMNS = (
 )
 
 
-class Waiting(Pane):
+class Waiting(Paged):
     TITLE = "Waiting"
     BINDINGS: ClassVar[Keys] = [
         key("enter", "screen.drill", "enter limits"),
-        key("c", "screen.steer_cancel", "c cancel"),
+        key("c", "screen.steer_jobs('cancel', False)", "c/C cancel"),
     ]
     table: Table
     detail: Detail
@@ -40,23 +41,35 @@ class Waiting(Pane):
         self.table = self._jobs = Table("Waiting", _COLUMNS, "No job is waiting.")
         self._limits = LimitTable()
         self.detail = Detail("Why")
-        self._many = False
 
     def compose(self) -> ComposeResult:
         yield from (self._jobs, self._limits, self.detail)
 
-    @property
-    def chosen(self) -> list[Job]:
-        return [self._jobs.selected] if self.table is self._jobs and self._jobs.rows else []
+    def choice(self, states: tuple[str, ...], every: bool) -> Choice | str | None:
+        if states != UNFINISHED or self.table is not self._jobs or not self._jobs.rows:
+            return None
+        if every and not self.found:
+            return "Find some jobs with f, then press C to cancel them all."
+        return (
+            Choice(replace(self.wanted, states=WAITING))
+            if every
+            else self.one(self._jobs.selected, states)
+        )
 
     async def read(self, pool: Reader) -> None:
-        self._list(await ask(pool.waiting))
+        limit = max(5, PAGE // (len(pool.members) or 1))
+        kinds = [replace(self.wanted, states=(state,), limit=limit) for state in WAITING]
+        queued, scheduled = await self.read_pages(pool, kinds)
+        # A few of each kind come first, so that a long queue does not hide what is in backoff.
+        some = max(3, (self._jobs.size.height - 1) // 2)
+        jobs = [*queued[:some], *scheduled[:some], *queued[some:], *scheduled[some:]]
+        self._jobs.show([Row((job.origin, job.id), _cells(job, self.many), job) for job in jobs])
 
     def show(self, scene: Scene) -> None:
-        now, self._many = scene.snapshot.stats, bool(scene.snapshot.members)
-        title = f"Next of {now.queued:,} queued and {now.scheduled:,} scheduled"
-        stored = sum(store.ready + store.scheduled for store in now.stores)
-        self._jobs.border_title = title + f" · {stored:,} more are stored" * bool(stored)
+        super().show(scene)
+        backlog = scene.snapshot.backlog(self.wanted.task)
+        counts = f"Next of {backlog.ready:,} queued and {backlog.scheduled:,} scheduled"
+        self.retitle(self._jobs, "Waiting" if self.wanted.text else counts)
         self._limits.update(scene.snapshot)
         self.show_selected()
 
@@ -75,26 +88,13 @@ class Waiting(Pane):
         self.table = self._limits if zoomed else self._jobs
         self.screen.set_focus(self.table)
 
-    def show_ending(self, ending: Ending) -> None:
-        self._list([])
 
-    def _list(self, data: list[Job]) -> None:
-        # A few of each kind come first, so that a long queue does not hide what is in backoff.
-        queued = [job for job in data if job.starts_in is None]
-        scheduled = [job for job in data if job.starts_in is not None]
-        some = max(3, (self._jobs.size.height - 1) // 2)
-        ordered = [*queued[:some], *scheduled[:some], *queued[some:], *scheduled[some:]]
-        self._jobs.show(
-            [Row((job.origin, job.id), _cells(job, self._many), job) for job in ordered]
-        )
-
-
-def _cells(job: Job, many: bool) -> tuple[str | Text, ...]:
+def _cells(job: ListedJob, many: bool) -> tuple[str | Text, ...]:
     return (
         pid(job.origin, many),
         Text(str(job.id), MUTED),
         job.task,
-        Text(job.reason, _COLOURS[job.reason]),
+        Text(job.reason, _COLOURS.get(job.reason, "")),
         seconds(job.age),
         "" if job.starts_in is None else f"in {seconds(job.starts_in)}",
         Text(str(job.attempts), WARN if job.attempts else MUTED),

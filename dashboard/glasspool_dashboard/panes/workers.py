@@ -6,13 +6,14 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
+from glasspool.attach import verbs
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import Ending, Working, pid_of
+from glasspool.attach.wire import UNFINISHED, Filter, Query, Working, process_of
 from glasspool.model.profile import group_by_stack, own_frame
 from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
-from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.panes.pane import Choice, Pane
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail, note, stack_text
@@ -31,7 +32,7 @@ class Workers(Pane):
     TITLE = "Workers"
     BINDINGS: ClassVar[Keys] = [
         key("enter", "screen.drill", "enter open"),
-        key("c", "screen.steer_cancel", "c cancel"),
+        key("c", "screen.steer_jobs('cancel', False)", "c cancel"),
     ]
     table: Table
     detail: Detail
@@ -52,6 +53,15 @@ class Workers(Pane):
         """The jobs of the row under the cursor, oldest first."""
         return self.table.selected or []
 
+    def choice(self, states: tuple[str, ...], every: bool) -> Choice | str | None:
+        if states != UNFINISHED or every or not (jobs := self.chosen):
+            return None
+        if len(jobs) > 1:
+            self.drill()
+            return "Choose one of these jobs, then press c."
+        wanted = Filter(ids=(str(jobs[0].id),), task=jobs[0].task, states=states)
+        return Choice(wanted, jobs[0].origin, jobs[0].label or "")
+
     def show(self, scene: Scene) -> None:
         now, self._processes = scene.snapshot.stats, len(scene.snapshot.members) or 1
         size = f"{'up to ' * now.auto}{words.plural(now.max_workers, 'worker')}"
@@ -59,11 +69,8 @@ class Workers(Pane):
 
     async def read(self, pool: Reader) -> None:
         also = self.chosen[0].id if self.chosen else None
-        self._jobs = await ask(pool.running, max(1, STACKS // self._processes), also)
-        self._list()
-
-    def show_ending(self, ending: Ending) -> None:
-        self._jobs = []
+        query = Query(stacks=max(1, STACKS // self._processes), job=also)
+        self._jobs = await ask(pool.ask, verbs.RUNNING, query)
         self._list()
 
     def _list(self) -> None:
@@ -76,12 +83,12 @@ class Workers(Pane):
         self.show_selected()
 
     def _cells(self, jobs: list[Working]) -> tuple[str | Text, ...]:
-        """A crowd is told by its oldest job."""
+        """Make the row of one job, or of a crowd, which shows its oldest."""
         job, crowd, own = jobs[0], len(jobs) > 1, own_frame(jobs[0].stack)
         troubled = (one for one in jobs if one.overdue or one.cancelling or one.in_handler)
         counts = Counter(map(words.doing, troubled)).items()
         flags = "".join(f"{number} {doing} " if crowd else f"{doing} " for doing, number in counts)
-        pids = {pid_of(one.origin) for one in jobs}
+        pids = {process_of(one.origin) for one in jobs}
         where = f"{len(pids)} pids" if len(pids) > 1 else str(*pids)
         return (
             Text(where if self._processes > 1 else "", MUTED),

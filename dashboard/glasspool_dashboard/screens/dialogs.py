@@ -18,18 +18,19 @@ _LOOK = {
     "↑ ↓  j k": "move; Home follows the top row again",
     "enter  esc": "drill down; go back, as far as the list of pools",
     "[ ]  { }": "step back and forward in history, by one or by ten",
-    "/": "filter the rows",
+    "/": "filter the rows on the screen",
+    "f  n  b": "Waiting, Dead: find by task or label; next page; back",
     "v": "Events: every start and success too",
     "t": "light or dark theme",
     "q": "quit, and leave the pool running",
 }
 _STEER = {
-    "p": "pause or resume",
+    "p  P": "pause or resume the pool; in Tasks, the chosen task",
     "+  -": "one worker more, or fewer",
     "w  l": "set the workers or rate limit; in Tasks, the task's",
-    "c": "cancel the chosen job",
+    "c  C": "cancel the chosen job; all that were found, or the task's",
     "r  u": "replay or purge the chosen dead letter or group",
-    "R  U": "replay or purge all dead letters",
+    "R  U": "replay or purge all dead letters, or all that were found",
     "d": "drain: finish the accepted jobs, then stop",
     "x": "stop now, dropping the jobs that have not started",
 }
@@ -42,12 +43,16 @@ class Confirm(ModalScreen[bool]):
 
     def __init__(self, question: str, consequence: str) -> None:
         super().__init__()
+        self._text = Static(classes="dialog")
+        self.show(question, consequence)
+
+    def show(self, question: str, consequence: str) -> None:
         answers = Text.assemble(("y", f"bold {ACCENT}"), " yes  ", ("n", f"bold {ACCENT}"), " no")
-        parts = ((clip(question, 120), "bold"), "\n\n", clip(consequence, 300), "\n\n", answers)
-        self._text = Text.assemble(*parts)
+        parts = ((clip(question, 240), "bold"), "\n\n", clip(consequence, 400), "\n\n", answers)
+        self._text.update(Text.assemble(*parts))
 
     def compose(self) -> ComposeResult:
-        yield Static(self._text, classes="dialog")
+        yield self._text
 
 
 class Prompt(ModalScreen[None]):
@@ -58,7 +63,7 @@ class Prompt(ModalScreen[None]):
     def __init__(self, title: str, value: str, hint: str, accept: Callable[[str], object]) -> None:
         super().__init__()
         self._title = Static(Text(clip(title, 120), "bold"))
-        self._input = Input(value, compact=True, max_length=40)
+        self._input = Input(value, compact=True, max_length=120)
         self._hint = Static(Text.assemble((hint, MUTED)))
         self._accept = accept
 

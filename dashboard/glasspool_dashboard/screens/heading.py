@@ -4,11 +4,12 @@ import time
 
 from rich.text import Text
 
+from glasspool.attach import messages
 from glasspool.attach.errors import ControlError, Gone, NotAnswering
 from glasspool.attach.wire import Snapshot
 from glasspool.model.text import clip
 from glasspool.model.trends import Estimate
-from glasspool.observe.wording import outcomes, words
+from glasspool.observe.wording import words
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, OTHER, WARN
 from glasspool_dashboard.timeline import Scene
@@ -21,27 +22,26 @@ def state(scene: Scene) -> str:
         return "history"
     if scene.snapshot.fate == "live" and not scene.reader.live:
         return "record"
-    return palette.status(scene.snapshot)
+    return messages.status(scene.snapshot)
 
 
 def title(name: str, state: str, snapshot: Snapshot | None) -> Text:
     text = Text.assemble(palette.state(state, badge=True), (f" {clip(name, 32)}", "bold"))
-    if snapshot:
-        where = f"pid {snapshot.pid}" if snapshot.pid else processes(snapshot)
+    if snapshot and (every := [one for one in snapshot.members or [snapshot] if one.pid]):
+        count, hosts = len({one.process for one in every}), {one.host for one in every}
+        where = f"pid {snapshot.pid}" if snapshot.pid else f"{count} process{'es' * (count > 1)}"
+        if snapshot.stats.stores:  # Its other processes may be on other hosts.
+            host = clip(every[0].host or "this host", 24)
+            where += f" on {host if len(hosts) == 1 else f'{len(hosts)} hosts'}"
         up = words.seconds(int(snapshot.uptime))
         text.append(f"  {where} · {clip(snapshot.program, 24)} · up {up}", MUTED)
     return text
 
 
-def processes(total: Snapshot) -> str:
-    count = len({one.pid for one in total.members})
-    return f"{count} process{'' if count == 1 else 'es'}"
-
-
 def settings(snapshot: Snapshot | None, read_only: bool) -> Text:
     facts = ["read-only" * read_only]
     if snapshot:
-        now, each = snapshot.stats, " each" * bool(snapshot.members)
+        now, each = snapshot.stats, " each" * bool(snapshot.members and not snapshot.stats.stores)
         size = "auto-sized" if now.auto else words.plural(now.max_workers, "worker")
         facts[:0] = size, f"limit {now.rate_limit}{each}" if now.rate_limit else ""
     return Text(" · ".join(filter(None, facts)))
@@ -51,17 +51,21 @@ def notices(scene: Scene, width: int) -> list[Text]:
     snapshot = scene.snapshot
     if ending := scene.ending:
         verb, colour = ("Drained", GOOD) if ending.complete else ("Stopped", BAD)
-        return [Text(f"{verb}: {outcomes.ending(ending)}.", f"bold {colour}")]
+        return [Text(f"{verb}: {messages.ending(ending)}.", f"bold {colour}")]
     lines = [] if scene.live else [_not_live(scene, width)]
     if snapshot.fate != "live":
         it, colour = ("It was", BAD) if snapshot.fate == "killed" else ("It", MUTED)
-        lines.append(Text(f"{it} {outcomes.fate(snapshot)}.", f"bold {colour}"))
+        lines.append(Text(f"{it} {messages.fate(snapshot)}.", f"bold {colour}"))
     if last := scene.killed:
-        told = f"{words.clock(last.time)} Pid {last.pid} was {outcomes.fate(last)}."
+        told = f"{words.clock(last.time)} Pid {last.pid} was {messages.fate(last)}."
         lines.append(Text(told, BAD))
     if silent := [one.pid for one in snapshot.members if one.silent_for] + [*snapshot.unread]:
         pids = clip(", ".join(map(str, sorted(set(silent)))), 22)
         lines.append(Text(f"No answer from pid {pids}: the totals may be out of date.", WARN))
+    if snapshot.orders:
+        lines.append(
+            Text(clip(f"Kept in the store: {'; '.join(snapshot.orders)}.", 2 * width - 9), WARN)
+        )
     under_way = [snapshot.progress] if snapshot.progress else snapshot.batches[:BATCHES]
     return lines + [_progress(one, width) for one in under_way]
 

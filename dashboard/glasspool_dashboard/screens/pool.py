@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import ClassVar
 
 from rich.text import Text
@@ -95,7 +95,8 @@ class PoolScreen(Steering):
     @work
     async def _follow(self) -> None:
         answered = time.monotonic()
-        with closing(Timeline(self.pool)) as timeline:
+        timeline = Timeline(self.pool)
+        with self.pool:
             while True:
                 try:
                     if self.is_current:
@@ -124,17 +125,15 @@ class PoolScreen(Steering):
         if not (scene.live or scene.back):
             self.post_message(self.Ended())
         pane = self.pane
-        if scene.ending:
-            return pane.show_ending(scene.ending)
         try:
             await pane.read(scene.reader)
         except Refused as refusal:
             pane.show_refusal(str(refusal))
         except ControlError:  # the next snapshot will tell what is wrong
-            pane.show_lost()
+            pane.show_lost(ended=bool(scene.ending))
 
     def _show_trouble(self, error: ControlError, lasted: float) -> None:
-        """A process that is too busy to answer in time may still be steered."""
+        """Say why the pool cannot be read. One that is only slow to answer may still be steered."""
         self._lost, gone = True, isinstance(error, Gone)
         if self._present:
             self._adopt(self._present)
@@ -145,7 +144,7 @@ class PoolScreen(Steering):
             self.post_message(self.Ended())
 
     def _adopt(self, scene: Scene) -> None:
-        """Rows of another moment stay only on the pane that is about to be read again."""
+        """Show a scene, and clear the rows of another moment from panes that are not read now."""
         if self._scene and scene.reader is not self._scene.reader:
             for pane in self._panes.values():
                 pane.forget()

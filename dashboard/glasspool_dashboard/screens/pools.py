@@ -1,6 +1,5 @@
 """The live list of pools."""
 
-import time
 from dataclasses import replace
 from typing import ClassVar
 
@@ -8,13 +7,9 @@ from rich.text import Text
 from textual import work
 from textual.app import ComposeResult
 
-from glasspool.attach import sums
-from glasspool.attach.client import RemotePool
-from glasspool.attach.discovery import Survey, survey
+from glasspool.attach import merge, records
 from glasspool.attach.errors import ControlError
-from glasspool.attach.folder import runtime_folder
-from glasspool.attach.named import NamedPools
-from glasspool.attach.opening import open_target
+from glasspool.attach.host import HostReader
 from glasspool.attach.reader import Reader
 from glasspool.attach.wire import Snapshot
 from glasspool.model.text import clean
@@ -25,11 +20,24 @@ from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
 from glasspool_dashboard.panes.pool_table import Open, PoolTable
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.screens.filtered import FilteredScreen
-from glasspool_dashboard.timeline import records
+from glasspool_dashboard.timeline import on_record
 from glasspool_dashboard.widgets.bars import Bar, KeyBar
 from glasspool_dashboard.widgets.detail import Detail
 
 KEEP_NAMES = 50
+
+
+def only_pool(found: Reader) -> Reader | None:
+    """Choose what to open with no question: the only name that was found, or a pid's record."""
+    if not found.live:
+        return found
+    names = {one.name for one in found.members}
+    if len(names) == 1 and (found.target in names or not found.silent):
+        return found.narrow(names.pop())
+    if names or not (isinstance(found, HostReader) and records.pid_in(found.target)):
+        return None
+    record = records.find(found.target, ended=True)
+    return record.last() if len(record.names()) == 1 else None
 
 
 class PoolsScreen(FilteredScreen):
@@ -37,11 +45,10 @@ class PoolsScreen(FilteredScreen):
 
     BINDINGS: ClassVar[Keys] = [key("enter", "open", "enter open"), key("escape", "back")]
 
-    def __init__(self, target: str | None, waiting: bool) -> None:
+    def __init__(self, pools: Reader, waiting: bool) -> None:
         super().__init__()
-        self._target = target
+        self._pools = pools
         self._waiting = waiting
-        self._seen: dict[RemotePool, Snapshot] = {}
         self._names: dict[str, Snapshot] = {}
         self._heading = Bar(id="heading")
         self.table = PoolTable("Pools", named=True)
@@ -58,54 +65,42 @@ class PoolsScreen(FilteredScreen):
 
     @work
     async def _follow(self) -> None:
-        patience, known, ended = reading.GLANCE, None, []
+        pools, known, ended = self._pools, None, []
         while True:
             try:
-                found = await ask(survey, self._target, patience)
-                if self._waiting and found.pools:
+                await ask(pools.refresh, reading.ANSWER_TIMEOUT if known else reading.GLANCE)
+                if self._waiting and pools.members:
                     self._waiting = False
-                    if (only := await ask(open_target, self._target, patience)) and self.is_active:
+                    if (only := only_pool(pools)) and self.is_active:
                         self.post_message(Open(only))
-                named = self._by_name(found)
-                unseen = {one.pid for one, _ in found.silent} - {one.pid for one in self._seen}
-                if known != (now := (set(self._seen), unseen)):  # else no record can have ended
-                    known, ended = now, await ask(records, self._target, unseen)
-                self._show(found, named, ended)
+                now = {one.last.origin for one in pools.members}, set(pools.silent)
+                if known != now:  # else no record can have ended
+                    known, ended = now, await ask(on_record, pools)
+                self._show(ended)
             except ControlError as error:
                 self.table.show_unknown("They cannot be listed.")
                 self._note("Cannot look for pools", Text(str(error), BAD))
-            patience = reading.PATIENCE
             await reading.rest(self.poked)
 
-    def _by_name(self, found: Survey) -> dict[str, Snapshot]:
-        """A pool that was seen and is now silent still counts, with its last figures."""
-        silent = {process for process, _ in found.silent}
-        self._seen = {
-            pool: replace(shot, silent_for=time.time() - shot.time)
-            for pool, shot in self._seen.items()
-            if pool.process in silent
-        } | dict(found.pools)
-        return {
-            name: sums.snapshots([s for pool, s in self._seen.items() if pool.name == name], None)
-            for name in sorted({pool.name for pool in self._seen})
-        }
-
-    def _show(
-        self, found: Survey, named: dict[str, Snapshot], ended: list[tuple[Reader, Snapshot]]
-    ) -> None:
-        """A name that has gone and left no record stays listed too, but cannot be opened."""
+    def _show(self, ended: list[tuple[Reader, Snapshot]]) -> None:
+        """List the pools. A name that has gone and left no record stays, but cannot be opened."""
+        pools = self._pools
+        live = [(one, merge.snapshots([x.last for x in one.members])) for one in pools.split()]
+        named = {one.name: total for one, total in live}
         self._names = dict([*(self._names | named).items()][-KEEP_NAMES:])
         listed = {*named, *(record.name for record, _ in ended)}
         gone = [replace(s, fate="ended") for name, s in self._names.items() if name not in listed]
-        live = [(NamedPools(name), total) for name, total in named.items()]
         self.table.update([*live, *((None, shot) for shot in gone), *ended])
-        total = plural(len(named), "pool") + (f" · {len(ended)} on record" if ended else "")
+        where = "on this host" if isinstance(pools, HostReader) else f"in {pools.place}"
+        total = f"{plural(len(named), 'pool')} {where}" + (
+            f" · {len(ended)} on record" if ended else ""
+        )
         self._heading.show(Text.assemble((" glasspool  ", f"bold {ACCENT}"), total))
-        if found.silent:
-            self._note("Cannot be read", Text("\n".join(str(e) for _, e in found.silent), WARN))
+        if pools.silent:
+            self._note("Cannot be read", Text("\n".join(map(str, pools.silent.values())), WARN))
         elif not named:
-            wanted = "a pool" if self._target is None else f"the pool '{clean(self._target, 60)}'"
-            hint = f"Looking in {clean(runtime_folder())}. To see one at work, run: glasspool demo"
+            wanted = "a pool" if pools.target is None else f"the pool '{clean(pools.target, 60)}'"
+            hint = f"Looking in {clean(pools.place)}. To see one at work, run: glasspool demo"
             self._note("", Text.assemble(f"Waiting for {wanted} to start…\n", (hint, MUTED)))
         else:
             self._notes.display = False

@@ -3,23 +3,22 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from textual import work
 
+from glasspool.attach import messages, verbs
 from glasspool.attach.errors import ControlError
-from glasspool.attach.rates import parse_rate
+from glasspool.attach.parsing import parse_rate, parse_size
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import Outcome, Selection, Snapshot
-from glasspool.model.stats import RunningJob, Stats
-from glasspool.model.text import clean, clip
-from glasspool.observe.wording.words import plural
+from glasspool.attach.wire import DEAD, UNFINISHED, Filter, Order, Reply, Snapshot
+from glasspool.model.stats import Stats
+from glasspool.model.text import clip
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.dead import Dead
-from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.panes.pane import Choice, Pane
 from glasspool_dashboard.panes.tasks import Tasks
-from glasspool_dashboard.panes.waiting import Waiting
-from glasspool_dashboard.panes.workers import Workers
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.screens.dialogs import Confirm, Prompt
 from glasspool_dashboard.screens.filtered import FilteredScreen
@@ -38,11 +37,13 @@ class Steering(FilteredScreen):
         key("minus", "steer_resize(-1)"),
         key("w", "steer_size"),
         key("l", "steer_limit"),
-        key("c", "steer_cancel"),
-        key("r", "steer_letters('replay', False)"),
-        key("R", "steer_letters('replay', True)"),
-        key("u,delete", "steer_letters('purge', False)"),
-        key("U", "steer_letters('purge', True)"),
+        key("P", "steer_pause_task"),
+        key("c", "steer_jobs('cancel', False)"),
+        key("C", "steer_jobs('cancel', True)"),
+        key("r", "steer_jobs('replay', False)"),
+        key("R", "steer_jobs('replay', True)"),
+        key("u,delete", "steer_jobs('purge', False)"),
+        key("U", "steer_jobs('purge', True)"),
     ]
 
     pane: Pane
@@ -69,34 +70,42 @@ class Steering(FilteredScreen):
         return super().check_action(action, parameters)
 
     @work
-    async def _send(self, action: Callable[[], Outcome], turn: asyncio.Lock | None = None) -> None:
-        """Actions that share a `turn` go one at a time, so that quick presses cannot cross."""
+    async def _send(self, action: Callable[[], Reply], turn: asyncio.Lock | None = None) -> None:
+        """Act and show the reply. Actions that share a `turn` go in the order of their keys."""
         try:
             async with turn or asyncio.Lock():
-                outcome = await ask(action)
+                reply = await ask(action)
         except ControlError as error:
-            outcome = Outcome(str(error), complete=False)
+            reply = Reply(str(error), complete=False)
         self.app.clear_notifications()
         self.notify(
-            clip(outcome.message[:1].upper() + outcome.message[1:], 300),
-            severity="information" if outcome.complete else "error",
-            timeout=2 if outcome.complete else 8,
+            clip(reply.message[:1].upper() + reply.message[1:], 300),
+            severity="information" if reply.complete else "error",
+            timeout=2 if reply.complete else 8,
             markup=False,
         )
         self.poked.set()
 
-    def _confirm(self, question: str, consequence: str, action: Callable[[], Outcome]) -> None:
+    def _confirm(self, question: str, consequence: str, action: Callable[[], Reply]) -> None:
         def answered(yes: bool | None) -> None:
             if yes:
                 self._send(action)
 
         self.app.push_screen(Confirm(question, consequence), answered)
 
+    def _order(self, order: Order) -> None:
+        self._send(lambda: self.pool.steer(replace(order, hold=True)), self._in_turn)
+
     def action_steer_pause(self, state: str) -> None:
         fresh = time.monotonic() - self._toggled_at < RECENT
         self._paused = not (self._paused if fresh else state == "paused")
         self._toggled_at = time.monotonic()
-        self._send(lambda: self.pool.pause() if self._paused else self.pool.resume(), self._in_turn)
+        self._order(Order("pause" if self._paused else "resume"))
+
+    def action_steer_pause_task(self) -> None:
+        if not (self.snapshot and (task := self._chosen_task)):
+            return self.notify("Choose a task in Tasks, then press P.", timeout=2)
+        self._order(Order("resume" if self.snapshot.backlog(task).paused else "pause", task=task))
 
     def action_steer_resize(self, step: int) -> None:
         assert self.snapshot
@@ -105,7 +114,7 @@ class Steering(FilteredScreen):
         fresh = time.monotonic() - self._resized_at < RECENT
         self._workers = max(1, (self._workers if fresh else self.snapshot.size) + step)
         self._resized_at = time.monotonic()
-        self._send(lambda: self.pool.resize(self._workers), self._in_turn)
+        self._order(Order("resize", self._workers))
 
     @property
     def _chosen_task(self) -> str | None:
@@ -113,8 +122,7 @@ class Steering(FilteredScreen):
 
     @property
     def _scope(self) -> str:
-        count = len(self.snapshot.members) if self.snapshot else 0
-        return f" in each of {count} processes" if count else ""
+        return messages.in_each(self.snapshot) if self.snapshot else ""
 
     def action_steer_size(self) -> None:
         self._ask_size(self._chosen_task)
@@ -125,80 +133,64 @@ class Steering(FilteredScreen):
         value = "" if task else "auto" if self._now.auto else str(self.snapshot.size)
 
         def accept(typed: str) -> None:
-            size = _parse_size(typed)
-            self._send(lambda: self.pool.resize(size, task))
+            self._order(Order("resize", parse_size(typed), task=task))
 
-        hint = "A number, or auto to let it find the best."
+        hint = "A number, auto to find the best, or default."
         self.app.push_screen(Prompt(title + self._scope, value, hint, accept))
 
     def action_steer_limit(self) -> None:
         task = self._chosen_task
-        title = f"Rate limit of {task or 'the pool'}{self._scope}"
+        title = f"Rate limit of {task or 'the pool'}{'' if self._now.stores else self._scope}"
         value = "" if task else str(self._now.rate_limit or "off")
 
         def accept(typed: str) -> None:
-            limit = parse_rate(typed)
-            self._send(lambda: self.pool.set_rate_limit(limit, task))
+            self._order(Order("rate", rate_limit=parse_rate(typed), task=task))
 
-        hint = "Such as 10/s, 600/min or 5/30s, or off."
+        hint = "Such as 10/s, 600/min or 5/30s, or off, or default."
         self.app.push_screen(Prompt(title, value, hint, accept))
 
     def action_steer_shut_down(self, how: Literal["drain", "stop"]) -> None:
-        def action() -> Outcome:
-            with self.pool.shut_down(how):  # the screen follows it to its end
-                return Outcome(f"asked to {how}")
+        assert self.snapshot
+        question = f"{how.title()} {self.pool.name}{self._scope}?"
+        then = messages.consequences(how, self.snapshot)
+        self._confirm(question, then, lambda: self.pool.shut_down(how))
 
-        now = self._now
-        if how == "drain":
-            jobs = plural(now.unfinished, "accepted job")
-            then = f"It will refuse new jobs, finish {jobs} with their retries, and stop for good."
+    def action_steer_jobs(self, verb: str, every: bool) -> None:
+        """Cancel, replay or purge the row under the cursor, or `every` job that the tab selects."""
+        states = UNFINISHED if verb == "cancel" else DEAD
+        choice = self.pane.choice(states, every)
+        if choice is None and states == DEAD and not isinstance(self.pane, Dead):
+            choice = Choice(Filter(states=DEAD))
+        if isinstance(choice, Choice):
+            pool = self.pool.narrow(self.pool.name, choice.origin) if choice.origin else self.pool
+            self._count_and_confirm(verb, pool, choice)
         else:
-            jobs = plural(now.queued + now.scheduled, "waiting job")
-            then = f"It will drop {jobs}, ask {now.in_flight} running to cancel, and stop for good."
-        if now.stores:
-            then += " Stored jobs that it does not run stay stored."
-        self._confirm(f"{how.capitalize()} {self.pool.name}{self._scope}?", then, action)
+            nothing = "Choose a job in Workers or Waiting, or a task in Tasks."
+            self.notify(
+                choice or (f"There is no dead letter to {verb}." if states == DEAD else nothing),
+                timeout=2,
+            )
 
-    def action_steer_cancel(self) -> None:
-        if not (isinstance(self.pane, Workers | Waiting) and (jobs := self.pane.chosen)):
-            return self.notify("Choose a job in Workers or Waiting, then press c.", timeout=2)
-        if len(jobs) > 1:
-            self.pane.drill()
-            return self.notify("Choose one of these jobs, then press c.", timeout=2)
-        job = jobs[0]
-        then = "It will be withdrawn, and will not run."
-        if isinstance(job, RunningJob):
-            then = "It will be asked to cancel, and not be retried. Its thread is not killed."
-        then = f"{job.label}\n{then}" if job.label else then
-        self._confirm(
-            f"Cancel {job.task} #{job.id}?",
-            then,
-            lambda: self.pool.member(job.origin).cancel(job.id),
-        )
+    def _count_and_confirm(self, verb: str, pool: Reader, choice: Choice) -> None:
+        """Ask at once, and fill in the count when it comes. A yes acts on what was counted."""
+        dialog = Confirm(*messages.question(verb, None, choice.wanted, pool.name, choice.about))
+        counted = self.run_worker(self._count(verb, pool, choice, dialog))
 
-    def action_steer_letters(self, verb: Literal["replay", "purge"], every: bool) -> None:
-        chosen = None
-        if isinstance(self.pane, Dead) and not every:
-            chosen = self.pane.chosen()
-        elif stored := self._now.stored_letters:
-            # Letters on a server carry its clock, so "those seen so far" has no bound.
-            until = None if self._now.streams or self._now.stores else time.time()
-            chosen = None, Selection(until=until), f"All of them: {plural(stored, 'dead letter')}."
-        if not chosen:
-            return self.notify(f"There is no dead letter to {verb}.", timeout=2)
-        origin, letters, what = chosen
+        def answered(yes: bool | None) -> None:
+            if yes:
+                self.run_worker(act())
 
-        def action() -> Outcome:
-            pool = self.pool.member(origin) if origin else self.pool
-            return pool.replay(letters) if verb == "replay" else pool.purge(letters)
+        async def act() -> None:
+            wanted = await counted.wait()
+            self._send(lambda: pool.act(verbs.ACTIONS[verb], wanted))
 
-        question = "Replay, as new jobs?" if verb == "replay" else "Purge, for good?"
-        self._confirm(question, what, action)
+        self.app.push_screen(dialog, answered)
 
-
-def _parse_size(typed: str) -> int | Literal["auto"]:
-    if (word := typed.strip().lower()) == "auto":
-        return "auto"
-    if not (word.isdecimal() and int(word)):
-        raise ValueError(f"'{clean(typed, 40)}' is not a size: try a number from 1 up, or auto")
-    return int(word)
+    async def _count(self, verb: str, pool: Reader, choice: Choice, dialog: Confirm) -> Filter:
+        try:
+            count, wanted = await ask(pool.count, choice.wanted)
+        except ControlError as error:
+            dialog.show(f"They cannot be counted. {verb.title()} them anyway?", str(error))
+            return choice.wanted
+        dialog.show(*messages.question(verb, count, wanted, pool.name, choice.about))
+        return wanted

@@ -44,6 +44,8 @@ class Table(Widget, can_focus=True):
         *(key("down,j", "move(1)"), key("pagedown", "move(10)"), key("end,G", "move(9999)")),
     ]
 
+    no_match = "Nothing matches the filter."
+
     class Moved(Message):
         pass
 
@@ -158,7 +160,7 @@ class Table(Widget, can_focus=True):
             if chosen:
                 style = self.get_component_rich_style("table--cursor")
         elif y == 1:
-            note = "Nothing matches the filter." if self._every else self._unknown or self.empty
+            note = self.no_match if self._every else self._unknown or self.empty
             line.append("  " * self.can_focus + note, f"italic {MUTED}")
         strip = Strip(line.render(self.app.console)).apply_style(style)
         return strip.adjust_cell_length(self.size.width, style)

@@ -7,10 +7,12 @@ from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from glasspool.model.sources import sources_of_format_1
+from glasspool.model.stats import Stats
 from glasspool.model.text import MAX_LINE, MAX_TRACEBACK, clean, clean_block, clip
 
 T = TypeVar("T")
-_Reader = Callable[[Any], Any]
+_Decoder = Callable[[Any], Any]
 
 #: Sentences that quote several of a user's lines.
 _PROSE = 4 * MAX_LINE
@@ -26,7 +28,7 @@ def _names(kind: type) -> tuple[str, ...]:
 
 
 def plain(value: Any, limit: int = MAX_LINE) -> Any:
-    """Dicts, lists, numbers and bounded text, keyed by the records' own field names."""
+    """Convert to dicts, lists, numbers and bounded text, keyed by the records' own field names."""
     kind: type = type(value)
     if kind in _SCALARS:
         return value
@@ -41,27 +43,38 @@ def plain(value: Any, limit: int = MAX_LINE) -> Any:
     return value.__index__() if hasattr(value, "__index__") else float(value)  # as from numpy
 
 
-def typed(kind: type[T], value: Any) -> T:
-    """The reverse of `plain`. Raises `ValueError` or `TypeError` if `value` has another shape."""
+def changed_fields(request: Any) -> dict[str, Any]:
+    """Convert a request without its defaults, so that an older process knows all that is left."""
+    fields = ((one, getattr(request, one.name)) for one in dataclasses.fields(request))
+    return {one.name: plain(value) for one, value in fields if value != one.default}
+
+
+def typed(kind: type[T], value: Any, strict: bool = False) -> T:
+    """Reverse `plain`. Raises `ValueError` or `TypeError` if `value` has another shape.
+
+    Unknown fields, which a newer process may send, are passed over. A request is read as `strict`
+    and refuses them, since a misspelt filter would select every job.
+    """
     hashable: Any = kind
-    result: T = _reader(hashable, "")(value)
+    result: T = _decoder(hashable, "", strict)(value)
     return result
 
 
 @cache
-def _reader(kind: Any, field: str) -> _Reader:
+def _decoder(kind: Any, field: str, strict: bool) -> _Decoder:
     origin, inner = get_origin(kind), get_args(kind)
     if origin is Literal:
         return lambda value: _expect(value in inner, field, value)
     if origin in (UnionType, Union):
-        choices = {str if get_origin(one) is Literal else one: _reader(one, field) for one in inner}
-        first = _reader(inner[0], field)
+        by_type = {str if get_origin(one) is Literal else one: one for one in inner}
+        choices = {key: _decoder(one, field, strict) for key, one in by_type.items()}
+        first = _decoder(inner[0], field, strict)
         return lambda value: choices.get(type(value), first)(value)
     if origin in (tuple, list):
-        item = _reader(inner[0], field)
+        item = _decoder(inner[0], field, strict)
         return lambda value: origin(map(item, _expect(type(value) is list, field, value)))
     if origin is Mapping:
-        item = _reader(inner[1], field)
+        item = _decoder(inner[1], field, strict)
         return lambda value: {clean(key): item(each) for key, each in dict.items(value)}
     if kind is str:
         tidy, limit = clean_block if field == "traceback" else clean, _LIMITS.get(field, MAX_LINE)
@@ -72,21 +85,23 @@ def _reader(kind: Any, field: str) -> _Reader:
         )
     if kind in _SCALARS:
         return lambda value: _expect(type(value) is kind, field, value)
-    return _record_reader(kind, field)
+    return _record_decoder(kind, field, strict)
 
 
-def _record_reader(kind: Any, field: str) -> _Reader:
+def _record_decoder(kind: Any, field: str, strict: bool) -> _Decoder:
     @cache  # on first use, since a record may hold others of its kind
-    def by_field() -> dict[str, _Reader]:
+    def by_field() -> dict[str, _Decoder]:
         hints = get_type_hints(kind)
-        return {name: _reader(hints[name], name) for name in _names(kind)}
+        return {name: _decoder(hints[name], name, strict) for name in _names(kind)}
 
     def read(value: Any) -> Any:
         _expect(type(value) is dict, field or "the request", value)
-        readers = by_field()
-        if unknown := value.keys() - readers.keys():
+        decoders = by_field()
+        if kind is Stats:
+            value = sources_of_format_1(value)
+        if strict and (unknown := value.keys() - decoders.keys()):
             raise ValueError(f"unknown field {clean(min(unknown), 80)}")
-        return kind(**{name: readers[name](item) for name, item in value.items()})
+        return kind(**{name: decoders[name](value[name]) for name in value if name in decoders})
 
     return read
 

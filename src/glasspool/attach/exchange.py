@@ -23,8 +23,8 @@ from glasspool.threads.clock import clock
 
 MAX_HEAD = 8 * 1024
 MAX_BODY = 256 * 1024
-READ_PATIENCE = 2.0  # seconds for a whole request to arrive
-SEND_PATIENCE = 10.0  # seconds for a whole answer to be taken
+READ_TIMEOUT = 2.0  # seconds for a whole request to arrive
+SEND_TIMEOUT = 10.0  # seconds for a whole answer to be taken
 
 _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)  # the program may have made SIGPIPE fatal
 _REQUEST_LINE = re.compile(r"([A-Z]+) (/\S*) HTTP/1\.[01]")
@@ -34,7 +34,7 @@ class Exchange:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.connection = connection
-        self.deadline = clock() + READ_PATIENCE
+        self.deadline = clock() + READ_TIMEOUT
         self.method = self.path = ""
         self._headers: dict[str, str] = {}
         self._data = b""
@@ -113,19 +113,19 @@ class Exchange:
                 self._begun = True
                 self.connection.sendall(_head(200), _QUIETLY)
 
-    def answer(self, value: Any, status: int = 200, patience: float = SEND_PATIENCE) -> None:
+    def answer(self, value: Any, status: int = 200, timeout: float = SEND_TIMEOUT) -> None:
         body = json.dumps(plain(value), separators=(",", ":")).encode() + b"\n"
         with self._beginning:
             head = b"" if self._begun else _head(status, f"Content-Length: {len(body)}\r\n")
             self._begun = True
         with suppress(OSError):
-            self.connection.settimeout(patience)
+            self.connection.settimeout(timeout)
             self.connection.sendall(head + body, _QUIETLY)
             self.connection.shutdown(socket.SHUT_WR)  # a forked child may hold a copy
         self.connection.close()
 
     def refuse(self, refusal: Refused) -> None:
-        self.answer({"message": str(refusal)}, refusal.status, patience=0)
+        self.answer({"message": str(refusal)}, refusal.status, timeout=0)
 
 
 def _head(status: int, more: str = "") -> bytes:

@@ -5,20 +5,24 @@ import re
 import socket
 import stat
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
-from glasspool.attach.errors import UnsafeFolder
-from glasspool.attach.flight import shelf
+from glasspool.attach.errors import ControlError, UnsafeFolder
+from glasspool.attach.flight import retention
 from glasspool.observe.fleet import is_alive
+
+T = TypeVar("T")
 
 _SOCKET = re.compile(r"(\d{1,9})-([0-9a-f]+)\.sock")
 
 
 def runtime_folder() -> str:
-    """The default depends on no variable, so a service and a login shell agree on it.
+    """Choose the folder for this user's sockets and records.
 
-    `/dev/shm` is shared with a service that has a private `/tmp`, and stays writable in a
-    container whose disk is read-only.
+    The default depends on no variable, so a service and a login shell agree on it. `/dev/shm` is
+    shared with a service that has a private `/tmp`, and is writable in a read-only container.
     """
     if chosen := os.environ.get("GLASSPOOL_RUNTIME_DIR"):
         return os.path.abspath(os.path.expanduser(chosen))
@@ -27,7 +31,7 @@ def runtime_folder() -> str:
 
 
 def check(folder: str) -> None:
-    """Raises `UnsafeFolder`, or `OSError` if it cannot be looked at."""
+    """Raise `UnsafeFolder` unless the folder is this user's alone. May raise `OSError`."""
     found = os.lstat(folder)
     if stat.S_ISLNK(found.st_mode):
         fault = "it is a symbolic link"
@@ -43,6 +47,22 @@ def check(folder: str) -> None:
         f"the runtime folder {folder} is unsafe: {fault}. "
         "Fix that, or set GLASSPOOL_RUNTIME_DIR to a private folder"
     )
+
+
+def search(find: Callable[[str], list[T]]) -> list[T]:
+    """Run `find` on the runtime folder for a client, which finds nothing if there is none."""
+    home = runtime_folder()
+    try:
+        return find(home)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise ControlError(f"cannot read the runtime folder {home}: {error.strerror}") from None
+
+
+def record_files() -> list[retention.RecordFile]:
+    """List the flight records, newest first, after removing the surplus ones."""
+    return search(sweep)
 
 
 def socket_path(folder: str, instance: str) -> str:
@@ -61,23 +81,23 @@ def sockets(folder: str) -> list[tuple[int, str, str]]:
     return sorted(found)
 
 
-def sweep(folder: str) -> list[shelf.Shelved]:
+def sweep(folder: str) -> list[retention.RecordFile]:
     """Remove the sockets of killed processes and the surplus records. Returns the other records."""
     sockets(folder)
     recently = time.time() - 30  # a live process touches its records every few seconds
-    return shelf.sweep(
+    return retention.sweep(
         folder, lambda one: (one.last_seen > recently and is_alive(one.pid)) or is_listening(one)
     )
 
 
-def is_listening(record: shelf.Shelved) -> bool:
+def is_listening(record: retention.RecordFile) -> bool:
     """Whether the process that writes the record lives, even if it is frozen."""
     home = os.path.dirname(record.path)
     return not remove_if_dead(os.path.join(home, f"{record.pid}-{record.instance}.sock"))
 
 
 def remove_if_dead(path: str) -> bool:
-    """Only a refused connection proves it: the pid may be reused, or another container's."""
+    """Remove a socket that refuses connections. Its pid proves nothing, as pids are reused."""
     with socket.socket(socket.AF_UNIX) as probe:
         probe.setblocking(False)
         try:

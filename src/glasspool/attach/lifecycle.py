@@ -18,8 +18,8 @@ from glasspool.threads import hooks
 from glasspool.threads.clock import clock
 
 if TYPE_CHECKING:
-    from glasspool.attach.served import Served
     from glasspool.attach.server import Server
+    from glasspool.attach.session import Session
 
 _OFF = ("0", "false", "no", "off")
 
@@ -41,9 +41,9 @@ class _Process:
             server = self.servers.get(setting)
             if server is None or server.closed:
                 server = self.servers[setting] = self._start()
-            served = server.add(pool)
-        pool.on_end(partial(self.ended, server, served))
-        served.obey_standing_orders()
+            session = server.add(pool)
+        pool.on_end(partial(self.ended, server, session))
+        session.obey_standing_orders()
 
     def _start(self) -> "Server":
         # Imported with the first pool, on its thread. On the server's thread an import would
@@ -53,14 +53,14 @@ class _Process:
 
         return Server(runtime_folder(), self.instance, self.retire, not _is_off("GLASSPOOL_RECORD"))
 
-    def ended(self, server: "Server", served: "Served") -> None:
+    def ended(self, server: "Server", session: "Session") -> None:
         if self is not _process:  # a parent's pool, seen from its forked child
             return
         try:
-            server.end(served)
+            server.end(session)
         finally:
             server.used = clock()
-            server.pools.pop(served.id, None)
+            server.pools.pop(session.id, None)
             if self.exiting:
                 self.leave(server)
             elif not server.pools:  # a signal may end the process before the server retires
@@ -104,9 +104,9 @@ def _exited() -> None:
     """From now on nothing lingers. A pool that has not ended tells its followers how it stands."""
     _process.exiting = True
     for server in list(_process.servers.values()):
-        for served in list(server.pools.values()):
+        for session in list(server.pools.values()):
             with suppress(Exception):
-                _process.ended(server, served)
+                _process.ended(server, session)
         _process.leave(server)
 
 

@@ -1,108 +1,198 @@
-"""What the commands and the dashboard read: one pool, many added up, or a record."""
+"""The one way in which the commands, the dashboard and the exporter read and steer pools.
 
-from abc import ABC, abstractmethod
-from typing import Literal, NoReturn, Protocol, Self
+A `Member` is one pool that answers verbs: over its socket, from a flight record, or from what it
+has published to its store. A `Reader` asks its members and merges their answers. Its subclasses
+differ in how they find their members.
+"""
 
-from glasspool.attach.errors import Refused
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self, TypeVar
+
+from glasspool.attach import merge, verbs
+from glasspool.attach.errors import ControlError, Gone, Refused
+from glasspool.attach.verbs import READ_TIMEOUT, Verb
 from glasspool.attach.wire import (
-    Cursor,
-    Ending,
-    Group,
-    Letter,
+    DEAD,
+    Filter,
+    FinalReport,
     Order,
-    Outcome,
-    Selection,
+    Page,
+    Query,
+    Reply,
     Snapshot,
     Tail,
-    Waiting,
-    Working,
 )
-from glasspool.model.events import RECENT
-from glasspool.model.options import RateLimit
-from glasspool.model.profile import Profile
+from glasspool.model.text import clean
+from glasspool.observe.ledger import Total
 
-TIMEOUT = 5.0
+Q = TypeVar("Q")
+T = TypeVar("T")
 
-
-class Following(Protocol):
-    """Connections on which an ending will arrive, even if the program exits at once."""
-
-    def wait(self, timeout: float) -> Ending | None:
-        """None while the pool lives. Raises `Gone` if its process died without a word."""
-
-    def __enter__(self) -> Self: ...
-    def __exit__(self, *error: object) -> None: ...
+#: How far a client has read in each member, by origin. None marks one with no further page.
+Cursors = dict[str, Any]
 
 
-class Reader(ABC):
-    """Every call may block, and fails with a `ControlError`. A record refuses to be steered."""
+class Member:
+    """Answers each verb with its method of that name, and refuses those that it has none for."""
 
-    __slots__ = ()
+    live = True
+    refusal = ""
+    last: Snapshot  # as it was when the member was found, perhaps without tasks
 
-    name: str
+    def __str__(self) -> str:
+        return f"{self.last.process}/{self.name}" if self.last.pid else self.name
 
     @property
-    def live(self) -> bool:
-        return False
+    def name(self) -> str:
+        return self.last.stats.name
 
-    @abstractmethod
-    def snapshot(self, points_after: float | None = None, timeout: float = TIMEOUT) -> Snapshot:
-        """With the chart points whose `at` is above `points_after`, or with none for None."""
+    def matches(self, target: str | None) -> bool:
+        """Whether `target` names it, as a name, a pid, `pid/name` or `pid/#id`. None names all."""
+        names = map(clean, (self.name, self.last.process, str(self), self.last.origin))
+        return target is None or not {clean(target), clean(target.strip())}.isdisjoint(names)
 
-    @abstractmethod
-    def running(self, stacks: int = 0, job: int | None = None) -> list[Working]:
-        """Oldest first, with the stacks of at least the first `stacks` and of `job`."""
+    def ask(self, verb: Verb[Q, T], request: Q) -> T:
+        if not hasattr(self, verb.name):
+            raise Refused(self.refusal, 409)
+        answer: T = getattr(self, verb.name)(request)
+        return answer
 
-    @abstractmethod
-    def waiting(self, limit: int = 50) -> list[Waiting]: ...
 
-    @abstractmethod
-    def events(self, cursor: Cursor, limit: int = RECENT, everything: bool = False) -> Tail:
-        """`everything` turns on the success path's events for a few seconds, at a cost."""
+class Reader:
+    """Some pools, read and steered as one. Every call may block, and raise a `ControlError`."""
 
-    @abstractmethod
-    def dead_letters(self, letters: Selection) -> list[Letter]: ...
+    live = False
+    place = ""  # where it looks for pools, for a message
 
-    @abstractmethod
-    def dead_groups(self) -> list[Group]: ...
+    def __init__(self, members: Iterable[Member] = (), target: str | None = None) -> None:
+        self.members = list(members)
+        self.target = target
+        self.name = self.members[0].name if self.members else ""  # once narrowed to one name
+        self.silent: dict[int, ControlError] = {}  # by pid, the processes that cannot be read
+        self.reports: dict[Member, FinalReport | ControlError] = {}  # of followed pools that ended
 
-    @abstractmethod
-    def profile(self, seconds: float = 60, watch: float = 3) -> Profile:
-        """The last `seconds`. A live pool goes on to sample fast for `watch` seconds."""
+    def __str__(self) -> str:
+        return str(self.members[0]) if len(self.members) == 1 else self.name
 
-    def member(self, origin: str) -> "Reader":
-        """The single pool that a job, a letter or a member's snapshot came from."""
+    def __enter__(self) -> Self:
         return self
 
-    def pause(self) -> Outcome:
-        return self.steer(Order("pause"))
+    def __exit__(self, *error: object) -> None:
+        """Let go of the connections to pools that are being followed."""
 
-    def resume(self) -> Outcome:
-        return self.steer(Order("resume"))
+    def refresh(self, timeout: float = READ_TIMEOUT) -> Self:
+        """Find the members again."""
+        return self
 
-    def resize(self, max_workers: int | Literal["auto"], task: str | None = None) -> Outcome:
-        return self.steer(Order("resize", max_workers=max_workers, task=task))
+    def narrow(self, name: str, origin: str | None = None) -> Self:
+        """Make a reader of the pools of one name, or of the single pool `origin` among them."""
+        part = copy.copy(self)
+        part.name, part.target = name, origin or self.target
+        part.reports = {}
+        part.members = [one for one in self.members if one.name == name and one.matches(origin)]
+        return part
 
-    def set_rate_limit(self, limit: RateLimit | None, task: str | None = None) -> Outcome:
-        return self.steer(Order("rate", rate_limit=limit, task=task))
+    def split(self) -> list["Reader"]:
+        """Make a reader for each name. A record is of another time, so it stays apart."""
+        names = sorted({one.name for one in self.members if one.live})
+        return [*map(self.narrow, names), *(Reader([x]) for x in self.members if not x.live)]
 
-    def steer(self, order: Order) -> Outcome:
-        self._refuse()
+    def snapshot(
+        self, points_after: float | None = None, timeout: float = READ_TIMEOUT
+    ) -> Snapshot:
+        """Refresh, and add the members up, with the chart points after a time since the epoch."""
+        query = Query(points_after=None if points_after is None else 0)
+        every = [one.ask(verbs.SNAPSHOT, query) for one in self.refresh(timeout).members]
+        if not every:
+            raise Gone(f"no pool named {self.name} is left")
+        return merge.snapshots(every, points_after)
 
-    def cancel(self, job: int) -> Outcome:
-        self._refuse()
+    def totals(self, timeout: float) -> dict[tuple[str, int], list[Total]]:
+        """Read the exporter's figures, by the instance and pid of each process."""
+        return {}
 
-    def replay(self, letters: Selection) -> Outcome:
-        self._refuse()
+    def each(
+        self, verb: Verb[Q, T], request: Q, cursors: Cursors | None = None
+    ) -> dict[Member, T | ControlError]:
+        """Ask every member. With `cursors`, read on from them, and move them past the answers."""
+        requests: dict[Member, Any] = {}
+        covered: set[object] = set()
+        for member in self._asked(verb):
+            own: Any = request
+            sources = {(member.name, one.address, one.group) for one in member.last.stats.sources}
+            if isinstance(request, Filter) and sources and sources <= covered:
+                own = replace(own, shared=False)  # another member answers for these sources
+            covered |= sources
+            if cursors is None or member.last.origin not in cursors:
+                requests[member] = own
+            elif (cursor := cursors[member.last.origin]) is not None:
+                requests[member] = replace(own, cursor=cursor)
+        answers = self._send(verb, requests)
+        for member, answer in answers.items():
+            if cursors is not None and isinstance(answer, Page | Tail):
+                cursors[member.last.origin] = answer.cursor
+        return answers
 
-    def purge(self, letters: Selection) -> Outcome:
-        self._refuse()
+    def ask(self, verb: Verb[Q, T], request: Q, cursors: Cursors | None = None) -> T:
+        """Merge the members' answers. One that does not answer is left out, unless none does."""
+        every = self.each(verb, request, cursors).values()
+        errors = [one for one in every if isinstance(one, ControlError)]
+        for error in errors:
+            if isinstance(error, Refused) or len(errors) == len(every):
+                raise error
+        if not (every or cursors):
+            raise Gone("the pool has ended")
+        return verb.merge([one for one in every if not isinstance(one, ControlError)])
 
-    def shut_down(self, how: Literal["drain", "stop"], timeout: float | None = None) -> Following:
-        self._refuse()
+    def count(self, wanted: Filter) -> tuple[int, Filter]:
+        """Count the jobs that match. The filter that it returns spares letters that come later."""
+        if wanted.states == DEAD:  # The bound is a letter's time, since a store has its own clock.
+            newest = self.ask(verbs.JOBS, replace(wanted, group=None, limit=1)).jobs
+            wanted = replace(wanted, until=max((one.time for one in newest), default=0.0))
+        return self.ask(verbs.COUNT, wanted), wanted
 
-    def follow(self) -> Following:
-        self._refuse()
+    def act(self, verb: Verb[Q, Reply], request: Q) -> Reply:
+        """Change every member. The reply is complete only if each did all that was asked."""
+        return self._reply(verb.merge, self.each(verb, request).values())
 
-    def _refuse(self) -> NoReturn:
-        raise Refused("this is a record, not a live pool", 409)
+    def steer(self, order: Order) -> Reply:
+        return self.act(verbs.ORDERS[order.verb], order)
+
+    def shut_down(self, how: Literal["drain", "stop"], timeout: float | None = None) -> Reply:
+        """Ask every member to end, and follow it."""
+        raise Refused(self.members[0].refusal, 409)
+
+    def follow(self) -> None:
+        """Arrange to get each member's final report, even if its program exits at once."""
+
+    def wait(self, timeout: float) -> bool:
+        """Wait for the followed pools to end, and fill `reports`. Returns whether any is left."""
+        return False
+
+    def _asked(self, verb: Verb[Any, Any]) -> Sequence[Member]:
+        return self.members
+
+    def _send(self, verb: Verb[Q, T], requests: dict[Member, Q]) -> dict[Member, T | ControlError]:
+        answers: dict[Member, T | ControlError] = {}
+        for member, request in requests.items():
+            try:
+                answers[member] = member.ask(verb, request)
+            except ControlError as error:
+                answers[member] = error
+        return answers
+
+    def _reply(
+        self, join: Callable[[list[Reply]], Reply], answers: Iterable[Reply | ControlError]
+    ) -> Reply:
+        every = list(answers)
+        errors = [one for one in every if isinstance(one, ControlError)]
+        if len(errors) == len(every):
+            raise errors[0] if errors else Gone("the pool has ended")
+        every += self._missed()
+        return join([x if isinstance(x, Reply) else Reply(str(x), False) for x in every])
+
+    def _missed(self) -> list[ControlError]:
+        """Why an action did not reach the processes that may have a pool that it was for."""
+        return []

@@ -14,11 +14,11 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from glasspool.attach import folder, handover, routes, standing
+from glasspool.attach import final_totals, folder, order_file, routes
 from glasspool.attach.errors import ControlError, Refused
 from glasspool.attach.exchange import Exchange
-from glasspool.attach.recording import Recording
-from glasspool.attach.served import Served
+from glasspool.attach.recorder import Recorder
+from glasspool.attach.session import Session
 from glasspool.model.protocols import Watched
 from glasspool.observe import totals
 from glasspool.threads.clock import clock
@@ -42,8 +42,8 @@ class Server:
     def __init__(
         self, home: str, instance: str, retire: Callable[["Server"], None], records: bool
     ) -> None:
-        self.pools: dict[int, Served] = {}
-        self._recordings: dict[int, Recording] = {}
+        self.pools: dict[int, Session] = {}
+        self._recorders: dict[int, Recorder] = {}
         self._records = records
         self.used = clock()
         self.closed = False
@@ -70,22 +70,22 @@ class Server:
             with suppress(OSError):
                 os.unlink(self._path)
 
-    def add(self, pool: Watched) -> Served:
-        served = Served(pool, self.home)
-        self.pools[served.id] = served
+    def add(self, pool: Watched) -> Session:
+        session = Session(pool, self.home)
+        self.pools[session.id] = session
         totals.watch(pool)
-        return served
+        return session
 
-    def end(self, served: Served) -> None:
+    def end(self, session: Session) -> None:
         """Tell the pool's followers and its record that it has ended."""
         try:
-            served.end()
+            session.end()
         finally:
-            if recording := self._recordings.pop(served.id, None):
-                recording.end()
+            if recorder := self._recorders.pop(session.id, None):
+                recorder.end()
 
     def hand_over(self, last: bool) -> None:
-        handover.hand_over(self.home, self._instance, last=last)
+        final_totals.hand_over(self.home, self._instance, last=last)
 
     def finish_answers(self) -> None:
         """At exit: the action that let the program end may not have been answered yet."""
@@ -99,8 +99,8 @@ class Server:
         self.closed = True
         for inherited in list(self._sockets):
             inherited.close()
-        for served in self.pools.values():
-            served.disown()
+        for session in self.pools.values():
+            session.disown()
 
     def _listen(self) -> socket.socket:
         with suppress(FileExistsError):
@@ -145,26 +145,26 @@ class Server:
                 self._take(descriptor).refuse(Refused("the request took too long to arrive", 408))
         if not self.pools and now - self.used > LINGER:
             self._retire(self)
-        for served in list(self.pools.values()):
+        for session in list(self.pools.values()):
             with suppress(Exception):  # one pool's fault must not cost the others their socket
-                served.tick(late)
-                self._record(served)
+                session.tick(late)
+                self._record(session)
         with suppress(OSError, ControlError):
             if beats == 1:
                 folder.sweep(self.home)
-                standing.sweep(self.home)
+                order_file.sweep(self.home)
             if beats % 2 == 0 and self.pools and not os.path.exists(self._path):
                 self._listen_again()
 
-    def _record(self, served: Served) -> None:
+    def _record(self, session: Session) -> None:
         """A recording begins here, so that a pool which ends sooner pays nothing for it."""
-        recordings = self._recordings
-        if self._records and served.id not in recordings and len(recordings) < MAX_RECORDED:
-            recordings[served.id] = Recording(served, self.home, self._instance)
-        if served.ended:
-            self.end(served)  # it ended just now, perhaps before its recording was there
-        elif recording := recordings.get(served.id):
-            recording.tick(len(recordings))
+        recorders = self._recorders
+        if self._records and session.id not in recorders and len(recorders) < MAX_RECORDED:
+            recorders[session.id] = Recorder(session, self.home, self._instance)
+        if session.ended:
+            self.end(session)  # it ended just now, perhaps before its recording was there
+        elif recorder := recorders.get(session.id):
+            recorder.tick(len(recorders))
 
     def _listen_again(self) -> None:
         """Something that tidies temporary files has removed the socket."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from itertools import count
 
-from glasspool.attach.wire import Cursor, Tail
+from glasspool.attach.wire import EventCursor, Query, Tail
 from glasspool.model.events import RECENT, Event, Events
 from glasspool.threads.clock import clock
 
@@ -13,7 +13,7 @@ LEASE = 3.0  # seconds that the success path stays on after the last request for
 
 
 class EventTail:
-    """Notable events are free to read. The rest cost the pool, so they are on only on lease."""
+    """Reads notable events, and those of the success path, which cost the pool, while leased."""
 
     def __init__(self, events: Events) -> None:
         self._events = events
@@ -23,11 +23,12 @@ class EventTail:
         self._unsubscribe: Callable[[], None] | None = None
         self._until = 0.0
 
-    def read(self, cursor: Cursor, limit: int, everything: bool) -> Tail:
+    def read(self, query: Query) -> Tail:
+        cursor = query.cursor
         notable = [(event.seq, event) for event in self._events.recent.copy()]
         events, seq = _after(notable, cursor.seq)
         due, traced = seq - cursor.seq, None
-        if everything:
+        if query.everything:
             self._lease()
             ring = list(self._traced.copy())
             start = cursor.traced
@@ -35,8 +36,8 @@ class EventTail:
                 start = max((number for number, _ in ring), default=0)
             more, traced = _after(ring, start)
             events, due = sorted(events + more, key=lambda event: event.time), due + traced - start
-        kept = events[max(0, len(events) - limit) :]
-        return Tail(tuple(kept), due - len(kept), Cursor(seq, traced))
+        kept = events[max(0, len(events) - query.limit) :]
+        return Tail(tuple(kept), due - len(kept), EventCursor(seq, traced))
 
     def expire(self) -> None:
         with self._lock:

@@ -1,37 +1,36 @@
-"""The records that cross the socket, beyond those that a pool gives out itself."""
+"""The requests and answers that cross the socket, beyond the records that a pool gives out."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from glasspool.model.events import Event
+from glasspool.model import checks
+from glasspool.model.events import RECENT, Event
 from glasspool.model.findings import Finding
 from glasspool.model.options import RateLimit
 from glasspool.model.profile import Frame
-from glasspool.model.stats import RunningJob, Stats, WaitingJob
+from glasspool.model.sources import TaskBacklog
+from glasspool.model.stats import RunningJob, Stats, TaskStats
 from glasspool.model.trends import Estimate, Point, Trend
 
 #: In every path, as `/v1/`, and in every answer's header. A new field does not change it.
 VERSION = 1
 VERSION_HEADER = "Glasspool-Protocol"
-MAX_GROUPS = 100  # of dead letters, in one answer
-NEWEST = 50  # letters shown of one group
+PAGE = 1000  # the most jobs in one answer
 
 Fate = Literal["live", "ended", "killed"]
+WAITING, DEAD = ("ready", "scheduled"), ("dead",)
+UNFINISHED = (*WAITING, "running")
 
 
-def origin_of(pid: int, pool_id: int) -> str:
-    """The target that names one pool. Job ids repeat across pools, so a job carries this too."""
-    return f"{pid}/#{pool_id}"
-
-
-def pid_of(origin: str) -> int:
-    return int(origin.partition("/")[0])
+def process_of(origin: str) -> str:
+    """The pid in an origin, with its host if that is known."""
+    return origin.rpartition("/")[0]
 
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """A pool at one moment, with what its history says about it."""
+    """A pool at one moment, or the sum of several, with the rates that its history gives."""
 
     id: int  # unique in its process
     program: str
@@ -43,22 +42,59 @@ class Snapshot:
     task_trends: Mapping[str, Trend] = field(default_factory=dict)
     points: tuple[Point, ...] = ()
     batches: tuple[Estimate, ...] = ()
-    pid: int = 0  # 0 in a sum
+    pid: int = 0  # 0 in a sum, and for a store that no process uses
+    host: str = ""  # set only in what a process publishes to its store
     time: float = 0.0  # seconds since the epoch
     fate: Fate = "live"  # only the last moment of a record has another
     members: tuple["Snapshot", ...] = ()  # the pools in a sum
     silent_for: float = 0.0  # above 0 if these are the last figures of a process that is silent
     unread: tuple[int, ...] = ()  # the pids that never answered, and may belong in the sum
-    forked: bool = False  # other processes may have copies of it that they have not used yet
+    forked: bool = False  # other processes may have copies of the pool that they have not used
+    orders: tuple[str, ...] = ()  # the operators' settings that its store keeps, in words
+
+    @property
+    def process(self) -> str:
+        return f"{self.host}:{self.pid}" if self.host else str(self.pid)
 
     @property
     def origin(self) -> str:
-        return origin_of(self.pid, self.id)
+        """The target that names this pool alone. Each job carries it, since ids repeat."""
+        return f"{self.process}/#{self.id}"
 
     @property
     def size(self) -> int:
         """The workers of one process, which is what a resize sets."""
         return max(one.stats.max_workers for one in self.members or [self])
+
+    @property
+    def task_names(self) -> list[str]:
+        """The tasks that have had a job in a process, or have one in a store."""
+        stored = (name for source in self.stats.sources for name in source.tasks)
+        return sorted({*self.stats.tasks, *stored})
+
+    def backlog(self, task: str | None = None) -> TaskBacklog:
+        """Count the waiting jobs of the pool or of one task, in memory and in every source.
+
+        A task's `dead` is its letters in the store or, with no store, its jobs that have died.
+        """
+        stats, sources = self.stats, self.stats.distinct_sources()
+        if task is None:
+            return TaskBacklog(
+                ready=stats.backlog,
+                scheduled=stats.scheduled + sum(one.scheduled for one in sources),
+                dead=stats.stored_letters,
+                oldest_ready_age=max(
+                    [stats.oldest_queued_age, *(one.oldest_ready_age for one in sources)]
+                ),
+            )
+        own = stats.tasks.get(task, TaskStats())
+        stored = next((one.tasks[task] for one in sources if task in one.tasks), TaskBacklog())
+        return replace(
+            stored,
+            ready=stored.ready + own.queued,
+            scheduled=stored.scheduled + own.scheduled,
+            dead=stored.dead if stats.stores else own.dead,
+        )
 
     def brief(self) -> "Snapshot":
         return replace(self, stats=replace(self.stats, tasks={}), task_trends={}, points=())
@@ -72,9 +108,39 @@ class Working(RunningJob):
     origin: str = ""
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ListedJob:
+    """A job or a dead letter as text. Its arguments and result stay where they are."""
+
+    id: int | str
+    task: str
+    label: str | None
+    attempts: int
+    #: Why it waits: "queued", "limit", "delay" or "backoff". Or "running", "dead" or "succeeded".
+    reason: str
+    time: float = 0.0  # when it began to wait, or ended, in seconds since the epoch
+    age: float = 0.0  # seconds since `time`
+    priority: float = 0
+    starts_in: float | None = None  # for a delay or a backoff
+    error: str | None = None  # of the last attempt
+    traceback: str = ""
+    replayable: bool = False
+    origin: str = ""  # the pool that has it in memory; empty for a job in a store or a stream
+    group: str = ""  # letters of one task share it if their errors differ only in details
+    count: int = 1  # in a grouped page, how many letters this one stands for
+
+    @property
+    def place(self) -> tuple[float, ...]:
+        """Its place in a list: unfinished jobs about as they will start, then the newest ended."""
+        if self.reason in ("dead", "succeeded"):
+            return 2, -self.time
+        return self.reason != "running", self.starts_in or 0, -self.priority, self.time
+
+
 @dataclass(frozen=True, slots=True)
-class Waiting(WaitingJob):
-    origin: str = ""
+class Page:
+    jobs: tuple[ListedJob, ...]
+    cursor: str | None = None  # where the next page begins; None on the last
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +151,7 @@ class Moment:
     running: tuple[Working, ...]
     places: tuple[int, ...]  # for each running job, the index of its stack
     stacks: tuple[tuple[Frame, ...], ...]
-    waiting: tuple[Waiting, ...]
+    waiting: tuple[ListedJob, ...]
 
     def __post_init__(self) -> None:
         known = all(0 <= place < len(self.stacks) for place in self.places)
@@ -94,44 +160,8 @@ class Moment:
 
 
 @dataclass(frozen=True, slots=True)
-class Letter:
-    """A dead letter as text: its arguments stay in the process."""
-
-    id: int | str
-    task: str
-    label: str | None
-    summary: str
-    attempts: int
-    time: float
-    replayable: bool
-    traceback: str = ""
-    origin: str = ""
-
-
-@dataclass(frozen=True, slots=True)
-class Group:
-    """One task's dead letters whose errors differ only in numbers, addresses or quoted text."""
-
-    key: str
-    count: int
-    replayable: int
-    newest: tuple[Letter, ...]  # newest first, without tracebacks
-    shared: int = 0  # those of them in a store or stream, which other pools list too
-
-
-@dataclass(frozen=True, slots=True)
-class Selection:
-    """The dead letters that match every field that is set."""
-
-    ids: tuple[str, ...] | None = None
-    task: str | None = None
-    group: str | None = None
-    until: float | None = None  # the latest time of death, to spare letters not yet seen
-
-
-@dataclass(frozen=True, slots=True)
-class Cursor:
-    """How far a reader has come in the notable events, and in those of the success path."""
+class EventCursor:
+    """How far a client has come in the notable events, and in those of the success path."""
 
     seq: int = 0
     traced: int | None = None
@@ -141,41 +171,79 @@ class Cursor:
 class Tail:
     events: tuple[Event, ...]
     skipped: int  # events after the cursor that are not among these
-    cursor: Cursor
+    cursor: EventCursor = EventCursor()
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
-    """A setting for a pool, or for one of its tasks."""
-
-    verb: Literal["pause", "resume", "resize", "rate"]
-    max_workers: int | Literal["auto"] | None = None
-    rate_limit: RateLimit | None = None
-    task: str | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
+class Reply:
     """What an action did. It is not `complete` if it left part of the request undone."""
 
     message: str
     complete: bool = True
-    letters: int = field(default=0, compare=False)  # how many it replayed or purged
+    jobs: int = 0  # how many it cancelled, replayed or purged
 
 
 @dataclass(frozen=True, slots=True)
-class Ending:
-    """A pool's last word: its `ShutdownReport`, with counts for jobs, and how it looked."""
+class FinalReport:
+    """A pool's `ShutdownReport` with counts for jobs, its last snapshot and its last events."""
 
     complete: bool
     dead: int
     unrun: int
     still_running: int
     snapshot: Snapshot
-    events: tuple[Event, ...]  # the last few
+    events: tuple[Event, ...] = ()
 
-    def after(self, cursor: Cursor) -> Tail:
-        """The last events, for a reader who had come as far as `cursor`."""
-        events = tuple(event for event in self.events if event.seq > cursor.seq)
-        seq = events[-1].seq if events else cursor.seq
-        return Tail(events, seq - cursor.seq - len(events), Cursor(seq))
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    """The options of the verbs that read a pool's state. Each verb takes those that it needs."""
+
+    name: str | None = None
+    points_for: float | None = None  # the chart points of this many last seconds
+    points_after: float | None = None  # the chart points whose `at` is above this
+    stacks: int = 0  # read the stacks of this many of the oldest jobs
+    job: int | str | None = None  # and of this one
+    limit: int = RECENT
+    cursor: EventCursor = EventCursor()
+    everything: bool = False  # turn on the success path's events for a few seconds, at a cost
+    seconds: float = 60  # of the profile
+    watch: float = 0  # sample fast for this many seconds more
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    """Selects the jobs that match every field that is set, and says which page of them to read."""
+
+    ids: tuple[str, ...] | None = None
+    task: str | None = None
+    label: str | None = None
+    states: tuple[str, ...] | None = None
+    text: str | None = None  # a part of the label
+    group: str | None = None
+    until: float | None = None  # the latest `time`, which spares jobs that the user has not seen
+    shared: bool = True  # false leaves out stores and streams, for which another pool is asked
+    cursor: str | None = None
+    limit: int = 100
+    tracebacks: bool = False
+    grouped: bool = False  # give only the page's newest letter of each group, with their count
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A setting for a pool, or for one of its tasks. "default" is the program's own."""
+
+    verb: Literal["pause", "resume", "resize", "rate"]
+    max_workers: int | Literal["auto", "default"] | None = None
+    rate_limit: RateLimit | Literal["default"] | None = "default"
+    task: str | None = None
+    hold: bool = False  # it also holds in pools of this name that start later
+
+
+@dataclass(frozen=True, slots=True)
+class ShutdownRequest:
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None:
+            checks.check_seconds("timeout", self.timeout)

@@ -10,8 +10,8 @@ from prometheus_client import CollectorRegistry
 
 from glasspool.attach.folder import runtime_folder
 from glasspool.attach.wire import VERSION
-from glasspool.cli.exporter_collector import HostCollector
-from glasspool.cli.targets import Command
+from glasspool.cli.exporter_collector import Collector
+from glasspool.cli.targets import Command, reader_of, store_option
 from glasspool.model.checks import check_period
 from glasspool.observe.endpoint import MetricsServer
 from glasspool.observe.health import STALLED_AFTER
@@ -36,21 +36,27 @@ from glasspool.observe.health import STALLED_AFTER
     metavar="SECONDS",
     help="How long a stalled pool or a frozen process passes /healthz.",
 )
-def exporter(port: int, host: str, interval: float, stalled_after: float) -> None:
+@store_option
+def exporter(
+    port: int, host: str, interval: float, stalled_after: float, store: str | None
+) -> None:
     """Serve /metrics and /healthz for all of this user's pools on this machine.
 
     Pools of one name add up across processes, and counters carry on when a process ends. Use it
-    for gunicorn and other servers with several worker processes.
+    for gunicorn and other servers with several worker processes. With --store it serves every
+    host's pools that use that store, and their backlog even when no process runs.
     """
-    home = runtime_folder()
-    memory = Path(home, f"exporter-{port}.v{VERSION}.json") if port else None
+    home, reader = runtime_folder(), reader_of(None, store)
+    if store is not None:
+        reader.refresh()  # refuses a wrong address
+    memory = Path(home, f"exporter-{port}.v{VERSION}.json") if port and store is None else None
     registry = CollectorRegistry()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         try:
             check_period("--interval", interval)
             check_period("--stalled-after", stalled_after)
-            collector = HostCollector(home, memory)
+            collector = Collector(reader, home if store is None else None, memory)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         except OSError as error:
@@ -62,5 +68,5 @@ def exporter(port: int, host: str, interval: float, stalled_after: float) -> Non
             server = stack.enter_context(MetricsServer(port, host, registry, check))
         except (OSError, ValueError) as error:
             raise click.ClickException(str(error.args[-1])) from None
-        click.echo(f"Serving {server.url} for the pools in {home}")
+        click.echo(f"Serving {server.url} for the pools in {reader.place}")
         collector.run(interval)

@@ -1,4 +1,4 @@
-"""The exporter's collector: it reads every process of this user, and never waits long for one."""
+"""The exporter's collector: it adds up a reader's processes, and never waits long for one."""
 
 import json
 import os
@@ -11,10 +11,9 @@ from pathlib import Path
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
-from glasspool.attach.client import Process
-from glasspool.attach.discovery import ask_each, processes
-from glasspool.attach.errors import ControlError, Gone
-from glasspool.attach.handover import Inbox, Parting
+from glasspool.attach.errors import ControlError
+from glasspool.attach.final_totals import FinalTotals, TotalsListener
+from glasspool.attach.reader import Reader
 from glasspool.cli.output import warn
 from glasspool.observe.families import families
 from glasspool.observe.fleet import Fleet
@@ -22,23 +21,23 @@ from glasspool.observe.health import stalls
 from glasspool.observe.ledger import Total
 
 #: How long a scrape waits for the processes. One that takes longer shows its last answer.
-PATIENCE = 0.5
+SCRAPE_TIMEOUT = 0.5
 
 
-class HostCollector:
-    """`memory` is a file that carries the counters over a restart of the exporter itself.
+class Collector:
+    """Collects `reader`'s pools, and the final totals of those that end in the folder `home`.
 
-    Without it they would drop to those of the living processes, and Prometheus would take the
-    whole of the new value for fresh work.
+    `memory` is a file that carries the counters over a restart of the exporter itself. Without it
+    they would drop to those of the living processes, which Prometheus would take for fresh work.
     """
 
-    def __init__(self, home: str, memory: Path | None) -> None:
+    def __init__(self, reader: Reader, home: str | None, memory: Path | None) -> None:
+        self._reader = reader
         self._lock = threading.Lock()
-        self._unheard: dict[Process, float] = {}  # since when
-        self._errors: dict[Process, ControlError] = {}
-        self._inbox = Inbox(home, self._part)
+        self._listener = TotalsListener(home, self._take_final) if home else None
         self._memory, self._saved = memory, ""
         self._running = self._warned = False
+        self._silent_since: dict[int, float] = {}  # by pid
         self._fleet = _recall(memory)
 
     def run(self, interval: float) -> None:
@@ -46,85 +45,63 @@ class HostCollector:
         self._running = True
         while True:
             with suppress(ControlError):  # the next scrape reports it
-                ask_each(self._find(), self._read, 0)
-            self._inbox.wait(interval)
+                self._read()
+            (self._listener.wait if self._listener else time.sleep)(interval)
 
     def close(self) -> None:
-        self._inbox.close()
+        if self._listener:
+            self._listener.close()
         with self._lock:
             if self._running:  # one that found its port taken must not overwrite the owner's file
                 self._save()
 
     def collect(self) -> Iterator[Metric]:
         totals, found = self._refresh()
-        silent = len(self._silent(PATIENCE))
         yield from families(totals)
-        name = "glasspool_exporter_processes"
+        name, silent = "glasspool_exporter_processes", len(self._silent_since)
         yield GaugeMetricFamily(name, "Processes with a pool to read.", found)
         yield GaugeMetricFamily(f"{name}_unresponsive", "Those of them not answering.", silent)
 
     def problems(self, stalled_after: float) -> list[str]:
-        """Processes come and go, so a stopped pool is no problem here."""
+        """List stalled pools and frozen processes. A stopped pool is none, as processes recycle."""
         try:
             totals, _ = self._refresh()
         except ControlError as error:
             return [str(error)]
+        now, since = time.monotonic(), self._silent_since
         return stalls(totals, stalled_after) + [
-            str(self._errors.get(process, f"process {process.pid} does not answer"))
-            for process in self._silent(stalled_after)
+            str(error)
+            for pid, error in self._reader.silent.items()
+            if now - since.get(pid, now) >= stalled_after
         ]
 
     def _refresh(self) -> tuple[list[Total], int]:
-        found, silent = self._find(), self._silent(PATIENCE)
-        ask_each([process for process in found if process not in silent], self._read, PATIENCE)
-        self._inbox.empty()
-        found = self._find()
+        found = self._read()
         with self._lock:
             self._save()  # first, so that nothing is served that a restart could take back
-            return self._fleet.totals(), len(found)
+            return self._fleet.totals(), found
 
-    def _find(self) -> list[Process]:
-        """The processes that are there now. The gauges of the rest are dropped."""
+    def _read(self) -> int:
+        """Record each process's totals, and drop the gauges of those that have gone."""
+        readings = self._reader.totals(SCRAPE_TIMEOUT)
+        if self._listener:
+            self._listener.empty()
         with self._lock:
-            found = processes()
-            for instance in self._fleet.present - {process.instance for process in found}:
+            for (instance, pid), totals in readings.items():
+                if totals:
+                    self._fleet.record(instance, pid, totals)
+            for instance in self._fleet.present - {instance for instance, _ in readings}:
                 self._fleet.release(instance)
-            for process in self._unheard.keys() - found:
-                self._forget_silence(process)
             self._fleet.prune()
-        return found
+            silent, before = self._reader.silent, self._silent_since
+            for pid in silent.keys() - before.keys():
+                warn(str(silent[pid]))
+            self._silent_since = {pid: before.get(pid, time.monotonic()) for pid in silent}
+        return sum(bool(pid) for _, pid in readings)
 
-    def _read(self, process: Process) -> None:
-        """On its own thread. An answer counts even if the scrape has stopped waiting for it."""
+    def _take_final(self, final: FinalTotals) -> None:
         with self._lock:
-            self._unheard.setdefault(process, time.monotonic())
-        try:
-            totals = process.totals()
-        except Gone:
-            with self._lock:
-                self._forget_silence(process)
-                self._fleet.release(process.instance)
-        except ControlError as error:
-            with self._lock:
-                if process in self._unheard and self._errors.setdefault(process, error) is error:
-                    warn(str(error))
-        else:
-            with self._lock:
-                self._forget_silence(process)
-                self._fleet.record(process.instance, process.pid, totals)
-
-    def _part(self, parting: Parting) -> None:
-        with self._lock:
-            self._fleet.record(parting.instance, parting.pid, parting.totals)
-
-    def _forget_silence(self, process: Process) -> None:
-        self._unheard.pop(process, None)
-        self._errors.pop(process, None)
-
-    def _silent(self, seconds: float) -> list[Process]:
-        with self._lock:
-            now = time.monotonic()
-            return [process for process, since in self._unheard.items() if now - since >= seconds]
+            self._fleet.record(final.instance, final.pid, final.totals)
 
     def _save(self) -> None:
         if self._memory is None or (text := json.dumps(self._fleet.dump())) == self._saved:

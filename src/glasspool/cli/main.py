@@ -9,20 +9,20 @@ import click
 _COMMANDS = {
     "Look": {
         "top": ("top", "Open the live dashboard."),
-        "ls": ("look", "List the pools on this machine, or those that have ended."),
+        "ls": ("ls", "List the pools on this machine, in a store, or on record."),
         "stats": ("stats", "Show a pool's counts, latencies and findings."),
-        "jobs": ("jobs", "List the running jobs, with their stacks, or the waiting ones."),
+        "jobs": ("jobs", "List the running or waiting jobs, or find some."),
         "profile": ("profile", "Show where each task's time goes."),
         "events": ("events", "Show recent events, or follow them."),
-        "dead": ("look", "List the dead letters."),
+        "dead": ("jobs", "List the dead letters."),
         "dump": ("top", "Print a pool's flight record as JSON."),
     },
     "Steer": {
-        "pause": ("steer", "Start no more jobs."),
+        "pause": ("steer", "Start no more jobs, of the pool or of one task."),
         "resume": ("steer", "Start jobs again."),
         "resize": ("steer", "Set the number of workers."),
         "rate": ("steer", "Set or remove a rate limit."),
-        "cancel": ("steer", "Cancel a job."),
+        "cancel": ("steer", "Cancel a job, or all that match."),
         "replay": ("steer", "Run dead letters again."),
         "purge": ("steer", "Delete dead letters."),
         "drain": ("shutdown", "Finish the accepted jobs, then stop."),
@@ -68,4 +68,5 @@ def main() -> None:
 
     TARGET is a pool's name, a pid or pid/name. Leave it out when there is one pool.
     A pid also names the record of a process that has ended.
+    With --store, a command covers every host that uses that store.
     """

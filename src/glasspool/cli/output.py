@@ -8,17 +8,23 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from glasspool.attach.client import RemotePool
 from glasspool.attach.codec import plain
-from glasspool.attach.past import Past
+from glasspool.attach.reader import Member, Reader
 from glasspool.model.text import clip
 
 MAX_CELL = 60
 
-#: One pool, live or in a record.
-Single = RemotePool | Past
-
 STATE_COLOURS = {"running": "green", "paused": "yellow", "draining": "cyan"}
+_STORED = (
+    "address",
+    "ready",
+    "scheduled",
+    "taken",
+    "dead",
+    "undeclared",
+    "oldest_ready_age",
+    "tasks",
+)
 
 
 def warn(message: str) -> None:
@@ -29,8 +35,17 @@ def state(name: str) -> str:
     return click.style(name, fg=STATE_COLOURS.get(name, "red"))
 
 
-def record(pool: Single, value: object, **more: object) -> dict[str, Any]:
-    return {"pid": pool.pid, "pool": pool.name, **plain(value), **plain(more)}
+def record(pool: Member, value: object, **more: object) -> dict[str, Any]:
+    host = {"host": pool.last.host} if pool.last.host else {}
+    return {**host, "pid": pool.last.pid, "pool": pool.name, **plain(value), **plain(more)}
+
+
+def store_record(pools: Reader, each: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    """Describe one name in a store: its backlog, its orders, and `each` of its processes."""
+    shot = pools.members[0].last
+    stored = {name: value for name, value in plain(shot.stats.stores[0]).items() if name in _STORED}
+    processes = [one for one in each if one["pid"]]
+    return {"pool": pools.name, **stored, "orders": shot.orders, "processes": processes}
 
 
 def print_json(records: Iterable[dict[str, Any]]) -> None:
@@ -38,7 +53,7 @@ def print_json(records: Iterable[dict[str, Any]]) -> None:
 
 
 def table(headings: str, rows: Iterable[Sequence[object]], indent: str = "") -> list[str]:
-    """The heading line and a line for each row. Headings are split at `|`; `>` aligns right."""
+    """Lay out a heading and rows. Headings are split at `|`; `>` aligns right."""
     titles = headings.split("|")
     cells = [[title.lstrip(">") for title in titles]]
     for *first, last in rows:
@@ -59,7 +74,7 @@ def print_table(headings: str, rows: Iterable[Sequence[object]], indent: str = "
 
 
 def print_with_details(lines: Sequence[str], details: Sequence[str]) -> None:
-    """A table with some indented text below each row."""
+    """Print a table with some indented text below each row."""
     click.echo(lines[0])
     for line, detail in zip(lines[1:], details, strict=True):
         click.echo(f"{line}\n{textwrap.indent(detail.rstrip(), '    ')}\n" if detail else line)

@@ -2,18 +2,17 @@
 
 import json
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import groupby
 from typing import TextIO
 
 import click
 
+from glasspool.attach import verbs
 from glasspool.attach.codec import plain
-from glasspool.attach.wire import Snapshot
+from glasspool.attach.reader import Member, Reader
+from glasspool.attach.wire import Query
 from glasspool.cli import output
-from glasspool.cli.output import Single
 from glasspool.cli.targets import Command, each, json_option, print_none, target_argument, to_read
 from glasspool.model.profile import Line, Profile, TaskProfile, speedscope
 from glasspool.observe.wording import words
@@ -46,11 +45,11 @@ def profile(target: str | None, seconds: int, file: TextIO | None, as_json: bool
 
     Pools of one name are added up. For a process that has ended it shows its last minute.
     """
-    found = to_read(target)
-    live = seconds and all(pool.live for pool, _ in found)
-    read = _sample(found, seconds) if live else dict(each(found, lambda x: x.profile(watch=0)))
-    by_name = groupby(sorted(read, key=lambda pool: pool.name), lambda pool: pool.name)
-    profiles = {name: Profile.merge(read[pool] for pool in pools) for name, pools in by_name}
+    reader = to_read(target, None)
+    live = seconds and all(pool.live for pool in reader.members)
+    read = _sample(reader, seconds) if live else each(reader, verbs.PROFILE, Query())
+    names = sorted({pool.name for pool in read})
+    profiles = {name: Profile.merge(read[x] for x in read if x.name == name) for name in names}
     if file:
         json.dump(speedscope(Profile.merge(profiles.values()), ", ".join(profiles)), file)
     if as_json:
@@ -71,20 +70,19 @@ def profile(target: str | None, seconds: int, file: TextIO | None, as_json: bool
         print_none("No job was seen running.")
 
 
-def _sample(found: Sequence[tuple[Single, Snapshot]], seconds: int) -> dict[Single, Profile]:
-    """A pool that ends, or Ctrl-C, leaves what was sampled so far."""
-    read = dict.fromkeys(dict(each(found, lambda pool: pool.profile(0, STEP + 1))), Profile())
-    began, done = time.monotonic(), 0
+def _sample(reader: Reader, seconds: int) -> dict[Member, Profile]:
+    """Read the profile in steps. A pool that ends, or Ctrl-C, leaves what was sampled so far."""
+    latest = each(reader, verbs.PROFILE, Query(seconds=0, watch=STEP + 1))
+    read, began, done = dict.fromkeys(latest, Profile()), time.monotonic(), 0
     with suppress(KeyboardInterrupt):
-        while done < seconds and (found := [pair for pair in found if pair[0] in read]):
-            step = min(STEP, seconds - done)
+        while done < seconds and latest:
+            reader.members, step = list(latest), min(STEP, seconds - done)
             done += step
             time.sleep(max(0, began + done - time.monotonic()))
-            more = dict(each(found, lambda pool: pool.profile(step, STEP + 1)))  # noqa: B023
-            for pool, latest in more.items():
-                both = Profile.merge([read[pool], latest])
-                read[pool] = replace(both, seconds=read[pool].seconds + latest.seconds)
-            found = [pair for pair in found if pair[0] in more]
+            latest = each(reader, verbs.PROFILE, Query(seconds=step, watch=STEP + 1))
+            for pool, more in latest.items():
+                both = Profile.merge([read[pool], more])
+                read[pool] = replace(both, seconds=read[pool].seconds + more.seconds)
     return read
 
 

@@ -1,15 +1,13 @@
 """`stats`."""
 
-from collections.abc import Iterable, Iterator
-
 import click
 
-from glasspool.attach import sums
-from glasspool.attach.wire import Snapshot
-from glasspool.cli import output, stored
-from glasspool.cli.targets import Command, each, json_option, target_argument, to_read
-from glasspool.model.stats import LimitStats
-from glasspool.model.trends import Percentiles
+from glasspool.attach import merge, messages, verbs
+from glasspool.attach.reader import Member
+from glasspool.attach.wire import Query, Snapshot
+from glasspool.cli import output, targets
+from glasspool.model.stats import LimitStats, TaskStats
+from glasspool.model.trends import Percentiles, Trend
 from glasspool.observe.wording import words
 from glasspool.observe.wording.words import rate, seconds
 
@@ -17,33 +15,23 @@ from glasspool.observe.wording.words import rate, seconds
 MAX_LIMITS = 12
 
 
-@click.command(cls=Command)
-@target_argument
-@stored.option
-@json_option
+@click.command(cls=targets.Command)
+@targets.target_argument
+@targets.store_option
+@targets.json_option
 def stats(target: str | None, store: str | None, as_json: bool) -> None:
     """Show a pool's counts and latencies, what limits are holding, and what is wrong."""
-    if store is not None:
-        return stored.stats(store, target, as_json)
-    found = each(to_read(target), lambda pool: pool.snapshot())
+    readers = targets.to_read(target, store).split()
+    found = {pools: targets.each(pools, verbs.SNAPSHOT, Query()) for pools in readers}
     if as_json:
-        return output.print_json(
-            output.record(
-                pool,
-                shot.stats,
-                program=shot.program,
-                uptime=shot.uptime,
-                trend=shot.trend,
-                findings=shot.findings,
-                batches=shot.batches,
-                fate=shot.fate,
-                time=shot.time,
-            )
-            for pool, shot in found
-        )
-    for index, (title, shot) in enumerate(_by_name(found)):
+        each = {pools: [_record(*pair) for pair in shots.items()] for pools, shots in found.items()}
+        if store is not None:
+            return output.print_json(output.store_record(*pair) for pair in each.items())
+        return output.print_json(record for records in each.values() for record in records)
+    for index, (pools, shots) in enumerate(pair for pair in found.items() if pair[1]):
+        shot = merge.snapshots(list(shots.values()))
         click.echo("\n" * bool(index), nl=False)
-        _print_counts(title, shot)
+        _print_counts(f"{pools}" + f" ({len(shots)} pools added up)" * (len(shots) > 1), shot)
         _print_tables(shot)
         for finding in shot.findings:
             colour = "red" if finding.severity == "error" else "yellow"
@@ -51,17 +39,9 @@ def stats(target: str | None, store: str | None, as_json: bool) -> None:
             click.echo(f"    {finding.evidence}\n    {finding.remedy}")
 
 
-def _by_name(found: Iterable[tuple[output.Single, Snapshot]]) -> Iterator[tuple[str, Snapshot]]:
-    """The live pools of one name are added up. A record is of another time, and stays apart."""
-    groups: dict[object, list[tuple[output.Single, Snapshot]]] = {}
-    for pool, shot in found:
-        groups.setdefault(pool.name if pool.live else pool, []).append((pool, shot))
-    for (pool, shot), *others in groups.values():
-        if others:
-            every = [shot, *(other for _, other in others)]
-            yield f"{pool.name} ({len(every)} pools added up)", sums.snapshots(every, None)
-        else:
-            yield str(pool), shot
+def _record(pool: Member, shot: Snapshot) -> dict[str, object]:
+    names = "program", "uptime", "trend", "findings", "batches", "fate", "time"
+    return output.record(pool, shot.stats, **{name: getattr(shot, name) for name in names})
 
 
 def _spread(of: Percentiles) -> str:
@@ -69,12 +49,18 @@ def _spread(of: Percentiles) -> str:
 
 
 def _print_counts(title: str, shot: Snapshot) -> None:
-    now, trend = shot.stats, shot.trend
-    state = output.state("killed" if shot.fate == "killed" else now.state)
-    name = click.style(title, bold=True)
-    click.echo(f"{name}  {state}  {shot.program}, up {seconds(shot.uptime)}")
-    room = "" if now.max_queue is None else f" of {now.max_queue:,}"
-    oldest = f", the oldest for {seconds(now.oldest_queued_age)}" if now.queued else ""
+    now, trend, backlog = shot.stats, shot.trend, shot.backlog()
+    state = output.state(
+        "killed"
+        if shot.fate == "killed"
+        else messages.status(shot)
+        if not shot.uptime
+        else now.state
+    )
+    since = f"{shot.program}, up {seconds(shot.uptime)}" if shot.uptime else ""
+    click.echo(f"{click.style(title, bold=True)}  {state}  {since}".rstrip())
+    room = "" if now.max_queue is None or now.sources else f" of {now.max_queue:,}"
+    oldest = f", the oldest for {seconds(backlog.oldest_ready_age)}" if backlog.ready else ""
     workers = [
         f"{now.in_flight:,} on {'up to ' * now.auto}{words.plural(now.max_workers, 'worker')}",
         now.auto and "found automatically",
@@ -89,8 +75,8 @@ def _print_counts(title: str, shot: Snapshot) -> None:
     lines = {
         "shutdown": shot.progress and words.progress(shot.progress),
         "in flight": ", ".join(part for part in workers if isinstance(part, str)),
-        "queued": f"{now.queued:,}{room}{oldest}",
-        "scheduled": f"{now.scheduled:,}",
+        "queued": f"{backlog.ready:,}{room}{oldest}",
+        "scheduled": f"{backlog.scheduled:,}",
         "submitted": counted(now.submitted, trend.submitted),
         "succeeded": counted(now.succeeded, trend.succeeded),
         "retries": counted(now.retries, trend.retries),
@@ -105,7 +91,8 @@ def _print_counts(title: str, shot: Snapshot) -> None:
         "run": _spread(trend.run),
     }
     batches = [("batch", f"{one.task}: {words.progress(one)}") for one in shot.batches]
-    for label, text in [*batches, *lines.items()]:
+    notes = [("covers", messages.one_host(shot)), *(("order", order) for order in shot.orders)]
+    for label, text in [*notes, *batches, *lines.items()]:
         if text:
             click.echo(f"  {label:<11}{text}")
 
@@ -120,16 +107,21 @@ def _limit_rows(limits: tuple[LimitStats, ...]) -> list[tuple[object, ...]]:
     return rows
 
 
+def _task_row(shot: Snapshot, name: str) -> tuple[object, ...]:
+    task, backlog = shot.stats.tasks.get(name, TaskStats()), shot.backlog(name)
+    trend = shot.task_trends.get(name, Trend())
+    return (
+        *(name, backlog.ready, backlog.scheduled, task.in_flight, task.succeeded, task.retries),
+        *(backlog.dead, None if shot.stats.state == "stopped" else rate(trend.succeeded)),
+        *(seconds(trend.run.p50), seconds(trend.run.p95), messages.task_note(backlog)),
+    )
+
+
 def _print_tables(shot: Snapshot) -> None:
-    now, trends = shot.stats, shot.task_trends
+    now = shot.stats
     tables: dict[str, list[tuple[object, ...]]] = {
-        "TASK|>QUEUED|>RUNNING|>SUCCEEDED|>RETRIES|>DEAD|>RATE|>RUN P50|>RUN P95": [
-            (
-                *(name, task.queued, task.in_flight, task.succeeded, task.retries, task.dead),
-                None if now.state == "stopped" else rate(trends[name].succeeded),
-                *(seconds(trends[name].run.p50), seconds(trends[name].run.p95)),
-            )
-            for name, task in sorted(now.tasks.items())
+        "TASK|>QUEUED|>SCHEDULED|>RUNNING|>SUCCEEDED|>RETRIES|>DEAD|>RATE|>RUN P50|>RUN P95|": [
+            _task_row(shot, name) for name in shot.task_names
         ],
         "HELD|BY|>WAITING|OPENS": [
             (words.held(hold), words.limit(hold), words.waiting(hold), words.opens(hold))

@@ -4,30 +4,60 @@ import io
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any, TypeVar
 
 import click
 
-from glasspool.attach import opening
-from glasspool.attach.discovery import Listed, Survey, address, survey
+from glasspool.attach import messages, records
 from glasspool.attach.errors import ControlError
-from glasspool.attach.folder import runtime_folder
-from glasspool.attach.wire import Snapshot
-from glasspool.cli.output import Single, warn
+from glasspool.attach.host import HostReader
+from glasspool.attach.reader import Cursors, Member, Reader
+from glasspool.attach.verbs import Verb
+from glasspool.attach.wire import Filter
+from glasspool.cli.output import warn
 from glasspool.model.text import clean
-from glasspool.observe.wording import outcomes, words
-from glasspool.observe.wording.words import plural
+from glasspool.observe.wording import words
 
+Q = TypeVar("Q")
 T = TypeVar("T")
-P = TypeVar("P", bound=Single)
 
 target_argument = click.argument("target", required=False)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
 all_option = click.option("--all", "every", is_flag=True, help="Act on every pool that matches.")
 yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
+store_option = click.option(
+    "--store",
+    metavar="PATH|URL",
+    help="Go through this store, which covers every host and needs no pool on this one.",
+)
 
 _FAILED = "glasspool.failed"
+
+
+def filter_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the options that select jobs, and give them to the command as `wanted`."""
+
+    @click.option("--task", metavar="NAME", help="Only those of this task.")
+    @click.option("--label", metavar="TEXT", help="Only those with this label.")
+    @click.option("--id", "ids", metavar="ID", multiple=True, help="Only this one. Repeatable.")
+    @wraps(command)
+    def filtered(task: str | None, label: str | None, ids: Sequence[str], **others: Any) -> None:
+        if "" in (task, label):
+            raise click.UsageError("--task and --label cannot be empty")
+        wanted = Filter(ids=parse_ids(ids), task=task and clean(task), label=label and clean(label))
+        command(wanted=wanted, **others)
+
+    return filtered
+
+
+def parse_ids(given: Sequence[str]) -> tuple[str, ...] | None:
+    """Read ids as events show them, with a `#`, and several to an argument."""
+    split = [clean(one.lstrip("#")) for text in given for one in text.replace(",", " ").split()]
+    if given and not split:
+        raise click.UsageError("an id cannot be empty")
+    return tuple(dict.fromkeys(split)) or None
 
 
 class Command(click.Command):
@@ -55,109 +85,113 @@ def has_failed() -> bool:
     return bool(click.get_current_context().meta.get(_FAILED))
 
 
-def each(found: Sequence[tuple[P, Snapshot]], ask: Callable[[P], T]) -> Iterator[tuple[P, T]]:
-    """One pool's failure does not keep the command from the others."""
-    for pool, _ in found:
-        try:
-            yield pool, ask(pool)
-        except ControlError as error:
-            fail(f"{pool}: {error}")
-
-
-def gather(found: Sequence[tuple[P, Snapshot]], ask: Callable[[P], list[T]]) -> list[tuple[P, T]]:
-    return [(pool, item) for pool, items in each(found, ask) for item in items]
-
-
 def print_none(message: str) -> None:
-    """A pool that could not be read may have some."""
+    """Say that nothing was found, unless a pool that could not be read may have some."""
     if not has_failed():
         click.echo(message)
-
-
-def no_pools() -> str:
-    return f"no pools are running as this user (looked in {runtime_folder()})"
-
-
-def _listing(found: Sequence[Listed]) -> str:
-    lines = (
-        f"\n  {address(pool, found)}  ({shot.stats.state}, {shot.program})" for pool, shot in found
-    )
-    return "".join(lines)
-
-
-def _unknown(target: str | None) -> str:
-    if target is None:
-        return no_pools()
-    unknown, others = f"no pool matches '{clean(target, 80)}'", survey().pools
-    if others:
-        return f"{unknown}. These are running:{_listing(others)}"
-    return f"{unknown}: {no_pools()}"
-
-
-def _no_match(target: str | None, found: Survey) -> click.ClickException:
-    message = "\n".join(str(error) for _, error in found.silent) or _unknown(target)
-    if ended := opening.find(target, ended=True).each()[:5]:
-        message += "\nThese have ended, and can be read by their pid:"
-        message += "".join(f"\n  {one}  ({outcomes.fate(one.snapshot())})" for one in ended)
-    return click.ClickException(message)
-
-
-def live_pools(target: str | None) -> Sequence[Listed]:
-    found = survey(target)
-    if not found.pools:
-        raise _no_match(target, found)
-    for _, error in found.silent:
-        warn(str(error))
-    return found.pools
-
-
-def to_read(target: str | None) -> Sequence[tuple[Single, Snapshot]]:
-    """The live pools. A record stands in for a frozen process, and for the pid of an ended one."""
-    found = survey(target)
-    by_pid = opening.has_pid(target) and not found.pools
-    pids = [target] if by_pid else [str(process.pid) for process, _ in found.silent]
-    recorded = []
-    for record in map(opening.find, pids):
-        for fault in record.faults:
-            (warn if record.tracks or not by_pid else fail)(fault)
-        pools = [pool for pool in record.each() if pool.track.matches(target)]
-        recorded += [(x, x.snapshot()) for x in pools if by_pid or x.track.fate == "live"]
-    if not (found.pools or recorded):
-        raise _no_match(target, found)
-    for process, error in found.silent:
-        (fail if any(pool.pid == process.pid for pool, _ in recorded) else warn)(str(error))
-    for pool, shot in recorded:
-        ago = words.seconds(max(0, round(time.time() - shot.time)))
-        click.echo(f"{pool}: from its record of {ago} ago: {outcomes.fate(shot)}", err=True)
-    return [*found.pools, *recorded]
-
-
-def to_change(target: str | None, every: bool) -> Sequence[Listed]:
-    return survey_to_change(target, every).pools
-
-
-def survey_to_change(target: str | None, every: bool) -> Survey:
-    found = survey(target)
-    if not found.pools:
-        raise _no_match(target, found)
-    if not every and (len(found.pools) > 1 or (found.silent and target is None)):
-        unread = "".join(f"\n  {error}" for _, error in found.silent)
-        raise click.ClickException(
-            f"several pools match. Name one, or pass --all:{_listing(found.pools)}{unread}"
-        )
-    for _, error in found.silent:
-        (fail if every else warn)(str(error))
-    return found
-
-
-def names(found: Sequence[Listed]) -> str:
-    listed = ", ".join(str(pool) for pool, _ in found)
-    return listed if len(found) == 1 else f"{plural(len(found), 'pool')} ({listed})"
 
 
 def confirm(question: str, yes: bool) -> None:
     if yes:
         return
     if not (sys.stdin and sys.stdin.isatty()):
-        raise click.ClickException("there is no terminal to ask on: pass --yes to go ahead")
+        raise click.ClickException(f"there is no terminal to ask on, so pass --yes. {question}")
     click.confirm(question, abort=True, err=True)
+
+
+def each(
+    reader: Reader, verb: Verb[Q, T], request: Q, cursors: Cursors | None = None
+) -> dict[Member, T]:
+    """Ask every pool, and report those that fail, which keep nobody from the others."""
+    answers = {}
+    for pool, answer in reader.each(verb, request, cursors).items():
+        if isinstance(answer, ControlError):
+            fail(f"{pool}: {answer}")
+        else:
+            answers[pool] = answer
+    return answers
+
+
+def reader_of(target: str | None, store: str | None) -> Reader:
+    """Make a reader of this machine or of a store, which has not looked for pools yet."""
+    if store is None:
+        return HostReader(target)
+    from glasspool.attach.stored import StoreReader
+
+    return StoreReader(store, target)
+
+
+def _open(target: str | None, store: str | None) -> Reader:
+    reader: Reader = click.get_current_context().with_resource(reader_of(target, store))
+    return reader.refresh()
+
+
+def to_read(target: str | None, store: str | None) -> Reader:
+    """Find the live pools. A record stands in for a frozen process, and for an ended one's pid."""
+    reader = _open(target, store)
+    by_pid = store is None and records.pid_in(target) is not None and not reader.members
+    recorded: list[Member] = []
+    for record in map(records.find, [target] if by_pid else map(str, reader.silent)):
+        for fault in record.faults:
+            (warn if record.tracks or not by_pid else fail)(fault)
+        recorded += [x for x in record.select(target).each() if by_pid or x.track.fate == "live"]
+    if not (reader.members or recorded):
+        raise no_match(target, store, reader)
+    for pid, error in reader.silent.items():
+        (fail if any(pool.last.pid == pid for pool in recorded) else warn)(str(error))
+    for pool in recorded:
+        ago = words.seconds(max(0, round(time.time() - pool.last.time)))
+        click.echo(f"{pool}: from its record of {ago} ago: {messages.fate(pool.last)}", err=True)
+    reader.members += recorded
+    return reader
+
+
+def to_change(target: str | None, store: str | None, every: bool) -> list[Reader]:
+    """Find the live pools, by name. Several need `--all`, unless a store makes them one pool."""
+    reader = _open(target, store)
+    if not reader.members:
+        raise no_match(target, store, reader)
+    homes = {(x.name, *(one.address for one in x.last.stats.stores)) for x in reader.members}
+    one = len(reader.members) == 1 or (len(homes) == 1 and len(homes.pop()) > 1)
+    if not every and (not one or (reader.silent and target is None)):
+        unread = "".join(f"\n  {error}" for error in reader.silent.values())
+        raise click.ClickException(
+            f"several pools match. Name one, or pass --all:{listing(reader)}{unread}"
+        )
+    if not every:  # A silent process is then unlikely to have the pool, and fails no action.
+        while reader.silent:
+            warn(str(reader.silent.popitem()[1]))
+    return reader.split()
+
+
+def address(pool: Member, among: Reader) -> str:
+    """A target that names `pool` alone."""
+    twins = sum(str(other) == str(pool) for other in among.members) > 1
+    return pool.last.origin if twins and pool.live else str(pool)
+
+
+def listing(reader: Reader) -> str:
+    return "".join(
+        f"\n  {address(pool, reader)}  ({messages.status(pool.last)}, {pool.last.program})"
+        for pool in reader.members
+    )
+
+
+def no_pools(store: str | None, reader: Reader) -> str:
+    if store is not None:
+        return f"no pool has used {reader.place}"
+    return f"no pools are running as this user on this machine (looked in {reader.place})"
+
+
+def no_match(target: str | None, store: str | None, reader: Reader) -> click.ClickException:
+    message = no_pools(store, reader)
+    if reader.silent:
+        message = "\n".join(map(str, reader.silent.values()))
+    elif target is not None:
+        others = listing(_open(None, store))
+        there = f". These are there:{others}" if others else f": {message}"
+        message = f"no pool matches '{clean(target, 80)}'{there}"
+    if store is None and (ended := records.find(target, ended=True).each()[:5]):
+        message += "\nThese have ended, and can be read by their pid:"
+        message += "".join(f"\n  {one}  ({messages.fate(one.last)})" for one in ended)
+    return click.ClickException(message)

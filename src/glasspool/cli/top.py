@@ -6,12 +6,11 @@ import sys
 
 import click
 
-from glasspool.attach import opening
-from glasspool.attach.discovery import processes
-from glasspool.attach.past import Record
+from glasspool.attach import records
+from glasspool.attach.client import processes
 from glasspool.attach.reader import Reader
 from glasspool.cli.output import warn
-from glasspool.cli.targets import Command, target_argument
+from glasspool.cli.targets import Command, reader_of, store_option, target_argument
 from glasspool.model.text import clean
 
 
@@ -20,10 +19,10 @@ def has_terminal() -> bool:
 
 
 def _from_file(path: str, target: str | None) -> Reader:
-    whole = opening.load(path)
+    whole = records.load(path)
     for fault in whole.faults:
         warn(fault)
-    chosen = Record([track for track in whole.tracks if track.matches(target)])
+    chosen = whole.select(target)
     if len(chosen.names()) != 1:
         raise click.ClickException(f"name one of the pools in the file: {', '.join(whole.names())}")
     return chosen.last()
@@ -32,14 +31,21 @@ def _from_file(path: str, target: str | None) -> Reader:
 @click.command(cls=Command)
 @target_argument
 @click.option("--file", "path", metavar="FILE", help="Open a record that `glasspool dump` saved.")
+@store_option
 @click.option("--read-only", is_flag=True, help="Hide the keys that change the pool.")
 @click.option("--light", is_flag=True, envvar="GLASSPOOL_LIGHT", help="Use the light theme.")
-def top(target: str | None, path: str | None, read_only: bool, light: bool) -> None:
+def top(
+    target: str | None, path: str | None, store: str | None, read_only: bool, light: bool
+) -> None:
     """Open the live dashboard. It waits for a pool that is not there yet. Press ? for help."""
-    reader = None if path is None else _from_file(path, target)
+    if path is not None and store is not None:
+        raise click.UsageError("pass --file or --store")
+    reader = reader_of(target, store) if path is None else _from_file(path, target)
     if not has_terminal():
         raise click.ClickException("the dashboard needs a terminal: try `glasspool stats`")
-    if reader is None:
+    if store is not None:
+        reader.refresh()  # refuses a wrong address
+    elif path is None:
         processes()  # refuses an unsafe runtime folder
 
     gc.disable()  # importing makes many objects and no garbage
@@ -47,7 +53,7 @@ def top(target: str | None, path: str | None, read_only: bool, light: bool) -> N
 
     gc.freeze()
     gc.enable()
-    app = Dashboard(target, read_only=read_only, light=light, reader=reader)
+    app = Dashboard(reader, read_only=read_only, light=light)
     app.run()
     sys.exit(app.return_code)
 
@@ -56,7 +62,7 @@ def top(target: str | None, path: str | None, read_only: bool, light: bool) -> N
 @target_argument
 def dump(target: str | None) -> None:
     """Print the flight record of live or ended pools as one JSON document, for `top --file`."""
-    record = opening.find(target)
+    record = records.find(target)
     for fault in record.faults:
         warn(fault)
     if not record.tracks:

@@ -3,33 +3,6 @@
 from dataclasses import dataclass
 from typing import Literal
 
-#: Every kind of finding, in the order shown: a cause comes before what it leads to.
-KINDS = (
-    "stream_disconnected",
-    "store_disconnected",
-    "paused",
-    "limit_tripped",
-    "handler_stuck",
-    "wedged",
-    "stuck",
-    "stalled",
-    "dying",
-    "retry_storm",
-    "undeclared",
-    "lock_convoy",
-    "cpu_bound",
-    "slower",
-    "rate_limited",
-    "concurrency_limited",
-    "held",
-    "stream_stalled",
-    "saturated",
-    "too_few_workers",
-    "stream_lagging",
-    "store_backlog",
-    "producers_blocked",
-)
-
 
 @dataclass(frozen=True, slots=True)
 class Finding:

@@ -14,7 +14,6 @@ KEPT = 300  # points, one a second
 RATE_WINDOW = 10  # samples behind a rate
 LATENCY_WINDOW = 30  # samples behind a percentile or a finding
 EARLIER_GAP = 300.0  # seconds between the samples that are kept for an hour
-STREAM_LISTS = 1000  # a dead-letter stream or a store lists only this many, its newest
 
 _NOTHING = TaskStats()
 _NEW_POOL = Stats(name="", state="running", max_workers=0)
@@ -28,10 +27,6 @@ class Sample(NamedTuple):
 
 def finished(counts: Counts) -> int:
     return counts.submitted - counts.unfinished
-
-
-def unlisted_letters(stats: Stats) -> int:
-    return sum(max(0, source.dead - STREAM_LISTS) for source in stats.distinct_sources())
 
 
 def latencies(stats: Stats) -> TaskStats:

@@ -1,6 +1,6 @@
-"""A record on disk: a line that names the format, and then entries, each compressed by itself.
+"""A record on disk: a line that names the format, and then chunks, each compressed by itself.
 
-Entries are only appended, so a kill can tear the last one and no other. When the file reaches its
+Chunks are only appended, so a kill can tear the last one and no other. When the file reaches its
 limit, a thinner copy replaces it in one step.
 """
 
@@ -20,7 +20,7 @@ KEPT = 86_400.0  # seconds of history
 MAX_BYTES = 1 << 20
 DENSITY = 16  # moments kept for each doubling of age
 
-#: The series of entries. Each name of an event is a further series, so none crowds out another.
+#: The series of chunks. Each name of an event is a further series, so none crowds out another.
 MOMENTS, POINTS, PROFILES, FIRST_EVENT = range(4)
 
 _FIRST_LINE = f"{FORMAT} {VERSION}\n".encode()
@@ -28,14 +28,14 @@ _HEAD = struct.Struct("<dIBI")
 _SHARE = {MOMENTS: 1.0, POINTS: 4.0, PROFILES: 0.25}
 
 
-class Entry(NamedTuple):
+class Chunk(NamedTuple):
     time: float  # seconds since the epoch
     series: int
-    rank: int  # of the entries that are close in time, the highest is kept longest
+    rank: int  # of the chunks that are close in time, the highest is kept longest
     data: bytes
 
     @classmethod
-    def of(cls, time: float, series: int, value: object, rank: int = 0) -> "Entry":
+    def of(cls, time: float, series: int, value: object, rank: int = 0) -> "Chunk":
         text = json.dumps(value, separators=(",", ":"))
         return cls(time, series, min(rank, 255), zlib.compress(text.encode(), 3))
 
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
         try:
             return json.loads(zlib.decompress(self.data))
         except zlib.error:
-            raise ValueError("an entry fails its checksum") from None
+            raise ValueError("a chunk fails its checksum") from None
 
 
 def series_of(event_name: str) -> int:
@@ -58,52 +58,52 @@ def check_version(version: object) -> None:
         )
 
 
-def parse(content: bytes) -> tuple[list[Entry], bool]:
-    """Its entries, and whether its end is torn. Raises `ValueError` for any other kind of file."""
+def parse(content: bytes) -> tuple[list[Chunk], bool]:
+    """Its chunks, and whether its end is torn. Raises `ValueError` for any other kind of file."""
     name, _, version = content[:40].partition(b"\n")[0].partition(b" ")
     if name != FORMAT.encode() or not version.isdigit():
         raise ValueError("it is not a glasspool record")
     check_version(int(version))
-    entries, at = [], len(_FIRST_LINE)
+    chunks, at = [], len(_FIRST_LINE)
     while at + _HEAD.size <= len(content):
         time, series, rank, length = _HEAD.unpack_from(content, at)
         start = at + _HEAD.size
         if start + length > len(content) or not (length and 0 < time < 1e11):
             break
-        entries.append(Entry(time, series, rank, content[start : start + length]))
+        chunks.append(Chunk(time, series, rank, content[start : start + length]))
         at = start + length
-    return entries, at != len(content)
+    return chunks, at != len(content)
 
 
-def thin(entries: Sequence[Entry], density: float = DENSITY) -> list[Entry]:
-    """Fewer entries the older they are. The newest of each series stays, unless it is an event.
+def thin(chunks: Sequence[Chunk], density: float = DENSITY) -> list[Chunk]:
+    """Fewer chunks the older they are. The newest of each series stays, unless it is an event.
 
     A slot is a power of two seconds wide and starts at a multiple of its width. So slots merge in
     pairs as they age, and thinning again and again keeps what thinning once would.
     """
-    now = entries[-1].time if entries else 0.0
+    now = chunks[-1].time if chunks else 0.0
     seen: Counter[int] = Counter()
     slots: dict[object, int] = {}
-    for index, entry in reversed(list(enumerate(entries))):
-        age, newer = abs(now - entry.time), seen[entry.series]
-        seen[entry.series] += 1
-        if entry.series >= FIRST_EVENT:
+    for index, chunk in reversed(list(enumerate(chunks))):
+        age, newer = abs(now - chunk.time), seen[chunk.series]
+        seen[chunk.series] += 1
+        if chunk.series >= FIRST_EVENT:
             if newer < 4 * density and age < KEPT:
                 slots[index] = index
         elif not newer:
             slots[index] = index
         elif age < KEPT:
-            width = 2 ** int(math.log2(max(1.0, age / density / _SHARE[entry.series])))
-            slot = entry.series, width, entry.time // width
-            if entry.rank > entries[slots.setdefault(slot, index)].rank:
+            width = 2 ** int(math.log2(max(1.0, age / density / _SHARE[chunk.series])))
+            slot = chunk.series, width, chunk.time // width
+            if chunk.rank > chunks[slots.setdefault(slot, index)].rank:
                 slots[slot] = index
-    return [entries[index] for index in sorted(slots.values())]
+    return [chunks[index] for index in sorted(slots.values())]
 
 
-def append(path: str, entries: Iterable[Entry]) -> None:
+def append(path: str, chunks: Iterable[Chunk]) -> None:
     """It keeps no descriptor, so a fork inherits none. Raises `OSError`, and then adds nothing."""
     with open(path, "a+b", buffering=0, opener=_private) as file:
-        size, data = file.tell(), _pack(entries)
+        size, data = file.tell(), _pack(chunks)
         disk = os.fstatvfs(file.fileno())
         limit = min(MAX_BYTES, disk.f_blocks * disk.f_frsize // 256 or MAX_BYTES)
         if not size or size + len(data) > limit:  # a container's /dev/shm has only 64 MB
@@ -115,10 +115,10 @@ def append(path: str, entries: Iterable[Entry]) -> None:
 
 
 def _replace(path: str, content: bytes, limit: int) -> None:
-    entries, density = parse(content)[0], float(DENSITY)
+    chunks, density = parse(content)[0], float(DENSITY)
     while len(content) > limit and density > 0.01:
-        entries = thin(entries, density)
-        content, density = _FIRST_LINE + _pack(entries), density * 0.7
+        chunks = thin(chunks, density)
+        content, density = _FIRST_LINE + _pack(chunks), density * 0.7
     try:
         with open(path + ".new", "wb", opener=_private) as file:
             file.write(content)
@@ -128,8 +128,8 @@ def _replace(path: str, content: bytes, limit: int) -> None:
             os.unlink(path + ".new")
 
 
-def _pack(entries: Iterable[Entry]) -> bytes:
-    return b"".join(_HEAD.pack(*entry[:3], len(entry.data)) + entry.data for entry in entries)
+def _pack(chunks: Iterable[Chunk]) -> bytes:
+    return b"".join(_HEAD.pack(*chunk[:3], len(chunk.data)) + chunk.data for chunk in chunks)
 
 
 def _private(path: str, flags: int) -> int:

@@ -11,7 +11,7 @@ from contextlib import suppress
 import click
 
 from glasspool import Pool, Stats, serve_metrics
-from glasspool.attach.discovery import survey
+from glasspool.attach.host import HostReader
 from glasspool.cli.demo.site import Site
 from glasspool.cli.demo.work import Crawler
 from glasspool.cli.targets import Command
@@ -82,13 +82,13 @@ def demo(no_ui: bool, duration: float | None, metrics_port: int | None, metrics_
 def _open_dashboard(exit_at_end: bool) -> None:
     from glasspool_dashboard.app import Dashboard
 
-    target = f"{os.getpid()}/demo"
-    if not survey(target).pools:
+    reader = HostReader(f"{os.getpid()}/demo")
+    if not reader.refresh().members:
         raise click.ClickException(
             "the pool has no socket to attach to: check GLASSPOOL_ATTACH and "
             "GLASSPOOL_RUNTIME_DIR, or pass --no-ui"
         )
-    Dashboard(target, exit_at_end=exit_at_end).run()
+    Dashboard(reader, exit_at_end=exit_at_end).run()
 
 
 def _print_progress(pool: Pool, host: str, port: int | None) -> None:

@@ -1,6 +1,7 @@
-"""A rate limit as a person types it."""
+"""Rates and sizes as a person types them."""
 
 import re
+from typing import Literal
 
 from glasspool.model.options import RateLimit
 from glasspool.model.text import clean
@@ -19,14 +20,24 @@ _UNITS = {
 }
 
 
-def parse_rate(text: str) -> RateLimit | None:
-    """`10/s`, `600/min`, `5/30s`, or `off` for no limit. Raises `ValueError`."""
-    typed = text.strip().lower()
+def parse_size(text: str) -> int | Literal["auto", "default"]:
+    """Read a number of workers, `auto`, or `default` for the program's. Raises `ValueError`."""
+    if (typed := text.strip().lower()) in ("auto", "default"):
+        return "auto" if typed == "auto" else "default"
+    if not (typed.isdecimal() and len(typed) < 19 and int(typed)):
+        raise ValueError(f"'{clean(text, 40)}' is not a size: try a number from 1, auto or default")
+    return int(typed)
+
+
+def parse_rate(text: str) -> RateLimit | Literal["default"] | None:
+    """Read `10/s`, `600/min`, `5/30s`, `off`, or `default` for the program's own limit."""
+    if (typed := text.strip().lower()) == "default":
+        return "default"
     if typed in ("off", "none"):
         return None
     found = _RATE.fullmatch(typed)
     if not found or found[3] not in _UNITS:
-        raise ValueError(f"'{clean(text, 40)}' is not a rate: try 10/s, 600/min, 5/30s or off")
+        raise ValueError(f"'{clean(text, 40)}' is not a rate: try 10/s, 5/30s, off or default")
     count, per = float(found[1]), float(found[2] or 1) * _UNITS[found[3]]
     if not count:
         raise ValueError("a rate must be above 0: pause the pool to start no jobs")

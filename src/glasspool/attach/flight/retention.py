@@ -13,7 +13,7 @@ EXPIRES = 7 * 86_400.0  # seconds after its process was last seen
 _NAME = re.compile(r"(\d{1,9})-([0-9a-f]+)-(\d{1,18})\.(record|ended)(\.new)?")
 
 
-class Shelved(NamedTuple):
+class RecordFile(NamedTuple):
     path: str
     pid: int
     instance: str
@@ -26,7 +26,7 @@ def path_of(home: str, instance: str, pool_id: int, closed: bool = False) -> str
     return f"{home}/{os.getpid()}-{instance}-{pool_id}.{'ended' if closed else 'record'}"
 
 
-def sweep(home: str, is_live: Callable[[Shelved], bool]) -> list[Shelved]:
+def sweep(home: str, is_live: Callable[[RecordFile], bool]) -> list[RecordFile]:
     """The records that stay, newest first. `is_live` says whether a record's process is.
 
     A record of a killed process outlasts those of pools that ended, so that a server which
@@ -38,7 +38,7 @@ def sweep(home: str, is_live: Callable[[Shelved], bool]) -> list[Shelved]:
             path = os.path.join(home, name)
             with suppress(FileNotFoundError):
                 facts = int(named[1]), named[2], int(named[3]), named[4] == "ended"
-                one = Shelved(path, *facts, os.lstat(path).st_mtime)
+                one = RecordFile(path, *facts, os.lstat(path).st_mtime)
                 if not named[5]:
                     found.append(one)
                 elif not is_live(one):  # killed while it replaced its record

@@ -1,5 +1,6 @@
 """One pool as its server holds it: its history, its events and the clients that follow it."""
 
+import itertools
 import math
 import os
 import sys
@@ -7,30 +8,44 @@ import threading
 import time
 from collections import deque
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
-from itertools import count
 from typing import Any
 
-from glasspool.attach import orders, standing
+from glasspool.attach import jobs, messages, order_file, orders
 from glasspool.attach.errors import Refused
 from glasspool.attach.exchange import Exchange
 from glasspool.attach.tail import EventTail
-from glasspool.attach.wire import Cursor, Ending, Order, Snapshot, Waiting, Working, origin_of
+from glasspool.attach.wire import (
+    PAGE,
+    Filter,
+    FinalReport,
+    ListedJob,
+    Moment,
+    Order,
+    Page,
+    Query,
+    Reply,
+    Snapshot,
+    Tail,
+    Working,
+)
 from glasspool.model.errors import PoolError
 from glasspool.model.events import WARNING, Event
+from glasspool.model.profile import Profile
 from glasspool.model.protocols import Watched
 from glasspool.model.stats import RunningJob, WaitingJob
 from glasspool.model.text import clean
 from glasspool.observe.monitor import Monitor
 from glasspool.observe.profile import stacks_of
-from glasspool.observe.wording import outcomes
 from glasspool.threads import hooks
 from glasspool.threads.clock import clock
 
 MAX_FOLLOWERS = 64
 LAST_EVENTS = 50
+MAX_WATCH = 10.0  # seconds of fast sampling that one request buys
 
-_ids = count(1)
+_ids = itertools.count(1)
 _forked_at = -math.inf
 
 
@@ -41,7 +56,7 @@ def _note_fork() -> None:
 
 
 def _program() -> str:
-    """The script or module alone: its arguments may hold secrets."""
+    """Name the script or module, without its arguments, which may hold secrets."""
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     if spec is not None and spec.name != "__main__":
         return str(spec.name).removesuffix(".__main__")
@@ -53,27 +68,29 @@ def _fields(job: RunningJob | WaitingJob) -> dict[str, Any]:
     return {name: getattr(job, name) for name in job.__match_args__}
 
 
-class Served:
+class Session:
+    """Has a method for each verb that a client may ask of the pool."""
+
     def __init__(self, pool: Watched, home: str) -> None:
         self.id = next(_ids)
         self.pool = pool
         self.name = clean(pool.name)  # as clients know it
         self.started = clock()
         self.followers: deque[Exchange] = deque()
-        self._orders_path = standing.path_of(home, self.name)
-        self._held: list[standing.Standing] = []
-        self._owed: list[Order] = []  # standing orders for tasks that are not declared yet
+        self._orders_path = order_file.path_of(home, self.name)
+        self._held: list[order_file.OrderFile] = []
+        self._pending: list[Order] = []  # standing orders for tasks that are not declared yet
         self._monitor: Monitor | None = None
         self._first_look = threading.RLock()
         self.ended = False
 
     @property
     def origin(self) -> str:
-        return origin_of(os.getpid(), self.id)
+        return f"{os.getpid()}/#{self.id}"
 
     @property
     def monitor(self) -> Monitor:
-        """It is made at the first look, so that a pool which ends sooner pays nothing for it."""
+        """Make the monitor at the first look, so that a pool which ends sooner pays nothing."""
         with self._first_look:
             if self._monitor is None:
                 self._monitor = Monitor(self.pool)
@@ -84,8 +101,10 @@ class Served:
     def tail(self) -> EventTail:
         return EventTail(self.pool.events)
 
-    def snapshot(self, points_after: float | None = None, brief: bool = False) -> Snapshot:
-        history = self.monitor.history
+    def snapshot(self, query: Query, brief: bool = False) -> Snapshot:
+        history, after = self.monitor.history, query.points_after
+        if query.points_for is not None:
+            after = clock() - self.started - query.points_for
         now = history.now()
         whole = Snapshot(
             id=self.id,
@@ -96,7 +115,7 @@ class Served:
             findings=self.monitor.findings,
             progress=history.progress(now),
             task_trends={} if brief else history.task_trends(now),
-            points=() if points_after is None else history.points(points_after),
+            points=() if after is None else history.points(after),
             batches=history.batches(now),
             pid=os.getpid(),
             time=time.time(),
@@ -104,10 +123,10 @@ class Served:
         )
         return whole.brief() if brief else whole
 
-    def running(self, stacks: int, also: int | None = None) -> list[Working]:
-        """Oldest first, with the stacks of the first `stacks` and of the job `also`."""
-        jobs, origin = sorted(self.pool.running(), key=lambda job: -job.age), self.origin
-        wanted = [job for index, job in enumerate(jobs) if index < stacks or job.id == also]
+    def running(self, query: Query) -> list[Working]:
+        """List the running jobs, oldest first, with the stacks that are asked for."""
+        every = sorted(self.pool.running(), key=lambda job: -job.age)
+        wanted = [job for n, job in enumerate(every) if n < query.stacks or job.id == query.job]
         found = stacks_of(wanted) if wanted else {}
         # A thread that has moved on meanwhile may have shown another job's stack.
         still = {(job.id, job.attempt) for job in self.pool.running()} if wanted else set()
@@ -115,20 +134,54 @@ class Served:
             Working(
                 **_fields(job),
                 stack=found.get(job.thread_id, ()) if (job.id, job.attempt) in still else (),
-                origin=origin,
+                origin=self.origin,
             )
-            for job in jobs
+            for job in every
         ]
 
-    def waiting(self, limit: int) -> list[Waiting]:
-        return [Waiting(**_fields(job), origin=self.origin) for job in self.pool.waiting(limit)]
+    def waiting(self, query: Query) -> list[ListedJob]:
+        found, now = self.pool.waiting(max(0, min(query.limit, PAGE))), time.time()
+        return [ListedJob(**_fields(job), time=now - job.age, origin=self.origin) for job in found]
 
-    def log(self, verb: str, detail: str, by: str | None, patience: float) -> None:
+    def events(self, query: Query) -> Tail:
+        return self.tail.read(query)
+
+    def profile(self, query: Query) -> Profile:
+        if query.watch > 0:
+            self.monitor.profiler.watch(min(query.watch, MAX_WATCH))
+        return self.monitor.profiler.read(query.seconds)
+
+    def jobs(self, wanted: Filter) -> Page:
+        return jobs.page(self.pool, wanted, self.origin)
+
+    def count(self, wanted: Filter) -> int:
+        return jobs.count(self.pool, wanted)
+
+    def moment(self, points_after: float, running: int, waiting: int) -> Moment:
+        """Take a snapshot with the oldest `running` jobs and the next `waiting` ones."""
+        oldest = self.running(Query(stacks=running))[:running]
+        stacks = {stack: place for place, stack in enumerate({job.stack for job in oldest})}
+        return Moment(
+            snapshot=self.snapshot(Query(points_after=points_after)),
+            running=tuple(replace(job, stack=()) for job in oldest),
+            places=tuple(stacks[job.stack] for job in oldest),
+            stacks=tuple(stacks),
+            waiting=tuple(self.waiting(Query(limit=waiting))),
+        )
+
+    def obey(self, order: Order) -> Reply:
+        reply = orders.carry_out(self.pool, order)
+        self._forget(order)
+        if order.hold:
+            self._hold_orders()
+        return reply
+
+    def log(self, verb: str, detail: str, by: str | None, timeout: float) -> None:
         event = self.pool.events.record("pool.steered", WARNING, kind=verb, detail=detail, by=by)
-        self.deliver(event, patience)
+        self.deliver(event, timeout)
 
-    def deliver(self, event: Event, patience: float = 0) -> None:
-        """On a thread of its own: a blocked log must not keep a pool from being steered."""
+    def deliver(self, event: Event, timeout: float = 0) -> None:
+        """Log on a thread of its own, so that a blocked log keeps nobody from steering."""
         events = self.pool.events
         writer = threading.Thread(
             target=events.deliver, args=[event], name="glasspool-log", daemon=True
@@ -138,37 +191,38 @@ class Served:
         except RuntimeError:
             events.deliver(event)
         else:
-            writer.join(patience)
+            writer.join(timeout)
 
     def obey_standing_orders(self) -> None:
         if os.access(self._orders_path, os.F_OK):
-            self.hold_orders()
-            self._owed = [order for held in self._held for order in held.orders(self.name)]
-            self.pool.on_task(self._pay_owed)
-            self._pay_owed()
+            self._hold_orders()
+            self._pending = [order for held in self._held for order in held.orders(self.name)]
+            self.pool.on_task(self._obey_pending)
+            self._obey_pending()
 
-    def _pay_owed(self, task: str | None = None) -> None:
-        for order in [one for one in self._owed if task in (None, one.task)]:
+    def _obey_pending(self, task: str | None = None) -> None:
+        for order in [one for one in self._pending if task in (None, one.task)]:
             with suppress(ValueError, PoolError):  # its task is unknown, or the pool has closed
-                outcome = orders.carry_out(self.pool, order)
-                self.forget(order)
-                self.log(order.verb, outcomes.inherited(outcome.message), None, patience=0)
+                reply = self.obey(order)
+                self.log(order.verb, messages.inherited(reply.message), None, timeout=0)
 
-    def forget(self, order: Order) -> None:
-        """An order for the same setting has been carried out."""
-        self._owed = [one for one in self._owed if (one.verb, one.task) != (order.verb, order.task)]
+    def _forget(self, order: Order) -> None:
+        """Drop the pending order for the setting that `order` has just changed."""
+        self._pending = [
+            one for one in self._pending if (one.verb, one.task) != (order.verb, order.task)
+        ]
 
-    def hold_orders(self) -> None:
-        """Keep the orders for its name standing until it ends."""
+    def _hold_orders(self) -> None:
+        """Lock the file of orders for the pool's name, which keeps them in force."""
         holding = any(held.exists() for held in self._held)
-        if not holding and (held := standing.Standing.for_pool(self._orders_path)):
+        if not holding and (held := order_file.OrderFile.for_pool(self._orders_path)):
             self._held.append(held)
         if self.ended:
             self.end()
 
     def disown(self) -> None:
-        """In a forked child. Closing its copies leaves the parent's locks as they are."""
-        self._owed = []
+        """Close a forked child's copies of the files, which leaves the parent's locks alone."""
+        self._pending = []
         while self._held:
             self._held.pop().file.close()
 
@@ -190,28 +244,28 @@ class Served:
             self.end()
 
     def end(self) -> None:
-        """Runs before the pool's waiters return, so the report is out before the program ends."""
+        """Send the final report. This runs before the pool's waiters return and may exit."""
         self.ended = True
         while self._held:
             with suppress(OSError, ValueError, IndexError):
                 self._held.pop().release()
         if self.followers:
-            ending = self.ending()
+            report = self.report(Query())
             with suppress(IndexError):
                 while True:
-                    self.followers.popleft().answer(ending, patience=0.25)
+                    self.followers.popleft().answer(report, timeout=0.25)
 
-    def ending(self) -> Ending:
-        """The shutdown so far."""
+    def report(self, query: Query) -> FinalReport:
+        """Say how the shutdown stands, for when a hung job keeps the pool from ending."""
         if self.pool.state in ("running", "paused"):
             raise Refused("the pool is not shutting down", 409)
         report = self.pool.drain(wait=False)  # asks for nothing new, now that one has begun
-        last = self.tail.read(Cursor(), LAST_EVENTS, everything=False).events
-        return Ending(
+        last = self.events(Query(limit=LAST_EVENTS)).events
+        return FinalReport(
             complete=report.complete,
             dead=report.dead,
             unrun=len(report.unrun),
             still_running=len(report.still_running),
-            snapshot=self.snapshot(),
+            snapshot=self.snapshot(query),
             events=tuple(event._replace(traceback=None) for event in last),  # fits a socket
         )

@@ -24,7 +24,7 @@ _tried = ("", 0.0)  # the instance, and when
 
 
 @dataclass(frozen=True, slots=True)
-class Parting:
+class FinalTotals:
     pid: int
     instance: str
     totals: list[Total]
@@ -45,10 +45,12 @@ def hand_over(home: str, instance: str, *, last: bool = True) -> None:
         for name in os.listdir(home):
             if name.endswith(_SUFFIX):
                 folder.check(home)
-                _send(os.path.join(home, name), Parting(os.getpid(), instance, process_totals()))
+                _send(
+                    os.path.join(home, name), FinalTotals(os.getpid(), instance, process_totals())
+                )
 
 
-def _send(path: str, parting: Parting) -> None:
+def _send(path: str, final: FinalTotals) -> None:
     with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_TIMEOUT)
         try:
@@ -56,14 +58,14 @@ def _send(path: str, parting: Parting) -> None:
         except ConnectionRefusedError:
             folder.remove_if_dead(path)
         else:
-            connection.sendall(json.dumps(plain(parting)).encode())
+            connection.sendall(json.dumps(plain(final)).encode())
             connection.shutdown(socket.SHUT_WR)  # a fork meanwhile would keep it open
 
 
-class Inbox:
+class TotalsListener:
     """The exporter's end. Raises `UnsafeFolder` or `OSError`."""
 
-    def __init__(self, home: str, deliver: Callable[[Parting], object]) -> None:
+    def __init__(self, home: str, deliver: Callable[[FinalTotals], object]) -> None:
         self._home = home
         self._path = os.path.join(home, f"{os.urandom(6).hex()}{_SUFFIX}")
         self._deliver = deliver
@@ -89,10 +91,10 @@ class Inbox:
                 connection.settimeout(_TIMEOUT)
                 with connection, connection.makefile("rb") as stream:
                     try:
-                        parting = typed(Parting, json.load(stream))
+                        final = typed(FinalTotals, json.load(stream))
                     except (OSError, TypeError, ValueError):
                         continue  # its sender was killed halfway
-                self._deliver(parting)
+                self._deliver(final)
 
     def close(self) -> None:
         with suppress(OSError):

@@ -14,11 +14,12 @@ import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import lru_cache
 from io import FileIO
 from typing import Any
 
-from glasspool.attach.codec import plain, typed
+from glasspool.attach.codec import changed_fields, typed
 from glasspool.attach.wire import Order
 
 GRACE = 60.0  # seconds for which a file with no holder waits for a replacement worker
@@ -32,7 +33,7 @@ def path_of(home: str, name: str) -> str:
     return f"{home}/{zlib.crc32(ascii(name).encode()):08x}{_SUFFIX}"
 
 
-class Standing:
+class OrderFile:
     """A name's file, held until `release`. Its methods raise `OSError`."""
 
     def __init__(self, path: str, create: bool = False) -> None:
@@ -41,8 +42,8 @@ class Standing:
         self.file = FileIO(os.open(path, flags, 0o600), "r+")
 
     @classmethod
-    def for_pool(cls, path: str) -> "Standing | None":
-        """None unless orders stand for this process."""
+    def for_pool(cls, path: str) -> "OrderFile | None":
+        """Hold the file for a pool, or return None if no orders stand for this process."""
         master = _master()
         held = cls._hold(path, master)
         if held and master and master not in held._masters():
@@ -50,14 +51,14 @@ class Standing:
         return held
 
     @classmethod
-    def for_client(cls, path: str, create: bool) -> "Standing | None":
+    def for_client(cls, path: str, create: bool) -> "OrderFile | None":
         held = cls._hold(path, None, replace=create)
         while create and held is None:
             held = cls(path, create=True)._share()
         return held
 
     @classmethod
-    def _hold(cls, path: str, master: str | None, replace: bool = False) -> "Standing | None":
+    def _hold(cls, path: str, master: str | None, replace: bool = False) -> "OrderFile | None":
         with suppress(FileNotFoundError), _in_turn(os.path.dirname(path)):
             found = cls(path)
             if not found._alone() or master in found._masters():
@@ -66,14 +67,14 @@ class Standing:
         return None
 
     def _alone(self) -> bool:
-        """If so, it now has the only lock, and anyone who comes meanwhile waits in `_share`."""
+        """Try to take the only lock. While it is held, anyone who comes waits in `_share`."""
         try:
             fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
         return True
 
-    def _share(self) -> "Standing | None":
+    def _share(self) -> "OrderFile | None":
         fcntl.flock(self.file, fcntl.LOCK_SH)
         if self.exists():
             return self
@@ -87,14 +88,14 @@ class Standing:
         os.utime(self.file.fileno())
 
     def release(self, at_once: bool = False) -> None:
-        """The last holder removes the file, unless a master may still replace its workers."""
+        """Unlock the file. The last holder removes it, unless a master may replace its workers."""
         with self.file:
             if self._alone() and self.exists() and (at_once or not self._masters()):
                 os.unlink(self._path)
             fcntl.flock(self.file, fcntl.LOCK_UN)  # a child that a C library forked shares it
 
     def add(self, name: str, order: Order) -> None:
-        self._append({"pool": name, "order": plain(order)})
+        self._append({"pool": name, "order": changed_fields(replace(order, hold=False))})
 
     def orders(self, name: str) -> list[Order]:
         """The last order about each setting."""
@@ -114,7 +115,7 @@ class Standing:
         self.file.write(json.dumps(line).encode() + b"\n")
 
     def _lines(self) -> list[dict[str, Any]]:
-        """A line with no end is being written, and its writer will also send it to the pool."""
+        """Read the whole lines. The writer of an unfinished one will also send it to the pool."""
         content = os.pread(self.file.fileno(), os.fstat(self.file.fileno()).st_size, 0)
         return [json.loads(line) for line in content.split(b"\n")[:-1]]
 
@@ -124,12 +125,12 @@ def sweep(home: str) -> None:
     for name in os.listdir(home):
         if name.endswith(_SUFFIX):
             with suppress(FileNotFoundError, ValueError), _in_turn(home):
-                Standing(f"{home}/{name}").release()
+                OrderFile(f"{home}/{name}").release()
 
 
 @contextmanager
 def _in_turn(home: str) -> Iterator[None]:
-    """Testing for holders takes a lock, which another who tests would take for a holder's."""
+    """Let one process at a time test for holders, since a tester's lock looks like a holder's."""
     folder = os.open(home, os.O_RDONLY)
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)

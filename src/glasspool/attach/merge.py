@@ -1,21 +1,24 @@
-"""Adding up what several pools of one name say about themselves."""
+"""Making one answer of the answers that several pools of one name give."""
 
 from bisect import bisect_right
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import replace
 from functools import reduce
+from itertools import chain
 from operator import add
 from typing import TypeVar
 
-from glasspool.attach.wire import MAX_GROUPS, NEWEST, Cursor, Ending, Group, Letter, Snapshot, Tail
-from glasspool.model.findings import KINDS, Finding
+from glasspool.attach import messages
+from glasspool.attach.wire import FinalReport, ListedJob, Page, Reply, Snapshot, Tail, Working
+from glasspool.model.findings import Finding
 from glasspool.model.histogram import Histogram
 from glasspool.model.stats import Hold, LimitStats, Stats
 from glasspool.model.trends import Estimate, Percentiles, Point, Trend
+from glasspool.observe.findings import KINDS
 from glasspool.observe.history import KEPT
 from glasspool.observe.ledger import Account, Ledger
-from glasspool.observe.wording import outcomes, words
+from glasspool.observe.wording import words
 
 T = TypeVar("T")
 
@@ -29,8 +32,8 @@ def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[
     return groups.values()
 
 
-def snapshots(every: Sequence[Snapshot], points_after: float | None) -> Snapshot:
-    """The points of the sum are on the wall clock. A silent pool adds its counts but no rates."""
+def snapshots(every: Sequence[Snapshot], points_after: float | None = None) -> Snapshot:
+    """Add snapshots up, with chart points on the wall clock. A silent pool adds no rates."""
     points = () if points_after is None else _points(every, points_after)
     if len(every) == 1:
         return replace(every[0], points=points)
@@ -47,19 +50,19 @@ def snapshots(every: Sequence[Snapshot], points_after: float | None) -> Snapshot
         trend=_trend([one.trend for one in heard]),
         findings=_findings(every),
         progress=_estimate(draining) if len(draining) == len(every) else None,
-        task_trends=dict.fromkeys(stats.tasks, Trend())
-        | {same[0][0]: _trend([trend for _, trend in same]) for same in trends},
+        task_trends={same[0][0]: _trend([trend for _, trend in same]) for same in trends},
         points=points,
         batches=tuple(map(_estimate, batches)),
         time=max(one.time for one in every),
         fate="live" if "live" in fates else "killed" if "killed" in fates else "ended",
         members=tuple(one.brief() for one in every),
         silent_for=min(one.silent_for for one in every),
+        orders=every[0].orders,
     )
 
 
 def _stats(every: Sequence[Stats]) -> Stats:
-    """The ledger adds the counts, and counts a backlog that the processes share only once."""
+    """Add the counts up in a ledger, which counts a backlog that processes share only once."""
     ledger = Ledger()
     for stats in every:
         ledger.record(Account(every[0].name), stats)
@@ -91,17 +94,17 @@ def _limit_key(limit: LimitStats) -> Hashable:
 
 
 def _limit(same: Sequence[LimitStats], processes: int) -> LimitStats:
-    """Each process has a limit of its own, so the lowest is shown and none are added."""
+    """Show the lowest of a limit that each process has for itself."""
     lowest = min(same, key=lambda limit: limit.value)
     count = min(len(same), processes)
-    return replace(lowest, detail=outcomes.in_processes(lowest.detail, count, processes))
+    return replace(lowest, detail=messages.in_processes(lowest.detail, count, processes))
 
 
 def _findings(every: Sequence[Snapshot]) -> tuple[Finding, ...]:
     merged = []
     for same in _grouped((found for one in every for found in one.findings), lambda f: f.kind):
         first = min(same, key=lambda finding: (finding.severity != "error", finding.since))
-        title = outcomes.in_processes(first.title, len(same), len(every))
+        title = messages.in_processes(first.title, len(same), len(every))
         merged.append(replace(first, title=title, remedy=words.for_all(first.remedy)))
     order = {kind: place for place, kind in enumerate(KINDS)}
     return tuple(sorted(merged, key=lambda finding: order.get(finding.kind, len(order))))
@@ -137,7 +140,7 @@ def _highest(values: Iterable[float | None]) -> float | None:
 
 
 def _points(every: Sequence[Snapshot], after: float) -> tuple[Point, ...]:
-    """One for each whole second in which some pool has one. A p95 is the slowest pool's."""
+    """Add chart points up for each whole second that has one. A p95 is the slowest pool's."""
     lines = [
         ([one.time - one.uptime + point.at for point in one.points], one.points)
         for one in every
@@ -158,65 +161,57 @@ def _points(every: Sequence[Snapshot], after: float) -> tuple[Point, ...]:
     return tuple(added)
 
 
-def letters(every: Iterable[Letter]) -> list[Letter]:
-    """Oldest first. Each pool on a store or stream lists all its letters, whose ids are text."""
-    once = _grouped(
-        every, lambda one: (one.id, one.time if isinstance(one.id, str) else one.origin)
-    )
-    return sorted((same[0] for same in once), key=lambda letter: letter.time)
+def running(every: Sequence[list[Working]]) -> list[Working]:
+    return sorted(chain(*every), key=lambda job: -job.age)
 
 
-def groups(every: Iterable[Group]) -> list[Group]:
-    merged = []
-    for same in _grouped(every, lambda group: group.key):
-        newest = letters(one for group in same for one in group.newest)[::-1][:NEWEST]
-        shared = max(group.shared for group in same)
-        repeats = sum(group.shared for group in same) - shared
-        count = sum(group.count for group in same) - repeats
-        replayable = max(0, sum(group.replayable for group in same) - repeats)
-        merged.append(Group(same[0].key, count, replayable, tuple(newest), shared))
-    return sorted(merged, key=lambda group: -group.count)[:MAX_GROUPS]
+def waiting(every: Sequence[Iterable[ListedJob]]) -> list[ListedJob]:
+    return sorted(chain(*every), key=lambda job: job.place)
 
 
-@dataclass(frozen=True, slots=True)
-class Cursors(Cursor):
-    """How far a reader has come in each pool, by origin."""
-
-    each: Mapping[str, Cursor] = field(default_factory=dict)
-
-
-def cursor_of(origin: str, cursor: Cursor) -> Cursor:
-    return cursor.each.get(origin, Cursor()) if isinstance(cursor, Cursors) else Cursor()
+def pages(every: Sequence[Page]) -> Page:
+    """Join pages. The cursor that results only says whether any pool has more."""
+    more = any(page.cursor for page in every)
+    return Page(tuple(waiting([page.jobs for page in every])), "more" if more else None)
 
 
-def tails(every: Mapping[str, Tail], before: Cursor, limit: int) -> Tail:
-    """In order of time. Each event's `pool` becomes its origin."""
-    events = [one._replace(pool=origin) for origin, tail in every.items() for one in tail.events]
-    kept = sorted(events, key=lambda event: event.time)[max(0, len(events) - limit) :]
-    each = dict(before.each) if isinstance(before, Cursors) else {}
-    each |= {origin: tail.cursor for origin, tail in every.items()}
-    skipped = sum(tail.skipped for tail in every.values()) + len(events) - len(kept)
-    return Tail(tuple(kept), skipped, Cursors(sum(one.seq for one in each.values()), each=each))
+def groups(newest_first: Iterable[ListedJob]) -> list[ListedJob]:
+    """Keep the newest dead letter of each group, with the group's count, the largest first."""
+    found = _grouped(newest_first, lambda letter: letter.group)
+    newest = (replace(same[0], count=sum(one.count for one in same)) for same in found)
+    return sorted(newest, key=lambda letter: -letter.count)
 
 
-@dataclass(frozen=True, slots=True)
-class _Endings(Ending):
-    each: Sequence[Ending] = ()
-
-    def after(self, cursor: Cursor) -> Tail:
-        by_origin = {one.snapshot.origin: one for one in self.each}
-        last = {origin: one.after(cursor_of(origin, cursor)) for origin, one in by_origin.items()}
-        return tails(last, cursor, len(self.events))
+def tails(every: Sequence[Tail]) -> Tail:
+    events = sorted(chain(*(tail.events for tail in every)), key=lambda event: event.time)
+    return Tail(tuple(events), sum(tail.skipped for tail in every))
 
 
-def endings(every: Sequence[Ending], vanished: bool) -> Ending:
-    """It is not complete if a process `vanished` without a report."""
-    return _Endings(
-        complete=not vanished and all(one.complete for one in every),
+def reports(every: Sequence[FinalReport]) -> FinalReport:
+    return FinalReport(
+        complete=all(one.complete for one in every),
         dead=sum(one.dead for one in every),
         unrun=sum(one.unrun for one in every),
         still_running=sum(one.still_running for one in every),
-        snapshot=snapshots([one.snapshot for one in every], None),
-        events=tuple(event for one in every for event in one.events),
-        each=every,
+        snapshot=snapshots([one.snapshot for one in every]),
     )
+
+
+def replies(every: Sequence[Reply]) -> Reply:
+    """Say each of the commonest messages once, with how many processes gave it."""
+    said = Counter(one.message for one in every).most_common(4)
+    message = "; ".join(messages.in_processes(*pair, len(every)) for pair in said)
+    return Reply(message, all(one.complete for one in every))
+
+
+def counted(verb: str) -> Callable[[Sequence[Reply]], Reply]:
+    """Make the merge of a verb that acts on jobs: their total, and then what went wrong."""
+
+    def merge(every: Sequence[Reply]) -> Reply:
+        if len(busy := [one for one in every if one.jobs or not one.complete]) == 1:
+            return busy[0]
+        total, troubles = sum(one.jobs for one in every), [x for x in every if not x.complete]
+        told = [messages.counted(verb, total), *dict.fromkeys(x.message for x in troubles[:4])]
+        return Reply("; ".join(told), not troubles, total)
+
+    return merge
