@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import Self
 
 from glasspool.attach import jobs, messages
@@ -12,6 +13,7 @@ from glasspool.attach.reader import Member, Reader
 from glasspool.attach.verbs import READ_TIMEOUT
 from glasspool.attach.wire import Filter, ListedJob, Page, Query, Reply, Snapshot
 from glasspool.durable.store import Store, StoreError, letters
+from glasspool.model.sources import TaskBacklog
 from glasspool.model.stats import Stats
 from glasspool.model.text import clean
 from glasspool.model.trends import Trend
@@ -33,7 +35,12 @@ class Stored(Member):
     def __init__(self, store: Store, name: str) -> None:
         self._store, self._name = store, name
         with closing(store.open(name)) as backend:
-            source = letters.totals(backend.address, backend.count(), consuming=False)
+            counts = backend.count()
+        tasks = {
+            task: TaskBacklog(ready=n.ready, scheduled=n.scheduled, taken=n.taken, dead=n.dead)
+            for task, n in counts.items()
+        }
+        source = replace(letters.totals(backend.address, counts, consuming=False), tasks=tasks)
         stats = Stats(name=clean(name), state="stopped", max_workers=0, sources=(source,))
         self.last = Snapshot(0, "", 0.0, stats, Trend(), time=time.time())
 
