@@ -25,7 +25,7 @@ from glasspool_dashboard.widgets.tile import Tile
 _HEALTHY = Text.assemble(("✓ ", GOOD), ("Nothing looks wrong.", MUTED))
 _CHARTS = (
     ("Throughput, jobs/s", GOOD, lambda point: point.succeeded, short, 2, ""),
-    ("Queue depth", CALM, lambda point: point.queued, short, 2, ""),
+    ("Queue depth", CALM, lambda point: point.queued + point.stored, short, 2, ""),
     ("Jobs in flight", ACCENT, lambda point: point.in_flight, short, 2, "third"),
     ("Failed attempts/s", BAD, lambda point: point.failed, short, 2, "fourth"),
     ("Wait p95", WARN, lambda point: point.wait_p95, seconds, 0.0001, "last"),
@@ -73,7 +73,6 @@ class Overview(Pane):
         if snapshot.stats.state == "stopped":
             self._verdict = note("The pool has stopped.")
         self._show_findings()
-        self._charts[1].border_title = "Queue depth" + " in memory" * bool(snapshot.stats.stores)
         for chart in self._charts:
             chart.show(snapshot.points, "now" if scene.live else clock(snapshot.time))
         for table in (*self._strips, *self._tables):

@@ -22,7 +22,7 @@ from glasspool.observe.wording import words
 
 T = TypeVar("T")
 
-POINT_LASTS = 2.5  # seconds for which a pool's last chart point stands in for its next
+POINT_LASTS = 4.0  # seconds for which a pool's last chart point stands in for its next
 
 
 def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[T]]:
@@ -155,9 +155,9 @@ def _points(every: Sequence[Snapshot], after: float) -> tuple[Point, ...]:
             for times, points in lines
             if times[0] <= second <= times[-1] + POINT_LASTS
         ]
-        _, queued, in_flight, succeeded, failed, waits, runs = zip(*then, strict=True)
+        _, queued, in_flight, succeeded, failed, waits, runs, stored = zip(*then, strict=True)
         counts = map(sum, (queued, in_flight, succeeded, failed))
-        added.append(Point._make((second, *counts, _highest(waits), _highest(runs))))
+        added.append(Point._make((second, *counts, _highest(waits), _highest(runs), max(stored))))
     return tuple(added)
 
 

@@ -16,6 +16,7 @@ class Point(NamedTuple):
     failed: float  # attempts that ended in a retry or a dead letter
     wait_p95: float | None
     run_p95: float | None
+    stored: int = 0  # ready jobs in its stores and streams, which other processes report too
 
 
 @dataclass(frozen=True, slots=True)

@@ -84,9 +84,8 @@ class History:
             run = (self._timed.run - timed.run).quantile(0.95)
         succeeded = (now.succeeded - then.succeeded) / span
         failed = (now.retries + now.dead - then.retries - then.dead) / span
-        self._points.append(
-            Point(at - self.started, now.queued, now.in_flight, succeeded, failed, wait, run)
-        )
+        figures = now.queued, now.in_flight, succeeded, failed, wait, run, now.backlog - now.queued
+        self._points.append(Point(at - self.started, *figures))
         self._samples.append(Sample(at, now, self._cpu.read(running, now, late)))
         if at - self._earlier[-1].at >= EARLIER_GAP:
             self._earlier.append(self._samples[-1])
