@@ -22,6 +22,7 @@ from glasspool.model import checks
 from glasspool.model.events import Event
 from glasspool.model.lazy import check_not_async, check_task_function
 from glasspool.model.naming import innermost, name_of
+from glasspool.model.notebook import as_html
 from glasspool.model.options import (
     Policy,
     PolicyOptions,
@@ -125,7 +126,8 @@ class Pool(ExecutorInsides):
             partial(_watch, registry, attach),
         )
         if store is not None:
-            from glasspool.durable.store import attach as attach_store
+            with hooks.no_fork():
+                from glasspool.durable.store import attach as attach_store
 
             max_queue = settings.max_queue
             engine.store = attach_store(
@@ -140,6 +142,9 @@ class Pool(ExecutorInsides):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self._engine.name!r} {self._engine.state}>"
+
+    def _repr_html_(self) -> str:
+        return as_html(self.stats())
 
     # As `ThreadPoolExecutor`.
 
@@ -190,7 +195,8 @@ class Pool(ExecutorInsides):
 
     async def __aenter__(self) -> Self:
         """Run the pool's coroutines on this event loop, until the block ends."""
-        from glasspool.engine.awaiting import running_loop
+        with hooks.no_fork():
+            from glasspool.threads.loops import running_loop
 
         hooks.notice_fork()
         self._engine.tasks.loop.callers = running_loop()
@@ -203,9 +209,10 @@ class Pool(ExecutorInsides):
         traceback: TracebackType | None,
     ) -> None:
         """As `__exit__`, off the loop. Cancellation, which is asyncio's Ctrl-C, stops the pool."""
-        from asyncio import CancelledError
+        with hooks.no_fork():
+            from asyncio import CancelledError
 
-        from glasspool.engine.awaiting import off_the_loop
+            from glasspool.engine.awaiting import off_the_loop
 
         engine = self._engine
         if isinstance(error, KeyboardInterrupt | CancelledError):
@@ -378,10 +385,12 @@ def _calling_module(pool: Pool) -> str:
 def _watch(registry: Any, attach: bool, engine: Engine) -> None:
     """Imported here, so that a program pays only for what it uses."""
     if registry is not None:
-        from glasspool.observe import metrics
+        with hooks.no_fork():
+            from glasspool.observe import metrics
 
         metrics.watch(engine, None if registry is _DEFAULT else registry)
     if attach:
-        from glasspool.attach import lifecycle
+        with hooks.no_fork():
+            from glasspool.attach import lifecycle
 
         lifecycle.watch(engine)

@@ -11,6 +11,7 @@ from typing import (
     Any,
     Generic,
     Literal,
+    NoReturn,
     ParamSpec,
     Protocol,
     Self,
@@ -34,6 +35,7 @@ from glasspool.model.options import (
     check_rate_limits,
 )
 from glasspool.model.protocols import JobStore, Port
+from glasspool.threads.hooks import no_fork
 
 if TYPE_CHECKING:
     from glasspool.durable.letterfile import ReplayReport
@@ -151,7 +153,8 @@ class Task(Generic[P, R]):
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """As `call`, without blocking the event loop even when the queue is full."""
-        from glasspool.engine.awaiting import off_the_loop, outcome_of
+        with no_fork():
+            from glasspool.engine.awaiting import off_the_loop, outcome_of
 
         if self._engine.inline and self._spec.loop.needed:  # The job may need this very loop.
             return await off_the_loop(functools.partial(self.call, *args, **kwargs))
@@ -168,7 +171,8 @@ class Task(Generic[P, R]):
 
     async def apush(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """As `push`, without blocking the event loop for a full queue or for a store."""
-        from glasspool.engine.awaiting import admission_of, off_the_loop
+        with no_fork():
+            from glasspool.engine.awaiting import admission_of, off_the_loop
 
         engine = self._engine
         if engine.store is not None or engine.inline:
@@ -232,13 +236,21 @@ class Task(Generic[P, R]):
         """
         return batches.Imap(**options).over(self._target(), items)
 
+    @property
+    def map(self) -> NoReturn:
+        raise AttributeError(
+            "a task has no map: task.imap(items) yields the results as they come, "
+            "and list(task.imap(items)) waits for them all"
+        )
+
     def _target(self) -> batches.Target:
         spec, fn = self._spec, self._fn
         return batches.Target(self._engine, spec, fn, self._named, self.pool)
 
     def replay_file(self, path: str | os.PathLike[str]) -> "ReplayReport":
         """Run again what `DeadLetterFile(path)` saved for this task, and wait for it."""
-        from glasspool.durable.letterfile import replay_file
+        with no_fork():
+            from glasspool.durable.letterfile import replay_file
 
         self._spec.loop.refuse_to_block()
         return replay_file(self.port, path, named=self._named)
@@ -298,7 +310,8 @@ class StoredTask(Task[P, R]):
     def _push(self, args: tuple[Any, ...], kwargs: dict[str, Any], block: bool) -> None:
         store, port = self._way_in()
         if self._engine.inline:  # No job touches the store, but arguments must still suit it.
-            from glasspool.durable.codec import CallCodec
+            with no_fork():
+                from glasspool.durable.codec import CallCodec
 
             codec = CallCodec(self._fn)
             self._admit(self._spec, self._fn, *codec.decode(codec.encode(args, kwargs)))

@@ -39,5 +39,22 @@ size.options(retries="3")  # type: ignore[arg-type]
 size.options(max_concurrency=1)  # type: ignore[call-arg]
 
 
+@pool.task
+async def fetch(url: str) -> bytes:
+    return b""
+
+
+@pool.task(rate_limit="500/min")
+async def count(url: str) -> int:
+    return 0
+
+
+assert_type(fetch.submit("a"), Job[bytes])
+assert_type(count.imap(["a"]), Iterator[int])
+
+
 async def main() -> None:
+    assert_type(await fetch("a"), bytes)
+    assert_type(await count.acall("a"), int)
+    await count.apush(1)  # type: ignore[arg-type]
     assert_type(await size.acall("a"), int)

@@ -1,13 +1,8 @@
-"""Waiting for a pool from an event loop, and starting a loop for a pool.
-
-It is imported on first use, as asyncio is slow to import.
-"""
+"""Waiting for a pool from an event loop. Imported on first use, as asyncio is slow to import."""
 
 import asyncio
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from concurrent.futures.thread import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -16,11 +11,10 @@ from typing import Any, TypeVar
 from glasspool.engine.deadlock import DEADLOCKED, Wait
 from glasspool.engine.future import Job
 from glasspool.engine.job import Entry
-from glasspool.engine.loop import LoopThread
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.waiting import awaiting, deadlock
 from glasspool.threads.callbacks import CallbackThreads
-from glasspool.threads.identity import PoolThread
+from glasspool.threads.loops import LoopExecutor
 from glasspool.threads.waker import Waker
 
 R = TypeVar("R")
@@ -81,56 +75,10 @@ async def admission_of(scheduler: Scheduler, job: Entry) -> None:
             raise
 
 
-class _Executor(ThreadPoolExecutor):
-    """An executor that, unlike the standard one, still takes calls while the process exits.
-
-    Pools finish their jobs then, and a coroutine needs its loop's executor to look up a host.
-    """
-
-    def __init__(self, threads: CallbackThreads) -> None:
-        super().__init__(1)
-        self._runners = threads
-
-    def submit(self, fn: Callable[..., R], /, *args: Any, **kwargs: Any) -> Future[R]:
-        future: Future[R] = Future()
-        self._runners.soon(_resolve, future, partial(fn, *args, **kwargs))
-        return future
-
-
-def _resolve(future: Future[R], fn: Callable[[], R]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(fn())
-        except BaseException as error:
-            future.set_exception(error)
-
-
 # A verb may wait for a coroutine that waits for its loop's executor, so the two share no threads.
-_for_verbs, _executor_threads = _Executor(CallbackThreads()), CallbackThreads()
+_for_verbs = LoopExecutor(CallbackThreads())
 
 
 async def off_the_loop(fn: Callable[[], R]) -> R:
     """Call `fn` on another thread. The loop's own executor may be the pool that is closing."""
     return await result_of(_for_verbs.submit(copy_context().run, fn))
-
-
-def running_loop() -> LoopThread:
-    return LoopThread(asyncio.get_running_loop(), threading.current_thread())
-
-
-def start_loop() -> LoopThread:
-    """Run a new loop on a thread of its own. Once stopped, it cancels its tasks and closes."""
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(_Executor(_executor_threads))
-
-    def run() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop):
-            loop.run_forever()
-
-    thread = PoolThread("glasspool-loop", run)
-    try:
-        thread.start()
-    except BaseException:
-        loop.close()
-        raise
-    return LoopThread(loop, thread)

@@ -9,16 +9,19 @@ from typing import TYPE_CHECKING, Any
 
 from glasspool.engine.context import JobContext, coroutine_job
 from glasspool.engine.job import Entry
-from glasspool.engine.loop import LoopThread, SharedLoop
+from glasspool.engine.loop import SharedLoop
 from glasspool.engine.waiting import end_awaits
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import JobCancelled, PoolClosed
+from glasspool.threads.hooks import no_fork
 from glasspool.threads.identity import on_main_thread
-from glasspool.threads.stacks import awaited_by
+from glasspool.threads.stacks import Awaited, awaited_by
 from glasspool.threads.waker import Waker
 
 if TYPE_CHECKING:
     from asyncio import Task
+
+    from glasspool.threads.loops import LoopThread
 
 #: A loop tells nobody that it has closed, so a waiting worker looks this often.
 _CHECK_INTERVAL = 1.0
@@ -60,7 +63,7 @@ def awaited(value: Any) -> Any:
 
 class _Attempt:
     def __init__(
-        self, worker: Worker, job: Entry, body: Coroutine[Any, Any, Any], home: LoopThread
+        self, worker: Worker, job: Entry, body: Coroutine[Any, Any, Any], home: "LoopThread"
     ) -> None:
         self._worker, self._job, self._body, self._home = worker, job, body, home
         self._context = JobContext()
@@ -111,7 +114,7 @@ class _Attempt:
 
     def _start(self, waiting_thread: int) -> None:
         main = self._main()
-        awaited_by[waiting_thread] = main, threading.get_ident()
+        awaited_by[waiting_thread] = Awaited(main, self._home.loop, threading.get_ident())
         name = f"{self._job.spec.name} {self._context.id}"
         self._task = self._home.loop.create_task(main, name=name)
         self._task.add_done_callback(self._ended)
@@ -144,7 +147,8 @@ class _Attempt:
         return None  # A context manager suppressed the error.
 
     def _ended(self, task: "Task[None]") -> None:
-        from asyncio import CancelledError
+        with no_fork():
+            from asyncio import CancelledError
 
         end_awaits(self._worker)
         # A task that is cancelled before its first step never enters `_main`.

@@ -2,34 +2,20 @@
 
 import threading
 from math import inf
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from glasspool.model.errors import PoolDeadlock
 from glasspool.threads.clock import clock
+from glasspool.threads.hooks import no_fork
 from glasspool.threads.waker import Waker
 
 if TYPE_CHECKING:
-    from asyncio import AbstractEventLoop
+    from glasspool.threads.loops import LoopThread
 
 #: How long a pool's end waits for its own loop to cancel the tasks that jobs left behind.
 _CLOSE_TIMEOUT = 1.0
 #: A wait on the loop's thread looks this often whether a first coroutine has come to need the loop.
 _CHECK_INTERVAL = 0.1
-
-
-class LoopThread(NamedTuple):
-    """An event loop and the thread that runs it."""
-
-    loop: "AbstractEventLoop"
-    thread: threading.Thread
-
-    @property
-    def gone(self) -> bool:
-        return self.loop.is_closed() or not self.thread.is_alive()
-
-    @property
-    def here(self) -> bool:
-        return self.thread.ident == threading.get_ident() and not self.gone
 
 
 class SharedLoop:
@@ -47,15 +33,16 @@ class SharedLoop:
         #: The loop that is inside `async with pool`.
         self.callers: LoopThread | None = None
 
-    def get(self) -> LoopThread:
+    def get(self) -> "LoopThread":
         """The loop for the next coroutine. The pool's own is started on first use."""
-        from glasspool.engine.awaiting import start_loop
-
         self.needed = True
         if (callers := self.callers) is not None and not callers.gone:
             return callers
         with self._lock:
             if self._own is None or self._own.gone:
+                with no_fork():
+                    from glasspool.threads.loops import start_loop
+
                 self._own = start_loop()
             return self._own
 

@@ -3,13 +3,15 @@
 import math
 import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from glasspool.model import checks
 from glasspool.model.classify import KINDS, Kind, classify
 from glasspool.model.lazy import check_not_async
+from glasspool.model.rates import read_rate
+from glasspool.threads.hooks import no_fork
 
 _jitter = random.SystemRandom()  # neither follows nor disturbs the program's `random.seed`
 
@@ -82,9 +84,9 @@ class Breaker:
             _check_errors("Breaker on", self.on)
 
 
-RateLimits = RateLimit | Sequence[RateLimit] | None
+RateLimits = RateLimit | str | Sequence[RateLimit | str] | None
 Concurrency = int | Literal["auto"] | None
-Around = Callable[[], AbstractContextManager[Any]]
+Around = Callable[[], AbstractContextManager[Any] | AbstractAsyncContextManager[Any]]
 
 
 class PolicyOptions(TypedDict, total=False):
@@ -166,9 +168,9 @@ def matches(errors: RetryOn, error: BaseException) -> bool:
 
 
 def check_rate_limits(value: object) -> tuple[RateLimit, ...]:
-    limits = _listed(value)
+    limits = tuple(RateLimit(*read_rate(x)) if isinstance(x, str) else x for x in _listed(value))
     if not all(isinstance(limit, RateLimit) for limit in limits):
-        bound = "a RateLimit(n, per=1.0), a list of them or None"
+        bound = "a RateLimit(n, per=1.0), a rate such as '500/min', a list of them or None"
         raise checks.refuse(TypeError, "rate_limit", bound, value)
     return limits
 
@@ -190,7 +192,8 @@ def _listed(value: Any) -> tuple[Any, ...]:
 
 
 def _check_around(option: str, value: object) -> tuple[Around, ...]:
-    if any(hasattr(each, "__enter__") and not isinstance(each, type) for each in _listed(value)):
+    instances = [each for each in _listed(value) if not isinstance(each, type)]
+    if any(hasattr(each, "__enter__") or hasattr(each, "__aenter__") for each in instances):
         bound = "a function that makes a new context manager for each attempt"
         raise checks.refuse(TypeError, option, bound, value)
     return check_functions(option, value)
@@ -225,8 +228,14 @@ def _check_errors(option: str, value: object, also: str = "") -> object:
 
 
 def _unknown(option: str) -> TypeError:
-    import difflib
+    with no_fork():
+        import difflib
 
+    if option == "timeout":
+        return TypeError(
+            "unknown option 'timeout': attempt_timeout limits each attempt, "
+            "and total_timeout the whole job, with its waits and retries"
+        )
     if option in TaskOptions.__optional_keys__:
         return TypeError(f"{option} belongs to a whole task: give it to pool.task(...)")
     close = difflib.get_close_matches(option, TaskOptions.__optional_keys__, n=1)

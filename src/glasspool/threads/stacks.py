@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import dropwhile
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from glasspool.threads.hooks import after_fork, before_fork
 
@@ -18,8 +18,17 @@ Place = tuple[str, int, str]
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-#: For each thread that waits for a coroutine: that coroutine, and the thread of its loop.
-awaited_by: dict[int, tuple[Any, int]] = {}
+
+class Awaited(NamedTuple):
+    """A coroutine, the event loop that it runs on, and that loop's thread."""
+
+    coroutine: Any
+    loop: Any
+    thread: int
+
+
+#: The coroutine of each thread that waits for one.
+awaited_by: dict[int, Awaited] = {}
 after_fork(awaited_by.clear)
 
 _lock = threading.RLock()
@@ -78,10 +87,10 @@ def _stack(thread: int, frames: dict[int, FrameType]) -> list[Place]:
     places = _walk(frames.get(thread))
     if (awaited := awaited_by.get(thread)) is None:
         return places
-    coroutine, loop_thread = awaited
+    coroutine = awaited.coroutine
     places = [place for place in places if is_the_pools(place[0])]  # This drops a tracer's frames.
     if coroutine.cr_running:
-        return places + _walk(frames.get(loop_thread), coroutine.cr_frame)
+        return places + _walk(frames.get(awaited.thread), coroutine.cr_frame)
     while frame := getattr(coroutine, "cr_frame", None) or getattr(coroutine, "gi_frame", None):
         places.append(_place(frame))
         coroutine = getattr(coroutine, "cr_await", None) or getattr(coroutine, "gi_yieldfrom", None)
