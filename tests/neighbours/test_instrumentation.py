@@ -21,7 +21,11 @@ def through_every_verb(pool, probe):
     list(pool.map(task, [0]))
     task.call(0), task.push(0), task.push_many([0]), list(task.imap([0]))
     asyncio.run(task.acall(0))
-    return [seen.get(timeout=10) for _ in range(7)]
+    async def coroutine():
+        await asyncio.sleep(0)
+        seen.put(probe())
+    pool.task(coroutine).call(), asyncio.run(pool.task(coroutine).apush())
+    return [seen.get(timeout=10) for _ in range(9)]
 """
 
 

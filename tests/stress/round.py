@@ -74,6 +74,7 @@ class Round:
             "signals": rng.random() < 0.6,
             "finalizers": rng.random() < 0.6,
             "subscribed": rng.random() < 0.15,
+            "coroutines": rng.random() < 0.5,
             "mix": rng.choice(["everything", "everything", "runs", "limits"]),
         }
         if self.options["mix"] == "runs":
@@ -88,7 +89,8 @@ class Round:
         if self.options["subscribed"]:
             pool.subscribe(lambda event: None)
         self.inside = [[], [], []]
-        plain, retried = pool.task(Ticket.run), pool.task(Ticket.run, retries=2, backoff=0)
+        run = self.either if self.options["coroutines"] else Ticket.run
+        plain, retried = pool.task(run), pool.task(run, retries=2, backoff=0)
         limited = [
             pool.task(self.limited, retries=1, backoff=0, max_concurrency=2, key=lambda t: t.key),
             pool.task(Ticket.run, rate_limit=RateLimit(50, per=0.002)),
@@ -119,6 +121,9 @@ class Round:
                 for priority, timeout in ((-1, None), (0, None), (0, 0.01), (1, None), (2.5, 0.01))
             ]
 
+    def either(self, ticket):
+        return ticket.run_on_the_loop() if ticket.awaits else ticket.run()
+
     def limited(self, ticket):
         inside = self.inside[ticket.key]
         inside.append(ticket)
@@ -136,7 +141,7 @@ class Round:
         if calm:
             return ticket
         if rng.random() < 0.01:
-            ticket.child = lambda: self.guarded(self.from_a_job, rng)
+            ticket.child = lambda on_the_loop=False: self.guarded(self.from_a_job, rng, on_the_loop)
         if self.options["finalizers"] and rng.random() < 0.02:
             Garbage(lambda: self.guarded(self.meddle, rng))
         return ticket
@@ -250,8 +255,8 @@ class Round:
 
     # Those who use them.
 
-    def from_a_job(self, rng):
-        if future := self.one(rng, ["push", "submit"]):
+    def from_a_job(self, rng, on_the_loop):
+        if (future := self.one(rng, ["push", "submit"])) and not on_the_loop:
             with suppress(PoolDeadlock, CancelledError):
                 future.exception()
 

@@ -1,5 +1,6 @@
 """What became of each job, from what the job and its caller saw, never from the pool's counts."""
 
+import asyncio
 import time
 from collections import Counter
 
@@ -16,7 +17,7 @@ class Ticket:
     """A job's argument: its plan, and a record of all that happened to it."""
 
     __slots__ = (
-        *("abandoned", "accepted", "answers", "attempts", "child", "failures", "future"),
+        *("abandoned", "accepted", "answers", "attempts", "awaits", "child", "failures", "future"),
         *("idempotent", "key", "letters", "nap", "odd", "running", "successes", "withdrawn"),
     )
 
@@ -26,6 +27,7 @@ class Ticket:
         self.odd = SystemExit if dice < 0.005 else RetryAfter if dice < 0.02 else None
         self.nap = rng.random() * 0.003 if dice > 0.995 else 0
         self.key = int(dice * 1000) % 3
+        self.awaits = rng.random() < 0.5  # it is a coroutine, in a round that has them
         self.idempotent = False  # its attempts may overlap, and a late value may go unused
         self.child = None  # a call that the job makes into its own pool
         self.accepted = None  # stays None when the producer could not tell
@@ -49,14 +51,35 @@ class Ticket:
                 (job.sleep if self.key else time.sleep)(self.nap)
             if self.child is not None:
                 self.child()
-            if job.attempt <= self.failures:
-                if self.odd is RetryAfter:
-                    raise RetryAfter(0.0005, hold=not self.key)
-                raise (self.odd or Planned)()
-            self.successes.append(job.attempt)
-            return id(self)
+            return self._conclude(job)
         finally:
             self.running.pop()
+
+    def run_on_the_loop(self):
+        """The attempt is noted here, since a coroutine may be cancelled before its first step."""
+        self.attempts.append(current_job().attempt)
+        return self._coroutine()
+
+    async def _coroutine(self):
+        job = current_job()
+        if self.running and not self.idempotent:
+            self.attempts.append("overlapped")
+        self.running.append(job.attempt)
+        try:
+            await asyncio.sleep(self.nap)
+            if self.child is not None:
+                self.child(on_the_loop=True)
+            return self._conclude(job)
+        finally:
+            self.running.pop()
+
+    def _conclude(self, job):
+        if job.attempt <= self.failures:
+            if self.odd is RetryAfter:
+                raise RetryAfter(0.0005, hold=not self.key)
+            raise (self.odd or Planned)()
+        self.successes.append(job.attempt)
+        return id(self)
 
     def end(self, dropped):
         """One of `ENDS`, or None if the job never got in. Fails if the records disagree."""

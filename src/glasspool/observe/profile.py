@@ -115,13 +115,15 @@ class Profiler:
 def stacks_of(jobs: Iterable[RunningJob]) -> Mapping[int, tuple[Frame, ...]]:
     """Where each job is now, by its thread's id, from the job's own function inwards."""
     stacks = read_stacks({job.thread_id for job in jobs})
-    return {
-        thread: tuple(map(_frame, _own_places(tuple(places)))) for thread, places in stacks.items()
-    }
+    return {thread: frames_of(_own_places(tuple(places))) for thread, places in stacks.items()}
+
+
+def frames_of(places: Iterable[Place]) -> tuple[Frame, ...]:
+    return tuple(map(_frame, places))
 
 
 def _stack(task: str, places: _Places, seconds: float, computing: float) -> Stack:
-    frames = tuple(map(_frame, places))
+    frames = frames_of(places)
     # A wait that ends just after a sample is charged for the computing that follows it.
     waits = frames and _WAITS.search(frames[-1].source)
     return Stack(task, frames, seconds, 0.0 if waits else min(seconds, computing))

@@ -28,7 +28,9 @@ STALLED_AFTER = 5.0  # seconds
 BLOCKED_AFTER = 5  # seconds
 
 #: With any of these, more workers would not help, or the finding has its own advice on them.
-_NOT_FOR_WANT_OF_WORKERS = ("handler_stuck", "wedged", "stalled", "lock_convoy", "cpu_bound")
+_NOT_FOR_WANT_OF_WORKERS = (
+    *("handler_stuck", "loop_blocked", "wedged", "stalled", "lock_convoy", "cpu_bound"),
+)
 #: Each of these says more than that a stream or a store has a backlog.
 _EXPLAIN_A_BACKLOG = (
     *("stream_disconnected", "store_disconnected", "paused", "limit_tripped", "wedged"),

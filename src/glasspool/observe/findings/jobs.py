@@ -18,7 +18,9 @@ from glasspool.observe.findings.case import (
     startable,
     waits_for_lock,
 )
+from glasspool.observe.loops import blocked_at
 from glasspool.observe.wording.words import command, name, plural, seconds, where
+from glasspool.threads.stacks import awaited_by
 
 STUCK_FACTOR = 10  # times the task's p95
 STUCK_AT_LEAST = 3.0  # seconds
@@ -51,6 +53,20 @@ def handler_stuck(case: Case) -> Finding | None:
     )
 
 
+@detector("loop_blocked")
+def loop_blocked(case: Case) -> Finding | None:
+    """Name the line that keeps the event loop of the pool's coroutines from turning."""
+    if not (stack := blocked_at(case.running)):
+        return None
+    return Finding(
+        "loop_blocked",
+        "error",
+        "A coroutine blocks the event loop",
+        f"The loop stands still{where(stack)}, so no other coroutine can run or be cancelled.",
+        "Await an async call there, or give this one to asyncio.to_thread.",
+    )
+
+
 @detector("wedged")
 def wedged(case: Case) -> Finding | None:
     """Say that threads which timed out have left no worker for the queue."""
@@ -69,7 +85,7 @@ def wedged(case: Case) -> Finding | None:
     )
 
 
-@detector("stuck", unless=["wedged"])
+@detector("stuck", unless=["loop_blocked", "wedged"])
 def stuck(case: Case) -> Finding | None:
     """Find jobs that have run far longer than their task usually does."""
     now, old = case.now, _long_running(case)
@@ -85,9 +101,12 @@ def stuck(case: Case) -> Finding | None:
     norm = "it timed out and still holds its thread"
     if not job.overdue:
         norm = f"95% of its task's runs take under {seconds(p95)}"
-    if any(frame.library and frame.function == "JobContext.sleep" for frame in stack):
+    sleeps = any(frame.library and frame.function == "JobContext.sleep" for frame in stack)
+    if sleeps or (job.thread_id in awaited_by and not job.cancelling):
         here = replace(now, name=f"{os.getpid()}/{now.name}")  # Ids repeat across processes.
         remedy = f"It listens for a cancel: {command('cancel', here, job.id)} frees its worker."
+    elif job.thread_id in awaited_by:
+        remedy = "It was cancelled, and has not ended. Let CancelledError pass through that code."
     elif job.overdue:
         remedy = f"Neither a timeout nor a cancel can interrupt a thread. {_TIMEOUT}"
     else:
@@ -107,7 +126,7 @@ def stuck(case: Case) -> Finding | None:
     )
 
 
-@detector("stalled", unless=["wedged", "stuck"])
+@detector("stalled", unless=["loop_blocked", "wedged", "stuck"])
 def stalled(case: Case) -> Finding | None:
     """Find jobs that hang from the very first, and so leave no usual time to be stuck against."""
     now, old = case.now, _long_running(case)

@@ -11,7 +11,7 @@ CONVOY_SHARE = 1 / 3  # of the workers' time
 SLOWER_FACTOR = 3
 SLOWER_BY = 0.02  # seconds; less than this is the machine's noise
 
-_HUNG = ("handler_stuck", "wedged", "stalled")
+_HUNG = ("handler_stuck", "loop_blocked", "wedged", "stalled")
 
 
 @detector("lock_convoy", unless=_HUNG)
@@ -72,7 +72,7 @@ def cpu_bound(case: Case) -> Finding | None:
     )
 
 
-@detector("slower", unless=["lock_convoy", "cpu_bound"])
+@detector("slower", unless=["loop_blocked", "lock_convoy", "cpu_bound"])
 def slower(case: Case) -> Finding | None:
     """Find a task nearly all of whose recent runs are far slower than those of the hour before."""
     now, raised = case.now, case.knows("slower")
