@@ -56,7 +56,7 @@ def test_a_bad_pool_option(option, value, bound):
         (lambda pool: pool.task(same).options(max_concurrency=1), "give it to pool.task"),
         (lambda pool: pool.task(same, key=list).push(), "key must return a hashable"),
         (lambda pool: pool.resize(0), "max_workers must be"),
-        (lambda pool: pool.set_rate_limit("10/s"), "rate_limit must be"),
+        (lambda pool: pool.set_rate_limit(10), "rate_limit must be"),
         (lambda pool: pool.drain(-1), "timeout must be"),
         (lambda pool: pool.replay([None]), "ids must be"),
         (lambda pool: RateLimit(0), "RateLimit n must be"),
