@@ -3,6 +3,8 @@
 import enum
 import functools
 import ipaddress
+import re
+import threading
 from collections import OrderedDict
 from dataclasses import InitVar, dataclass, field, make_dataclass
 from datetime import UTC, date, datetime, timedelta
@@ -85,8 +87,36 @@ class Longer(Point):
     pass
 
 
+@dataclass
+class Price:
+    cents: int
+    currency: InitVar[str] = "USD"
+
+    def __post_init__(self, currency):
+        self.currency, self.lock, self.digits = currency, threading.Lock(), np.arange(self.cents)
+
+    @functools.cached_property
+    def moment(self):
+        return uuid4()
+
+
+@dataclass
+class Named(list):
+    name: str
+
+
+class Aliased(pydantic.BaseModel, extra="allow"):
+    id: int = pydantic.Field(alias="userId")
+
+
+def having(value, **attributes):
+    for name, item in attributes.items():
+        object.__setattr__(value, name, item)
+    return value
+
+
 def taking(annotation):
-    def job(value): ...
+    def job(value, again=None): ...
 
     job.__annotations__ = {"value": annotation}
     return CallCodec(job)
@@ -114,6 +144,10 @@ EXACT = {
     "beside such a name": (tuple[Point, "OnlyForTypeCheckers"], (Point(1), 2)),  # noqa: F821
     "generic model": (Page[Point], Page(items=[Point(1)])),
     "address": (ipaddress.IPv4Address, ipaddress.IPv4Address("192.0.2.1")),
+    "pattern": (re.Pattern, re.compile("a+")),
+    "array": (Any, np.arange(6, dtype="float32").reshape(2, 3).T),
+    "records": (Any, np.array([(1, "a")], dtype=[("n", "i2"), ("text", "U3")])),
+    "attributes that its constructor sets": (list[Price], [Price(3), having(Price(2), moment=1)]),
     "root model": (pydantic.RootModel[list[int]], pydantic.RootModel[list[int]]([1])),
 }
 
@@ -152,7 +186,7 @@ def test_annotations_are_found_through_wrappers():
     wrapped = functools.wraps(Sender().__call__)(lambda *args: None)
     for function in (Sender(), functools.partial(Sender(), 1), wrapped, Row):
         codec, row = CallCodec(function), Row(1)
-        assert codec.decode(codec.encode([row]))[0] == (row,)
+        assert codec.rebuild(*codec.flatten([row], {})[:2])[0] == (row,)
 
 
 @pytest.mark.parametrize(
@@ -187,7 +221,12 @@ REFUSED = {
     "needs more than its fields": (NeedsMore, NeedsMore("a"), "building NeedsMore raised"),
     "a secret": (Hook, Hook(url="http://a.example", token="hunter2"), "SecretStr"),
     "a container's subclass": (OrderedDict, OrderedDict(a=(1,)), "collections.OrderedDict"),
-    "an array": (np.ndarray, np.arange(3), "numpy.ndarray"),
+    "an array of objects": (Any, np.array([print]), "an array of Python objects"),
+    "an InitVar that it keeps": (Price, Price(5, "JPY"), "attribute 'currency' is not a field"),
+    "an attribute set later": (Box, [having(Box(1), dry_run=True)], "attribute 'dry_run'"),
+    "a named tuple's attribute": (Longer, having(Longer(1), z=2), "attribute 'z'"),
+    "a list with fields": (Named, Named("a"), "holds more than its fields"),
+    "an extra named as a field": (Aliased, Aliased(userId=7, id="x"), "both a field and an extra"),
     "nanoseconds": (Any, pd.Timestamp(1), "Timestamp"),
     "numpy's nanoseconds": (Any, np.datetime64(1, "ns"), "datetime64"),
     "months": (Any, np.timedelta64(1, "M"), "timedelta64"),
@@ -223,6 +262,33 @@ def test_text_that_no_longer_fits_is_a_value_error(value, reason):
         taking(Hook).decode(f"[[{value}],{{}}]")
 
 
+@pytest.mark.parametrize("text", ['[[1],{"new":2}]', "[[1,2,3],{}]", "[[],{}]"])
+def test_a_call_from_code_with_other_parameters_is_a_value_error(text):
+    codec = taking(int)
+    assert codec.decode('[[1],{"again":2}]') == ((1,), {"again": 2})
+    with pytest.raises(ValueError, match="do not fit the function"):
+        codec.decode(text)
+
+
+def test_a_field_that_a_model_lacks_is_never_dropped():
+    with pytest.raises(ValueError, match="no field for"):
+        taking(Page).decode('[[{"$object":["Page",{"items":[],"new":1}]}],{}]')
+
+
+def test_only_a_result_may_be_a_model_that_no_annotation_names():
+    codec, page = taking(int), Page[int](items=[1])
+    text = codec.encode_result(page)
+    assert taking(int).decode_result(text) == page
+    with pytest.raises(ValueError, match="name no class"):
+        codec.decode(f"[[{text}],{{}}]")
+    with pytest.raises(ValueError, match="name no class"):
+        codec.decode_result('{"$object":["subprocess:Popen",{"args":"true"}]}')
+
+
+def test_a_fingerprint_sees_attributes_beside_the_fields():
+    assert fingerprint(Price(1)) == fingerprint(Price(1)) != fingerprint(Price(1, "JPY"))
+
+
 def test_a_fingerprint_follows_the_value_alone():
     assert fingerprint({"a": 1, "b": {2: 0, 3: 0}}) == fingerprint({"b": {3: 0, 2: 0}, "a": 1})
     assert fingerprint(np.int64(1)) == fingerprint(1)
@@ -233,15 +299,16 @@ def test_a_fingerprint_follows_the_value_alone():
     assert run_python(source).stdout.strip() == fingerprint(set("abcdefgh")).hex()
 
 
-def test_a_dataclass_needs_no_other_library():
+def test_a_dataclass_or_an_address_needs_no_other_library():
     result = run_python(
         """
-        import dataclasses, sys
+        import dataclasses, ipaddress, sys
         from glasspool.durable.codec import CallCodec
         @dataclasses.dataclass
         class Row:
             id: int
-        def job(row: Row): ...
+        def job(row: Row, host: ipaddress.IPv4Address): ...
+        CallCodec(job).encode([ipaddress.ip_address("192.0.2.1")])
         print(CallCodec(job).encode([Row(1)]), {"pydantic", "numpy"} & set(sys.modules))
         """
     )

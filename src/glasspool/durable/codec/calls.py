@@ -12,6 +12,8 @@ from glasspool.durable.codec.values import Encoder, decode, dumps, scalars
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
+_MAX_SHAPES = 256
+
 _parse = json.JSONDecoder().raw_decode
 
 REMEDY = (
@@ -26,6 +28,8 @@ class CallCodec:
     def __init__(self, function: Callable[..., Any] | None) -> None:
         self._function = function
         self._classes = Classes(function)
+        self._result_classes = Classes(function, any_model=True)
+        self._fitting: set[object] = set()  # The function takes calls of these shapes.
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> str:
         if not kwargs and (text := scalars(args)) is not None:
@@ -36,17 +40,33 @@ class CallCodec:
         return dumps(data)
 
     def decode(self, text: str) -> Call:
+        """Rebuild a call, which must fit the function's parameters."""
         data = _loads(text)
         if type(data) is list and len(data) == 2:
             args, kwargs = data
             if type(args) is list and type(kwargs) is dict:
+                if (shape := (len(args), *kwargs) if kwargs else len(args)) not in self._fitting:
+                    self._check_fit(args, kwargs)
+                    if len(self._fitting) < _MAX_SHAPES:
+                        self._fitting.add(shape)
                 return self.rebuild(args, kwargs) if '"$' in text else (tuple(args), kwargs)
         raise ValueError("it is not a list of arguments and an object of keywords")
+
+    def _check_fit(self, args: list[Any], kwargs: dict[str, Any]) -> None:
+        try:
+            # A decorator may add or remove arguments, so only the outermost signature counts.
+            signature = inspect.signature(self._function, follow_wrapped=False)  # type: ignore[arg-type]
+        except (TypeError, ValueError):  # There is no function, or it is built in.
+            return
+        try:
+            signature.bind(*args, **kwargs)
+        except TypeError as error:
+            raise ValueError(f"its arguments do not fit the function: {error}") from None
 
     def flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> tuple[list[Any], dict[str, Any], str | None]:
-        """A call as JSON's data, and the reason if it will not come back. This refuses nothing."""
+        """Turn any call into JSON's data, and give the reason if it will not come back."""
         encoder = Encoder(self._classes)
         flat_args, flat_kwargs, culprit = [], {}, None
         for position, value in enumerate(args):
@@ -58,32 +78,34 @@ class CallCodec:
         return flat_args, flat_kwargs, encoder.problem and f"{culprit or ''}{encoder.problem}"
 
     def rebuild(self, args: list[Any], kwargs: dict[str, Any]) -> Call:
-        return tuple(self._decode(args)), {name: self._decode(v) for name, v in kwargs.items()}
+        args, values = _decode([args, list(kwargs.values())], self._classes)
+        return tuple(args), dict(zip(kwargs, values, strict=True))
 
     def encode_result(self, value: Any) -> str:
-        encoder = Encoder(self._classes)
+        encoder = Encoder(self._result_classes)
         data = encoder.encode("the result", value)
         if encoder.problem is not None:
             raise TypeError(f"This result cannot be saved: {encoder.problem}. {REMEDY}")
         return dumps(data)
 
     def decode_result(self, text: str) -> Any:
-        return self._decode(_loads(text))
-
-    def _decode(self, data: Any) -> Any:
-        try:
-            return decode(data, self._classes)
-        except RecursionError:
-            raise ValueError("it is nested too deep") from None
+        return _decode(_loads(text), self._result_classes)
 
     def _parameter(self, position: int) -> str:
-        """The start of a sentence that names a positional argument, if the function does."""
+        """Start a sentence with the name of a positional argument, if the function names it."""
         with suppress(Exception):
             assert self._function is not None
             parameter = list(inspect.signature(self._function).parameters.values())[position]
             if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
                 return f"for {parameter.name!r}, "
         return ""
+
+
+def _decode(data: Any, classes: Classes) -> Any:
+    try:
+        return decode(data, classes)
+    except RecursionError:
+        raise ValueError("it is nested too deep") from None
 
 
 def _loads(text: str) -> Any:
@@ -96,9 +118,9 @@ def _loads(text: str) -> Any:
     return data
 
 
-def fingerprint(value: Any, where: str = "the value") -> bytes:
-    """A digest that the same value has in every process. Raises `TypeError` if it has none."""
-    encoder = Encoder(None)
+def fingerprint(value: Any, where: str = "the value", fields_only: bool = False) -> bytes:
+    """Digest a value, with the same answer in every process. Raises `TypeError` if it cannot."""
+    encoder = Encoder(None, fields_only)
     data = encoder.encode(where, value)
     if encoder.problem is not None:
         raise TypeError(encoder.problem)

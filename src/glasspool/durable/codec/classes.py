@@ -26,25 +26,41 @@ else:
 
 
 class Classes:
-    """Annotations are first read when a value needs them, so they may name later classes."""
+    """Names the classes of a function's values, and finds them by name.
 
-    def __init__(self, function: object) -> None:
+    Annotations are first read when a value needs them, so they may name later classes. With
+    `any_model`, a pydantic model of a module that is already imported needs no annotation.
+    """
+
+    def __init__(self, function: object, any_model: bool = False) -> None:
         self._function = function
+        self._any_model = any_model
         self._by_name: dict[str, type] = {}
         self._names: dict[type, str] = {}
+        self._unannotated: dict[type, str] = {}
 
-    def name(self, kind: type) -> str | None:
-        if kind not in self._names:
+    def name(self, kind: Any) -> str | None:
+        if kind not in self._names and kind not in self._unannotated:
             self._read()
-        return self._names.get(kind)
+        if (name := self._names.get(kind) or self._unannotated.get(kind)) or not is_model(kind):
+            return name
+        # To pydantic a `Page[Item]` equals a `Page`, and openai's replies have odd parameters.
+        if origin := kind.__pydantic_generic_metadata__["origin"]:
+            name = self.name(origin)
+        elif self.find(path := f"{kind.__module__}:{kind.__qualname__}") is kind:
+            name = path
+        return name and self._unannotated.setdefault(kind, name)
 
     def find(self, name: str) -> type | None:
+        if self._any_model and ":" in name and (model := _imported_model(name)):
+            return model
+        name = name.rpartition(":")[2]
         if name not in self._by_name:
             self._read()
         return self._by_name.get(name)
 
     def _read(self) -> None:
-        """A class goes by its bare name, so that it may move, unless two share that name."""
+        """Name each class by its bare name, so that it may move, unless two share that name."""
         kinds = _reach(list(_annotations(self._function)))
         uses = Counter(kind.__name__ for kind in kinds)
         names = {
@@ -55,6 +71,14 @@ class Classes:
         }
         self._by_name = {name: kind for kind, name in names.items()}
         self._names = {kind: name for name, kind in self._by_name.items()}
+
+
+def _imported_model(path: str) -> type | None:
+    module, _, name = path.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        found = getattr(found, "__dict__", {}).get(part)  # A module's `__getattr__` may import.
+    return found if isinstance(found, type) and is_model(found) else None
 
 
 def _annotations(function: Any) -> Iterator[Any]:
@@ -69,7 +93,7 @@ def _annotations(function: Any) -> Iterator[Any]:
 
 
 def _resolve(owner: Any, scope: dict[str, Any]) -> Iterator[Any]:
-    """A name that exists only for type checkers, as `Sequence` may, costs no other name."""
+    """Evaluate annotations, and the other names in one that has a name for type checkers only."""
     for annotation in _written(owner).values():
         try:
             yield _evaluate(annotation, scope)

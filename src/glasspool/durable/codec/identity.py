@@ -16,7 +16,7 @@ _TEXT = (str, bytes, PurePath, Enum)
 
 
 def function_id(function: Any) -> str:
-    """`shop.mail:send`, and after a `#` a digest of the settings that are bound into it.
+    """Name a function as `shop.mail:send`, with a digest of its bound settings after a `#`.
 
     Editing a function's body leaves this alone, since people fix a function and then replay.
     """
@@ -56,7 +56,7 @@ def _flag_as_text(value: Any) -> Any:
 
 
 def _captured(function: Any) -> list[Any]:
-    """What tells one lambda or closure from the next. A number in a cell is often a counter."""
+    """List what tells one closure from the next, without its numbers, which may be counters."""
     values = list(function.__defaults__ or ())
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # the cell is empty
@@ -68,7 +68,7 @@ def _captured(function: Any) -> list[Any]:
 
 
 def _settings(value: Any, depth: int = 3) -> list[Any]:
-    """The parts of a value that look like configuration, and not like state that work changes."""
+    """List the parts of a value that look like configuration, and not like changing state."""
     if isinstance(value, (*_TEXT, int, float)):
         return [] if isinstance(value, bool) else [ascii(value)]
     if not depth:
@@ -90,7 +90,7 @@ def _settings(value: Any, depth: int = 3) -> list[Any]:
 
 
 def _module(function: Any) -> str:
-    """A script goes by the name that it would be imported under."""
+    """Name a function's module, and a script by the name that it would be imported under."""
     name = getattr(function, "__module__", None) or ""
     file = getattr(sys.modules.get(name), "__file__", None)
     if name not in ("__main__", "__mp_main__") or file is None:

@@ -1,12 +1,15 @@
 """Taking an instance of the user's class apart, and building it again from its parts.
 
-pydantic builds its models, and the types that it can parse from text. A dataclass or a named tuple
-goes to its own constructor, since validating it would turn the 1 in a `float` field into 1.0.
+A model is built without validation, and a dataclass or a named tuple by its own constructor, since
+validating would turn the 1 in a `float` field into 1.0.
 """
 
 import dataclasses
 import functools
+import re
 import sys
+from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -14,7 +17,10 @@ from typing import TYPE_CHECKING, Any
 from glasspool.durable.codec.tags import Inexact, type_name
 
 if TYPE_CHECKING:
-    from pydantic import BaseModel, TypeAdapter
+    from pydantic import BaseModel
+
+#: A dataclass that extends one of these holds data that is in none of its fields.
+_HOLD_DATA = (list, tuple, dict, set, frozenset, deque, str, bytes, bytearray, int, float)
 
 
 def is_model(kind: type) -> bool:
@@ -35,10 +41,13 @@ def has_parts(kind: type) -> bool:
 
 
 def take_apart(value: Any) -> list[Any]:
+    """Return the arguments from which `build` makes the value again."""
     kind: type = type(value)
     if isinstance(value, Enum):  # a combination of flags has no name of its own
         return [value.name if value.name in type(value).__members__ else value.value]
     if dataclasses.is_dataclass(kind):
+        if isinstance(value, _HOLD_DATA):
+            raise Inexact(f"is of type {type_name(value)}, which holds more than its fields")
         names = [field.name for field in dataclasses.fields(kind)]
         return [{name: getattr(value, name) for name in names if hasattr(value, name)}]
     if is_named_tuple(kind):
@@ -46,9 +55,8 @@ def take_apart(value: Any) -> list[Any]:
     if is_model(kind):
         return _model_parts(value)
     with suppress(Exception):  # such as a URL or an IP address
-        adapter = _adapter(kind)
-        text = adapter.dump_python(value, mode="json")
-        if type(text) is str and adapter.validate_python(text) == value:
+        write, parse = _text_form(kind)
+        if type(text := write(value)) is str and parse(text) == value:
             return [text]
     raise Inexact(f"is of type {type_name(value)}")
 
@@ -68,12 +76,54 @@ def build(kind: Any, state: Any, extras: Any = None) -> Any:
         return _build_model(kind, state, **(extras or {}))
     if type(state) is not str:
         raise TypeError("it is not a dataclass, a named tuple or a model")
-    return _adapter(kind).validate_python(state)
+    return _text_form(kind)[1](state)
+
+
+def undeclared(value: Any) -> dict[str, Any]:
+    """Return the attributes that an instance has beside its fields and its cached properties."""
+    kind: type = type(value)
+    if is_model(kind):
+        names = vars(value).keys() - type(value).model_fields.keys()
+    elif isinstance(value, Enum) or not has_parts(kind):
+        return {}
+    else:
+        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+        names = attributes(value).keys() - {field.name for field in fields}
+    return (
+        {name: item for name, item in attributes(value).items() if name in names} if names else {}
+    )
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """Return what an instance keeps in its `__dict__` and its slots, without cached properties."""
+    state: Any = object.__getstate__(value)
+    own, slots = state if type(state) is tuple else (state, {})
+    return {
+        name: item
+        for name, item in {**(own or {}), **slots}.items()
+        if name != "__orig_class__"  # A `Box[int](1)` has this.
+        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+    }
+
+
+def same(first: Any, second: Any) -> bool:
+    """Compare two values, and compare objects that define no `==` by their attributes."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if type(first) is dict:
+        return first.keys() == second.keys() and all(same(first[k], second[k]) for k in first)
+    kind: Any = type(first)
+    if kind.__eq__ is object.__eq__ and not callable(first):
+        return same(attributes(first), attributes(second))
+    equal = first == second
+    return bool(equal.all() if hasattr(equal, "all") else equal)  # Arrays compare item by item.
 
 
 def _model_parts(model: "BaseModel") -> list[Any]:
     declared = type(model).model_fields
     fields = {name: item for name, item in vars(model).items() if name in declared}
+    if twice := fields.keys() & (model.model_extra or {}).keys():
+        raise Inexact(f"has both a field and an extra value named {min(twice)!r}")
     extras = {
         "unset": sorted(fields.keys() - model.model_fields_set),
         "private": model.__pydantic_private__,
@@ -87,28 +137,40 @@ def _build_model(
     fields: dict[str, Any],
     unset: tuple[str, ...] = (),
     private: dict[str, Any] | None = None,
+    attributes: dict[str, Any] | None = None,
 ) -> "BaseModel":
-    """The values have been through the validators, which might change them a second time."""
+    """Build a model with no validation, which might change its values a second time."""
+    from pydantic import BaseModel
+
     declared = kind.model_fields
     if missing := [name for name in declared if declared[name].is_required() > (name in fields)]:
         raise TypeError(f"it has no value for {missing}")
     if kind.model_config.get("extra") != "allow" and (gone := fields.keys() - declared):
         raise TypeError(f"it has no field for {sorted(gone)}")
-    model = kind.model_construct(_fields_set=fields.keys() - unset, **fields)
+    # The models of openai and anthropic override this method with one that converts its values.
+    construct = vars(BaseModel)["model_construct"].__func__
+    model: BaseModel = construct(kind, fields.keys() - unset, **fields)
+    vars(model).update(attributes or {})
     for name, item in (private or {}).items():
         setattr(model, name, item)
     return model
 
 
 @functools.lru_cache(256)
-def _adapter(kind: type) -> "TypeAdapter[Any]":
-    from pydantic import TypeAdapter
+def _text_form(kind: type) -> tuple[Callable[[Any], Any], Callable[[str], Any]]:
+    """Return the functions that write a type as text and parse it."""
+    if kind.__module__.partition(".")[0] in ("ipaddress", "pathlib", "zoneinfo"):
+        return str, kind
+    if kind is re.Pattern:
+        return lambda pattern: pattern.pattern, re.compile
+    from pydantic import TypeAdapter  # A program that has any other such type has pydantic.
 
-    return TypeAdapter(kind)
+    adapter: TypeAdapter[Any] = TypeAdapter(kind)
+    return functools.partial(adapter.dump_python, mode="json"), adapter.validate_python
 
 
 def by_value(value: Any) -> Any:
-    """Python's equal of a NumPy or pandas scalar. Any other value is returned as it is."""
+    """Convert a NumPy or pandas scalar to Python's equal, and return any other value as it is."""
     library = type(value).__module__.partition(".")[0]
     if library == "pandas":
         pandas = sys.modules[library]

@@ -5,6 +5,7 @@ The set is closed and is matched by exact type, so a subclass is never passed of
 
 import base64
 import functools
+import io
 import zoneinfo
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
@@ -14,8 +15,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from uuid import UUID
 
-#: The fixed offset of a time that pydantic has parsed. It comes back as an equal `timezone`.
-_PYDANTIC_OFFSET = "pydantic_core._pydantic_core.TzInfo"
+#: The zones of the times that pydantic and boto3 parse. Each comes back as its offset at that time.
+_OFFSETS = (
+    "pydantic_core._pydantic_core.TzInfo",
+    *(f"dateutil.tz.tz.{name}" for name in ("tzutc", "tzoffset", "tzlocal")),
+)
 
 
 class Inexact(Exception):
@@ -35,14 +39,14 @@ def _zones() -> set[str]:
 
 
 def _pack_clock(value: datetime | time) -> list[Any]:
-    """ISO text, then the zone's key or the offset's name, then `fold`, without idle defaults."""
+    """Write a time as ISO text, followed by its zone's name and its `fold` if it has them."""
     zone, name = value.tzinfo, None
     if type(zone) is zoneinfo.ZoneInfo and zone.key in _zones():
         name = {"zone": zone.key}
     elif type(zone) is timezone and not zone.utcoffset(None).microseconds:
         if zone.tzname(None) != timezone(zone.utcoffset(None)).tzname(None):
             name = {"name": zone.tzname(None)}
-    elif zone is not None and type_name(zone) != _PYDANTIC_OFFSET:
+    elif zone is not None and (type_name(zone) not in _OFFSETS or value.utcoffset() is None):
         raise Inexact(f"has a time zone of type {type_name(zone)}")
     extras = {**(name or {}), **({"fold": 1} if value.fold else {})}
     return [value.isoformat(), extras] if extras else [value.isoformat()]
@@ -72,6 +76,21 @@ def _bytes(text: str) -> bytes:
     return base64.b64decode(text, validate=True)
 
 
+def _pack_array(array: Any) -> str:
+    import numpy
+
+    if array.dtype.hasobject:
+        raise Inexact("is an array of Python objects")
+    numpy.save(file := io.BytesIO(), array, allow_pickle=False)
+    return _base64(file.getvalue())
+
+
+def _unpack_array(text: str) -> Any:
+    import numpy
+
+    return numpy.load(io.BytesIO(_bytes(text)), allow_pickle=False)
+
+
 TAGS: dict[type, Tag] = {
     tuple: Tag("$tuple", list, list, tuple),
     set: Tag("$set", list, list, set),
@@ -97,7 +116,12 @@ TAGS: dict[type, Tag] = {
     type(Path()): Tag("$path", str, str, Path),
     PurePosixPath: Tag("$purepath", str, str, PurePosixPath),
 }
-BY_NAME = {tag.name: tag for tag in TAGS.values()}
+_ARRAY = Tag("$array", str, _pack_array, _unpack_array)
+BY_NAME = {tag.name: tag for tag in (*TAGS.values(), _ARRAY)}
+
+
+def tag_of(value: object) -> Tag | None:
+    return TAGS.get(type(value)) or (_ARRAY if type_name(value) == "numpy.ndarray" else None)
 
 
 def type_name(value: object) -> str:

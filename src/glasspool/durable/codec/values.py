@@ -4,12 +4,14 @@ import json
 import math
 import re
 from collections.abc import Iterable
+from itertools import zip_longest
 from json.encoder import encode_basestring_ascii
+from operator import itemgetter
 from typing import Any
 
 from glasspool.durable.codec import objects
 from glasspool.durable.codec.classes import Classes
-from glasspool.durable.codec.tags import BY_NAME, TAGS, Inexact, type_name
+from glasspool.durable.codec.tags import BY_NAME, Inexact, tag_of, type_name
 from glasspool.model.text import describe, redact
 
 MAX_DEPTH = 50
@@ -19,7 +21,7 @@ OBJECT, UNSAVED = "$object", "$unsaved"
 _MAX_PLAIN_BITS = 2000  # Python may refuse to read a number of over 640 decimal digits
 _SPLIT_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON would join the two
 
-#: It writes ASCII, which is harmless in a terminal.
+#: The output is ASCII, which is harmless in a terminal.
 dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
@@ -27,28 +29,39 @@ class Encoder:
     """Encodes the values of one job. `problem` names the first that cannot come back.
 
     Without `classes` it only tells values apart: any class will do, and a dict has no order.
+    `fields_only` then leaves out the attributes that an object has beside its fields.
     """
 
-    def __init__(self, classes: Classes | None) -> None:
+    def __init__(self, classes: Classes | None, fields_only: bool = False) -> None:
         self.problem: str | None = None
         self._classes = classes
+        self._fields_only = fields_only
         self._where = ""
         self._inside: list[int] = []
         self._has_objects = False
+        #: The attributes that constructors are trusted to set again, beside their object's data.
+        self._unwritten: list[tuple[str, dict[str, Any]]] = []
 
     def encode(self, where: str, value: Any) -> Any:
-        self._where, self._has_objects = where, False
+        self._where, self._has_objects, self._unwritten = where, False, []
         data = self._encode(value)
         if self._has_objects and self._classes is not None and self.problem is None:
             self._rehearse(data, self._classes)
         return data
 
     def _rehearse(self, data: Any, classes: Classes) -> None:
-        """A constructor is the user's code, so only trying it shows what will come back."""
+        """Rebuild the value and compare it with the original, as a constructor may do anything."""
+        original, self._unwritten = self._unwritten, []
         try:
             if dumps(self._encode(decode(data, classes))) != dumps(data):
                 raise ValueError("its class changes the fields that it is built from")
-        except ValueError as error:
+            # The sort undoes the order of a set, which may differ in its copy.
+            both = (sorted(each, key=itemgetter(0)) for each in (original, self._unwritten))
+            for (_, was), (_, now) in zip_longest(*both, fillvalue=("", dict[str, Any]())):
+                for name in was | now:
+                    if not objects.same(was.get(name, ...), now.get(name, ...)):
+                        raise ValueError(f"its attribute {name!r} is not a field of its class")
+        except Exception as error:  # An attribute's `==` is the user's code too.
             self.problem = f"{self._where} would not come back the same, since {error}"
 
     def _encode(self, value: Any) -> Any:
@@ -79,14 +92,14 @@ class Encoder:
         return self._unsaved(value, why)
 
     def _compound(self, value: Any) -> Any:
-        """Works on copies, since a job that timed out may still be changing its arguments."""
+        """Encode a copy of a container, since a job that timed out may still be changing it."""
         kind = type(value)
         if kind is list:
             return [self._encode(item) for item in value.copy()]
         if kind is dict and _is_plain(items := value.copy()):
             keys = sorted(items) if self._classes is None else items
             return {key: self._encode(items[key]) for key in keys}
-        if (tag := TAGS.get(kind)) is not None:
+        if (tag := tag_of(value)) is not None:
             payload = self._encode(tag.pack(value))
             # A set's order differs from one process to the next.
             if kind in (set, frozenset) or (kind is dict and self._classes is None):
@@ -103,10 +116,21 @@ class Encoder:
             why = ", which the function's annotations do not name at run time"
             raise Inexact(f"is of type {type_name(value)}{why * objects.has_parts(kind)}")
         self._has_objects = True
-        return {OBJECT: [name, *map(self._encode, objects.take_apart(value))]}
+        parts = objects.take_apart(value)
+        more = {} if self._fields_only else objects.undeclared(value)
+        if self._classes is None:  # An attribute such as a lock tells no two values apart.
+            more = {key: item for key, item in more.items() if _has_data(item)}
+        # No constructor runs for a model, so its attributes are written, like openai's request id.
+        written = self._classes is None or objects.is_model(kind)
+        if more and written:
+            parts[1:] = [dict(*parts[1:], attributes=more)]
+        data = {OBJECT: [name, *map(self._encode, parts)]}
+        if more and not written:
+            self._unwritten.append((dumps(data), more))
+        return data
 
     def _unsaved(self, value: Any, why: str) -> dict[str, str]:
-        """Its `repr` is kept for a person to read."""
+        """Note why a value cannot be saved, and keep its `repr` for a person to read."""
         if self.problem is None:
             subject = f"a value in {self._where}" if self._inside else self._where
             self.problem = f"{subject} {why}"
@@ -116,8 +140,13 @@ class Encoder:
             return {UNSAVED: f"<{type_name(value)}>"}
 
 
+def _has_data(value: Any) -> bool:
+    (encoder := Encoder(None, fields_only=True)).encode("", value)
+    return encoder.problem is None
+
+
 def scalars(values: Iterable[Any]) -> str | None:
-    """What `Encoder` and `dumps` would put between a list's brackets, if that is quick to tell."""
+    """Write plain numbers and text as the inside of a JSON list, or return None for others."""
     parts = []
     for value in values:
         kind = type(value)
@@ -131,7 +160,7 @@ def scalars(values: Iterable[Any]) -> str | None:
 
 
 def decode(value: Any, classes: Classes) -> Any:
-    """Raises `ValueError` for anything that `Encoder` would not have written exactly."""
+    """Rebuild a value. Raises `ValueError` for data that `Encoder` would not have written."""
     if type(value) is list:
         return [decode(item, classes) for item in value]
     if type(value) is not dict:
