@@ -291,6 +291,15 @@ def test_a_scheduled_job_is_taken_when_it_is_due_and_no_sooner(store):
     assert 3500 < store.turn(Turn(wants=[want()], limit=1)).due_in <= 3600.01
 
 
+def test_jobs_that_fall_due_go_to_the_back_in_that_order(store):
+    delays = {"t": [0.3, 0.1, 0], "u": [0.2]}
+    store.push([job(str(each), task=task, delay=each) for task in "tu" for each in delays[task]])
+    last = listed(store, "scheduled")[-1].at
+    until(lambda: store.survey().now > last)
+    taken = store.turn(Turn(wants=[want("u"), want("t")], limit=9)).jobs
+    assert payloads(taken) == ["0", "0.1", "0.2", "0.3"]
+
+
 def test_a_turn_stops_reading_at_its_bytes_but_reads_one_job(store):
     store.push([job("x" * 1000) for _ in range(10)])
     assert [len(take(store, max_bytes=most)) for most in (1, 2500, 10**6)] == [1, 3, 6]

@@ -188,18 +188,23 @@ for task, places in pairs(done) do
 end
 for _, change in ipairs(changes) do apply(unpack(change)) end
 
+-- Jobs that are due go to the back of their lines, in the order in which they fell due.
+local due, task_at, budget = {}, {}, STEP_BYTES
 for _, want in ipairs(wants) do
-  local task, budget = want[1], STEP_BYTES
-  for _, place in ipairs(between(index('scheduled', task), '-', PRESENT, STEP)) do
-    local job = load(id_at(place))
-    call('ZREM', index('scheduled', task), place)
-    if job then
-      job.state, budget = 'ready', budget - #job.payload
-      insert(job)
-    end
-    if budget <= 0 then break end
+  for _, place in ipairs(between(index('scheduled', want[1]), '-', PRESENT, STEP)) do
+    due[#due + 1], task_at[place] = place, want[1]
   end
-  for _, key in ipairs(up_to_now(of('closed', task))) do will_change(task, key) end
+  for _, key in ipairs(up_to_now(of('closed', want[1]))) do will_change(want[1], key) end
+end
+table.sort(due)
+for i, place in ipairs(due) do
+  if i > STEP or budget <= 0 then break end
+  local job = load(id_at(place))
+  call('ZREM', index('scheduled', task_at[place]), place)
+  if job then
+    job.state, job.seq, budget = 'ready', next_seq(), budget - #job.payload
+    insert(job)
+  end
 end
 flush()
 
