@@ -18,7 +18,7 @@ from textual.theme import Theme
 from glasspool.attach.errors import ControlError
 from glasspool.attach.host import HostReader
 from glasspool.attach.reader import Reader
-from glasspool_dashboard import palette
+from glasspool_dashboard import themes
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.pool_table import Open
 from glasspool_dashboard.reading import GLANCE
@@ -50,8 +50,8 @@ class Dashboard(App[None]):
 
     # As defaults, since each assignment would parse and apply the stylesheet again.
     theme: Reactive[str] = Reactive("dark")
-    ansi_theme_dark = Reactive(palette.DARK_SHADES, init=False)
-    ansi_theme_light = Reactive(palette.LIGHT_SHADES, init=False)
+    ansi_theme_dark = Reactive(themes.DARK_SHADES, init=False)
+    ansi_theme_light = Reactive(themes.LIGHT_SHADES, init=False)
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class Dashboard(App[None]):
 
     @property
     def available_themes(self) -> dict[str, Theme]:
-        return {"dark": palette.DARK, "light": palette.LIGHT}
+        return {"dark": themes.DARK, "light": themes.LIGHT}
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         """Drop all colour for NO_COLOR. Textual would use greys, of which red is the faintest."""
@@ -112,7 +112,7 @@ class Dashboard(App[None]):
             self.exit()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """A dialog has the keys to itself, but for Ctrl-C."""
+        """Leave every key but Ctrl-C to a dialog that is open."""
         return action == "quit" or not isinstance(self.screen, ModalScreen)
 
     def action_leave(self) -> None:

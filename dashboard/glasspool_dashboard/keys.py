@@ -11,6 +11,6 @@ Keys = list[BindingType]
 
 
 def key(keys: str, action: str, hint: str = "") -> Binding:
-    """A `hint` such as "+/- resize" puts the key in the footer."""
+    """Bind keys to an action. A `hint` such as "+/- resize" puts them in the footer."""
     shown, _, does = hint.partition(" ")
     return Binding(keys, action, does, show=bool(hint), key_display=shown, priority=True)

@@ -91,7 +91,7 @@ class Timeline:
         return self._killed if self._killed and now.time - self._killed.time < NEWS else None
 
     def _last(self) -> Scene:
-        """The pool's final report or, if it was killed, its record. Raises `Gone` for neither."""
+        """Read the pool's final report or, if it was killed, its record. Else raises `Gone`."""
         self._pool.wait(reading.ANSWER_TIMEOUT)
         ended = self._pool.reports.values()
         if reports := [one for one in ended if isinstance(one, FinalReport)]:

@@ -56,7 +56,7 @@ def test_stats_shows_what_a_limit_holds_and_the_finding(make_pool):
     task = make_pool().task(str, name="get", key=str, rate_limit=RateLimit(1, 60))
     task.push_many(["a.test"] * 4)
     until(lambda: records("stats")[0]["findings"])
-    assert "get for a.test  rate limit        3" in run("stats")
+    assert re.search(r"get for a.test +rate limit +\S+ +3 +in ", run("stats"))
     assert "! Held by a rate limit" in run("stats")
 
 
@@ -245,7 +245,7 @@ def test_stats_shows_a_batch_and_an_open_breaker(make_pool):
         raise ConnectionError("refused")
 
     make_pool().task(down, name="get", retries=3, breaker=True).push_many(range(50))
-    shown = until(lambda: re.search("breaker +get +.+", text := run("stats")) and text)
+    shown = until(lambda: re.search("get +▲ breaker +.+", text := run("stats")) and text)
     assert "batch      get: 0 done, 50 to go" in shown
     (limit,) = (one for one in records("stats")[0]["limits"] if one["alarming"])
     assert limit["rule"] == "breaker"

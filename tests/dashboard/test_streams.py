@@ -41,7 +41,7 @@ async def test_the_dashboard_shows_a_consumer_and_replays_its_dead_entries(redis
     pool = make_pool()
     done = consume(pool, redis, 3)
     async with dashboard() as top:
-        await top.sees("Streams", "orders", "connected", "3 stored")
+        await top.sees("streams", "orders", "connected", "3 stored")
         await top.press("5")
         await top.sees("ValueError: not yet", "Traceback of handle")
         await top.press("r", "y")

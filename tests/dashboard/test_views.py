@@ -119,5 +119,5 @@ async def test_a_stored_backlog_that_two_pools_share_counts_once(make_pool, tmp_
         pool = make_pool(store=tmp_path / "jobs.db", produce_only=True)
         pool.task(send).push_many(range(30))
     async with dashboard("mail") as top:
-        await top.sees("Stored jobs", "not consuming", "4 workers")
+        await top.sees("Stores", "not consuming", "4 workers")
         await top.until(lambda: top.tiles[0] == "60")

@@ -15,9 +15,10 @@ from glasspool_dashboard.palette import BAD, GOOD, MUTED, pid
 from glasspool_dashboard.panes.paged import Paged
 from glasspool_dashboard.panes.pane import Choice
 from glasspool_dashboard.reading import ask
+from glasspool_dashboard.tables import PID, Column, Row
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail, note, traceback_text
-from glasspool_dashboard.widgets.table import PID, Column, Row, Table
+from glasspool_dashboard.widgets.table import Table
 
 _GROUPS = (
     *(Column("COUNT", True), Column("TASK"), Column("LAST", True)),

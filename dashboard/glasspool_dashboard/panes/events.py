@@ -15,9 +15,10 @@ from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN, pid
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.reading import ask
+from glasspool_dashboard.tables import PID, Column, Row
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail, note, traceback_text
-from glasspool_dashboard.widgets.table import PID, Column, Row, Table
+from glasspool_dashboard.widgets.table import Table
 
 AT_ONCE = 300
 _COLUMNS = (

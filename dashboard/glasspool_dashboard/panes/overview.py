@@ -6,20 +6,15 @@ from textual.containers import Horizontal
 
 from glasspool.attach.wire import Snapshot
 from glasspool.model.findings import Finding
-from glasspool.model.trends import Percentiles
 from glasspool.observe.wording.words import clock, plural, rate, seconds, short
 from glasspool_dashboard.palette import ACCENT, BAD, CALM, GOOD, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
-from glasspool_dashboard.panes.tables import (
-    LatencyTable,
-    LimitTable,
-    SourceTable,
-    TaskTable,
-)
+from glasspool_dashboard.tables import LIMITS, SOURCES, TASKS, spread
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.bars import Bar
 from glasspool_dashboard.widgets.chart import Chart, Charts
 from glasspool_dashboard.widgets.detail import Detail, note
+from glasspool_dashboard.widgets.table import SnapshotTable
 from glasspool_dashboard.widgets.tile import Tile
 
 _HEALTHY = Text.assemble(("✓ ", GOOD), ("Nothing looks wrong.", MUTED))
@@ -49,10 +44,10 @@ class Overview(Pane):
         }
         self.detail = Detail("Findings")
         self._charts = [Chart(*chart) for chart in _CHARTS]
-        self._limits = LimitTable()
-        self._limits.display = False
-        self._strips = (SourceTable(), self._limits)
-        self._tables = (LatencyTable(), TaskTable(cursor=False))
+        self._strips = SnapshotTable(SOURCES, "sources"), SnapshotTable(LIMITS, "limits")
+        for strip in self._strips:
+            strip.display = False
+        self._tasks = SnapshotTable(TASKS, "tasks")
         self._latency = Bar(id="latency")
         self._findings: tuple[Finding, ...] = ()
         self._verdict = Text()  # in place of findings
@@ -62,8 +57,7 @@ class Overview(Pane):
         yield self.detail
         yield from self._strips
         yield Charts(*self._charts, id="charts")
-        yield Horizontal(*self._tables, id="tables")
-        yield self._latency
+        yield from (self._tasks, self._latency)
 
     def show(self, scene: Scene) -> None:
         snapshot = scene.snapshot
@@ -75,12 +69,15 @@ class Overview(Pane):
         self._show_findings()
         for chart in self._charts:
             chart.show(snapshot.points, "now" if scene.live else clock(snapshot.time))
-        for table in (*self._strips, *self._tables):
-            table.update(snapshot)
-        if self._limits.rows:  # it then stays, so that the charts do not jump
-            self._limits.display = True
-        trend = snapshot.trend
-        self._latency.show(_spread("wait", trend.wait), _spread("run", trend.run))
+        self._tasks.update(snapshot)
+        for strip in self._strips:
+            strip.update(snapshot)
+            if strip.rows:  # It then stays, so that the charts do not jump.
+                strip.display = True
+        wait, run = spread(snapshot.trend.wait), spread(snapshot.trend.run)
+        self._latency.show(
+            Text.assemble(("wait ", "bold"), wait), Text.assemble(("run ", "bold"), run)
+        )
 
     def show_lost(self, ended: bool = False) -> None:
         self._verdict = note("Not known: the pool cannot be read.")
@@ -111,7 +108,7 @@ class Overview(Pane):
         tiles["dead"].show(now.dead, f"{now.stored_letters:,} stored", rates[2])
 
     def _show_findings(self) -> None:
-        """Short of room, only the worst is spelled out until Enter is pressed."""
+        """Show the findings. Short of room, only the first is spelled out until Enter."""
         findings, detail = self._findings, self.detail
         roomy = self.has_class("zoomed") or {"-tall", "-wide"} <= self.screen.classes
         width = max(20, self.screen.size.width - 7)  # less the borders, a scrollbar and the indent
@@ -134,10 +131,3 @@ class Overview(Pane):
     def take_focus(self) -> None:
         super().take_focus()
         self._show_findings()
-
-
-def _spread(name: str, of: Percentiles) -> Text:
-    text = Text.assemble((name, "bold"))
-    for label, value in (("p50", of.p50), ("p95", of.p95), ("p99", of.p99)):
-        text.append(f" {label} ", MUTED).append(seconds(value))
-    return text

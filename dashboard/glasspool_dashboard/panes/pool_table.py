@@ -12,7 +12,8 @@ from glasspool.attach.wire import Snapshot
 from glasspool.observe.wording import words
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import BAD, GOOD, MUTED, OTHER, WARN, count
-from glasspool_dashboard.widgets.table import Column, Row, Table
+from glasspool_dashboard.tables import Column, Row
+from glasspool_dashboard.widgets.table import Table
 
 _COLUMNS = (
     Column("POOL", optional=True),

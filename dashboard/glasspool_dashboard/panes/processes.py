@@ -45,5 +45,5 @@ class Processes(Pane):
 
 
 def _calm(shot: Snapshot) -> tuple[bool, ...]:
-    """Those in trouble come first, and those that have ended last, in the order given."""
+    """Sort the processes in trouble first, and those that have ended last."""
     return (True,) if shot.fate != "live" else (False, not shot.silent_for, not shot.findings)

@@ -15,8 +15,9 @@ from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, CALM, MUTED, WARN
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.reading import ask
+from glasspool_dashboard.tables import Column, Row
 from glasspool_dashboard.widgets.detail import Detail, note, stack_text
-from glasspool_dashboard.widgets.table import Column, Row, Table
+from glasspool_dashboard.widgets.table import Table
 
 WATCH = 3  # seconds for which the pool samples fast after each reading
 BAR = 8  # cells

@@ -12,9 +12,10 @@ from glasspool.observe.wording.words import seconds, short
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Choice, Pane
-from glasspool_dashboard.panes.tables import TaskTable
+from glasspool_dashboard.tables import TASKS
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail, note
+from glasspool_dashboard.widgets.table import SnapshotTable
 
 
 class Tasks(Pane):
@@ -25,12 +26,12 @@ class Tasks(Pane):
         key("C", "screen.steer_jobs('cancel', True)", "C cancel"),
         key("w", "screen.steer_size", "w/l its limits"),
     ]
-    table: TaskTable
+    table: SnapshotTable
     detail: Detail
 
     def __init__(self) -> None:
         super().__init__()
-        self.table = TaskTable(cursor=True)
+        self.table = SnapshotTable(TASKS, "tasks", cursor=True)
         self.detail = Detail("Times")
         self._tasks: dict[str, TaskStats] = {}
 

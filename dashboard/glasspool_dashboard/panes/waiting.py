@@ -13,10 +13,10 @@ from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN, pid
 from glasspool_dashboard.panes.paged import Paged
 from glasspool_dashboard.panes.pane import Choice
-from glasspool_dashboard.panes.tables import LimitTable
+from glasspool_dashboard.tables import LIMITS, PID, Column, Row
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail
-from glasspool_dashboard.widgets.table import PID, Column, Row, Table
+from glasspool_dashboard.widgets.table import SnapshotTable, Table
 
 PAGE = 50  # jobs of each kind
 _COLOURS = {"queued": CALM, "limit": WARN, "delay": OTHER, "backoff": BAD}
@@ -39,7 +39,7 @@ class Waiting(Paged):
     def __init__(self) -> None:
         super().__init__()
         self.table = self._jobs = Table("Waiting", _COLUMNS, "No job is waiting.")
-        self._limits = LimitTable()
+        self._limits = SnapshotTable(LIMITS, "limits")
         self.detail = Detail("Why")
 
     def compose(self) -> ComposeResult:
@@ -83,7 +83,7 @@ class Waiting(Paged):
         super().drill()
 
     def take_focus(self) -> None:
-        """Once the limits fill the pane, they take the cursor and the filter."""
+        """Give the cursor and the filter to the limits while they fill the pane, else the jobs."""
         self._limits.can_focus = zoomed = self.has_class("zoomed")
         self.table = self._limits if zoomed else self._jobs
         self.screen.set_focus(self.table)

@@ -15,9 +15,10 @@ from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
 from glasspool_dashboard.panes.pane import Choice, Pane
 from glasspool_dashboard.reading import ask
+from glasspool_dashboard.tables import PID, Column, Row
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail, note, stack_text
-from glasspool_dashboard.widgets.table import PID, Column, Row, Table
+from glasspool_dashboard.widgets.table import Table
 
 STACKS = 512  # of the oldest jobs, in all processes; another's is read only while it is chosen
 CROWD = 3  # this many jobs with the same stack share a row

@@ -37,7 +37,7 @@ _STEER = {
 
 
 class Confirm(ModalScreen[bool]):
-    """Only `y` says yes: Enter is too easy to press by habit."""
+    """Asks a question. Only `y` says yes, since Enter is too easy to press by habit."""
 
     BINDINGS: ClassVar[Keys] = [key("y,Y", "dismiss(True)"), key("n,N,escape,q", "dismiss(False)")]
 
@@ -56,7 +56,7 @@ class Confirm(ModalScreen[bool]):
 
 
 class Prompt(ModalScreen[None]):
-    """It stays open, with the reason, while `accept` raises `ValueError` for what was typed."""
+    """Asks for a value, and stays open with the reason while `accept` raises `ValueError`."""
 
     BINDINGS: ClassVar[Keys] = [key("escape", "dismiss")]
 

@@ -36,7 +36,7 @@ class FilteredScreen(Screen[None]):
         raise NotImplementedError
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        """While the filter is being typed, only Esc is the screen's."""
+        """Leave every key but Esc to the filter while it is being typed."""
         return action == "back" or not isinstance(self.focused, Input)
 
     async def action_filter(self) -> None:
@@ -54,7 +54,7 @@ class FilteredScreen(Screen[None]):
         self.focus_content()
 
     def clear_filter(self) -> bool:
-        """False if there was none."""
+        """Remove the filter. Returns False if there was none."""
         if self._box is None or not self._box.display:
             return False
         with self._box.prevent(Input.Changed):

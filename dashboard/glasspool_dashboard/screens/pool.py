@@ -78,7 +78,7 @@ class PoolScreen(Steering):
         self._follow()
 
     async def on_screen_resume(self) -> None:
-        """Textual first draws the screen when this returns, so give the pool a moment to answer.
+        """Give the pool a moment to answer, since Textual first draws when this returns.
 
         An empty screen costs as much to draw as a full one, and would delay the full one.
         """
@@ -188,7 +188,7 @@ class PoolScreen(Steering):
         await self.action_tab((PANES.index(type(self.pane)) + step) % len(PANES))
 
     async def on_tabs_tab_activated(self) -> None:
-        """A click on a tab. A key has done all this already, before the next key is looked at."""
+        """Open the tab that was clicked. After a key, `action_tab` has opened it already."""
         if not isinstance(self.pane, PANES[index := int(self._tabs.active.removeprefix("tab"))]):
             await self.action_tab(index)
 

@@ -41,7 +41,7 @@ def only_pool(found: Reader) -> Reader | None:
 
 
 class PoolsScreen(FilteredScreen):
-    """With `waiting`, it opens the pool by itself if the first to appear is alone."""
+    """Lists the pools. With `waiting`, it opens the first to appear, if that is alone."""
 
     BINDINGS: ClassVar[Keys] = [key("enter", "open", "enter open"), key("escape", "back")]
 

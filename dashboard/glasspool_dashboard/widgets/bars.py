@@ -40,7 +40,7 @@ class KeyBar(Footer):
         return keys
 
     async def recompose(self) -> None:
-        """Textual asks for this at each move of the focus, and it is as slow as a whole screen."""
+        """Redraw only if the keys have changed. Textual asks at each move of the focus."""
         if self.is_attached and self._drawn != (wanted := (self._hints(), self.screen.size.width)):
             self._drawn = wanted
             await super().recompose()

@@ -28,7 +28,7 @@ class Detail(VerticalScroll):
         yield self._body
 
     def show(self, title: str, text: Text, subject: object = None, end: bool = False) -> None:
-        """A new `subject` scrolls to the start, or to the `end`."""
+        """Show `text`. A new `subject` scrolls to its start, or to its `end`."""
         self.border_title = Content(title)
         if text != self.text:
             self.text = text
@@ -43,7 +43,7 @@ def note(text: str) -> Text:
 
 
 def stack_text(frames: Sequence[Frame]) -> Text:
-    """The program's own frames have a mark and their source. Libraries' take one quiet line."""
+    """Format a stack. The program's own frames are marked, and show their source."""
     lines = []
     for index, frame in enumerate(reversed(frames)):
         place = f"  {os.sep.join(frame.file.split(os.sep)[-2:])}:{frame.line}" if frame.file else ""

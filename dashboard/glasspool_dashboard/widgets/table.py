@@ -1,7 +1,7 @@
 """A table for live data: it fits any width, and keeps its cursor on a row as rows come and go."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 from rich.cells import cell_len
 from rich.style import Style
@@ -12,29 +12,14 @@ from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
 
+from glasspool.attach.wire import Snapshot
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, MUTED
+from glasspool_dashboard.tables import Column, Layout, Row
 
 GAP = 2
 # A spare column goes before text is cut below this width: the first for 1 and 2, else the second.
 SQUEEZED, ROOMY = 14, 36
-
-
-class Column(NamedTuple):
-    title: str
-    right: bool = False  # a number: aligned right, and never cut
-    spare: int = 0  # in a narrow window the highest goes first; 0 always stays
-    optional: bool = False  # it shows only once it has held something
-
-
-#: Which process a row is of. Its cells are empty when there is only one.
-PID = Column("PID", True, optional=True)
-
-
-class Row(NamedTuple):
-    key: Hashable
-    cells: Sequence[str | Text]
-    item: Any = None
 
 
 class Table(Widget, can_focus=True):
@@ -175,3 +160,13 @@ class Table(Widget, can_focus=True):
             cell.align("right" if self._columns[index].right else "left", width)
             line.append_text(cell).append(" " * GAP)
         return line
+
+
+class SnapshotTable(Table):
+    def __init__(self, layout: Layout, classes: str, cursor: bool = False) -> None:
+        super().__init__(layout.title, layout.columns, layout.empty, cursor=cursor)
+        self.add_class(classes)
+        self._rows_of = layout.rows
+
+    def update(self, snapshot: Snapshot) -> None:
+        self.show(list(self._rows_of(snapshot)))

@@ -18,7 +18,7 @@ class Tile(Widget):
         self._notes: list[str] = []
 
     def show(self, value: int, *notes: str) -> None:
-        """As many of the notes as fit are shown."""
+        """Show `value`, with as many of the `notes` as fit."""
         self.value, self._notes = value, list(filter(None, notes))
         self.refresh()
 

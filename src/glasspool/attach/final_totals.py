@@ -31,7 +31,7 @@ class FinalTotals:
 
 
 def hand_over(home: str, instance: str, *, last: bool = True) -> None:
-    """Call when the process has no pool left. It never raises, and waits for no answer.
+    """Send the totals of a process that has no pool left. Never raises, and awaits no answer.
 
     A call that is not the `last` is skipped if it closely follows another, so that a program of
     many short-lived pools does not pay for each.
@@ -63,7 +63,7 @@ def _send(path: str, final: FinalTotals) -> None:
 
 
 class TotalsListener:
-    """The exporter's end. Raises `UnsafeFolder` or `OSError`."""
+    """Receives final totals for the exporter. Raises `UnsafeFolder` or `OSError`."""
 
     def __init__(self, home: str, deliver: Callable[[FinalTotals], object]) -> None:
         self._home = home

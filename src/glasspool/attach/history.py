@@ -194,7 +194,7 @@ class FlightRecord:
         return sorted({*(chunk.time for chunk in file.thin(every)[:-1]), *kills, end})
 
     def at(self, time: float) -> Reader:
-        """The pools that lived at `time`, added up. Between two lives it is the earlier."""
+        """Read the pools that lived at `time` or, if none did, those that lived last before it."""
         first = min(track.moments[0].time for track in self.tracks)
         time = max(time, first)
         begun = [track for track in self.tracks if track.moments[0].time <= time]

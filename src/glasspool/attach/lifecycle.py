@@ -101,7 +101,7 @@ def watch(pool: Watched) -> None:
 
 @hooks.at_exit
 def _exited() -> None:
-    """From now on nothing lingers. A pool that has not ended tells its followers how it stands."""
+    """Close the sockets at exit, after each pool that has not ended has reported how it stands."""
     _process.exiting = True
     for server in list(_process.servers.values()):
         for session in list(server.pools.values()):

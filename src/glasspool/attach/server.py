@@ -37,7 +37,7 @@ def _start(name: str, target: Callable[[], None]) -> threading.Thread:
 
 
 class Server:
-    """`retire` is asked, from the server's thread, to close it once it has no pool left."""
+    """Serves a process's pools. Its thread calls `retire` to close it once none is left."""
 
     def __init__(
         self, home: str, instance: str, retire: Callable[["Server"], None], records: bool
@@ -88,14 +88,14 @@ class Server:
         final_totals.hand_over(self.home, self._instance, last=last)
 
     def finish_answers(self) -> None:
-        """At exit: the action that let the program end may not have been answered yet."""
+        """Wait at exit for the answers under way, one of which may have let the program end."""
         deadline = clock() + BEAT
         for thread in self._answering:
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - clock()))
 
     def disown(self) -> None:
-        """In a forked child: let go of the parent's sockets, and leave its file."""
+        """Close a forked child's copies of the parent's sockets, and leave the parent's file."""
         self.closed = True
         for inherited in list(self._sockets):
             inherited.close()
@@ -157,7 +157,7 @@ class Server:
                 self._listen_again()
 
     def _record(self, session: Session) -> None:
-        """A recording begins here, so that a pool which ends sooner pays nothing for it."""
+        """Record a pool. Its recorder is made here, so a pool that ends sooner pays nothing."""
         recorders = self._recorders
         if self._records and session.id not in recorders and len(recorders) < MAX_RECORDED:
             recorders[session.id] = Recorder(session, self.home, self._instance)
@@ -190,7 +190,7 @@ class Server:
         return self._reading.pop(descriptor)
 
     def _read(self, descriptor: int) -> bool:
-        """True once the request is dealt with."""
+        """Read what has arrived of a request. Returns True once it has been dealt with."""
         try:
             if not self._reading[descriptor].receive():
                 return False

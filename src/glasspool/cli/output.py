@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 from rich.cells import cell_len
+from rich.text import Text
 
 from glasspool.attach.codec import plain
 from glasspool.attach.reader import Member, Reader
@@ -81,6 +82,8 @@ def print_with_details(lines: Sequence[str], details: Sequence[str]) -> None:
 
 
 def _cell(value: object) -> str:
+    if isinstance(value, Text):
+        return click.style(value.plain, fg=str(value.style)) if value.style else value.plain
     return "-" if value is None else f"{value:,}" if isinstance(value, int) else str(value)
 
 

@@ -6,10 +6,9 @@ from glasspool.attach import merge, messages, verbs
 from glasspool.attach.reader import Member
 from glasspool.attach.wire import Query, Snapshot
 from glasspool.cli import output, targets
-from glasspool.model.stats import LimitStats, TaskStats
-from glasspool.model.trends import Percentiles, Trend
 from glasspool.observe.wording import words
 from glasspool.observe.wording.words import rate, seconds
+from glasspool_dashboard import tables
 
 #: A task with hundreds of keys has a limit for each. The alarming ones come first.
 MAX_LIMITS = 12
@@ -32,7 +31,8 @@ def stats(target: str | None, store: str | None, as_json: bool) -> None:
         shot = merge.snapshots(list(shots.values()))
         click.echo("\n" * bool(index), nl=False)
         _print_counts(f"{pools}" + f" ({len(shots)} pools added up)" * (len(shots) > 1), shot)
-        _print_tables(shot)
+        for layout in (tables.TASKS, tables.LIMITS, tables.SOURCES):
+            _print_table(layout, shot)
         for finding in shot.findings:
             colour = "red" if finding.severity == "error" else "yellow"
             click.secho(f"\n  ! {finding.title}", fg=colour, bold=True)
@@ -44,19 +44,9 @@ def _record(pool: Member, shot: Snapshot) -> dict[str, object]:
     return output.record(pool, shot.stats, **{name: getattr(shot, name) for name in names})
 
 
-def _spread(of: Percentiles) -> str:
-    return f"p50 {seconds(of.p50)}, p95 {seconds(of.p95)}, p99 {seconds(of.p99)}"
-
-
 def _print_counts(title: str, shot: Snapshot) -> None:
     now, trend, backlog = shot.stats, shot.trend, shot.backlog()
-    state = output.state(
-        "killed"
-        if shot.fate == "killed"
-        else messages.status(shot)
-        if not shot.uptime
-        else now.state
-    )
+    state = output.state(now.state if shot.fate == "ended" else messages.status(shot))
     since = f"{shot.program}, up {seconds(shot.uptime)}" if shot.uptime else ""
     click.echo(f"{click.style(title, bold=True)}  {state}  {since}".rstrip())
     room = "" if now.max_queue is None or now.sources else f" of {now.max_queue:,}"
@@ -87,8 +77,8 @@ def _print_counts(title: str, shot: Snapshot) -> None:
             if (count := getattr(now, counter))
         },
         "rate limit": now.rate_limit and str(now.rate_limit),
-        "wait": _spread(trend.wait),
-        "run": _spread(trend.run),
+        "wait": tables.spread(trend.wait).plain,
+        "run": tables.spread(trend.run).plain,
     }
     batches = [("batch", f"{one.task}: {words.progress(one)}") for one in shot.batches]
     notes = [("covers", messages.one_host(shot)), *(("order", order) for order in shot.orders)]
@@ -97,55 +87,18 @@ def _print_counts(title: str, shot: Snapshot) -> None:
             click.echo(f"  {label:<11}{text}")
 
 
-def _limit_rows(limits: tuple[LimitStats, ...]) -> list[tuple[object, ...]]:
-    rows: list[tuple[object, ...]] = []
-    for one in limits[:MAX_LIMITS]:
-        detail = click.style(one.detail, fg="red") if one.alarming else one.detail
-        rows.append((words.limit(one), words.held(one), detail))
-    if len(limits) > MAX_LIMITS:
-        rows.append(("…", "", "--json lists more"))
-    return rows
-
-
-def _task_row(shot: Snapshot, name: str) -> tuple[object, ...]:
-    task, backlog = shot.stats.tasks.get(name, TaskStats()), shot.backlog(name)
-    trend = shot.task_trends.get(name, Trend())
-    return (
-        *(name, backlog.ready, backlog.scheduled, task.in_flight, task.succeeded, task.retries),
-        *(backlog.dead, None if shot.stats.state == "stopped" else rate(trend.succeeded)),
-        *(seconds(trend.run.p50), seconds(trend.run.p95), messages.task_note(backlog)),
-    )
-
-
-def _print_tables(shot: Snapshot) -> None:
-    now = shot.stats
-    tables: dict[str, list[tuple[object, ...]]] = {
-        "TASK|>QUEUED|>SCHEDULED|>RUNNING|>SUCCEEDED|>RETRIES|>DEAD|>RATE|>RUN P50|>RUN P95|": [
-            _task_row(shot, name) for name in shot.task_names
-        ],
-        "HELD|BY|>WAITING|OPENS": [
-            (words.held(hold), words.limit(hold), words.waiting(hold), words.opens(hold))
-            for hold in now.holds
-        ],
-        "LIMIT|OF|NOW": _limit_rows(now.limits),
-        "STORE|>READY|>SCHEDULED|>TAKEN|>DEAD|>UNDECLARED|>OLDEST|STATE": [
-            (
-                *(one.address, one.ready, one.scheduled, one.taken, one.dead, one.undeclared),
-                seconds(one.oldest_ready_age) if one.ready else None,
-                words.link(one),
-            )
-            for one in now.stores
-        ],
-        "STREAM|GROUP|CONSUMER|>LAG|>PENDING|>CLAIMED|>ACKNOWLEDGED|>DEAD|STATE": [
-            (
-                *(one.address, one.group, one.consumer, one.lag, one.pending, one.claimed),
-                *(one.acknowledged, one.dead),
-                words.link(one),
-            )
-            for one in now.streams
-        ],
+def _print_table(layout: tables.Layout, shot: Snapshot) -> None:
+    """Print one of the dashboard's tables, without its empty and its least important columns."""
+    rows = [row.cells for row in layout.rows(shot)]
+    if layout is tables.LIMITS and len(rows) > MAX_LIMITS:
+        rows[MAX_LIMITS:] = [("…", "", "", "", "", "--json lists more")]
+    shown = {
+        index: ">" * column.right + column.title
+        for index, column in enumerate(layout.columns)
+        if column.spare < 5 and any(row[index] for row in rows)
     }
-    for headings, rows in tables.items():
-        if rows:
-            click.echo()
-            output.print_table(headings, rows, indent="  ")
+    if rows:
+        click.echo()
+        output.print_table(
+            "|".join(shown.values()), ([row[i] for i in shown] for row in rows), "  "
+        )

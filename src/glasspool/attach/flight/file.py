@@ -40,7 +40,7 @@ class Chunk(NamedTuple):
         return cls(time, series, min(rank, 255), zlib.compress(text.encode(), 3))
 
     def value(self) -> Any:
-        """Raises `ValueError` if it is damaged."""
+        """Unpack the chunk. Raises `ValueError` if it is damaged."""
         try:
             return json.loads(zlib.decompress(self.data))
         except zlib.error:
@@ -59,7 +59,7 @@ def check_version(version: object) -> None:
 
 
 def parse(content: bytes) -> tuple[list[Chunk], bool]:
-    """Its chunks, and whether its end is torn. Raises `ValueError` for any other kind of file."""
+    """Split a record into chunks, and say if its end is torn. Raises `ValueError` for no record."""
     name, _, version = content[:40].partition(b"\n")[0].partition(b" ")
     if name != FORMAT.encode() or not version.isdigit():
         raise ValueError("it is not a glasspool record")
@@ -76,7 +76,7 @@ def parse(content: bytes) -> tuple[list[Chunk], bool]:
 
 
 def thin(chunks: Sequence[Chunk], density: float = DENSITY) -> list[Chunk]:
-    """Fewer chunks the older they are. The newest of each series stays, unless it is an event.
+    """Keep fewer chunks the older they are, and the newest of each series but events.
 
     A slot is a power of two seconds wide and starts at a multiple of its width. So slots merge in
     pairs as they age, and thinning again and again keeps what thinning once would.
@@ -101,7 +101,7 @@ def thin(chunks: Sequence[Chunk], density: float = DENSITY) -> list[Chunk]:
 
 
 def append(path: str, chunks: Iterable[Chunk]) -> None:
-    """It keeps no descriptor, so a fork inherits none. Raises `OSError`, and then adds nothing."""
+    """Append all of `chunks` or raise `OSError`. The file is reopened, so forks inherit nothing."""
     with open(path, "a+b", buffering=0, opener=_private) as file:
         size, data = file.tell(), _pack(chunks)
         disk = os.fstatvfs(file.fileno())

@@ -27,7 +27,7 @@ def path_of(home: str, instance: str, pool_id: int, closed: bool = False) -> str
 
 
 def sweep(home: str, is_live: Callable[[RecordFile], bool]) -> list[RecordFile]:
-    """The records that stay, newest first. `is_live` says whether a record's process is.
+    """Remove the records that are too old or too many, and return the rest, newest first.
 
     A record of a killed process outlasts those of pools that ended, so that a server which
     recycles its workers does not push out its one crash.
