@@ -110,7 +110,7 @@ def _progress(tally: Tally, now: float) -> Progress | None:
     if not batch.reading and (done >= (batch.total or 0) or ended == tally.submitted):
         return None
     done = done if batch.total is None else min(done, batch.total)
-    return Progress(tally.name, done, batch.total, now - batch.began)
+    return Progress(tally.name, done, batch.total, now - batch.began, batch.behind)
 
 
 def _any_rules(ready: ReadyQueue) -> bool:

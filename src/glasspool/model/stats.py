@@ -89,6 +89,7 @@ class Progress:
     done: int
     total: int | None
     age: float  # seconds since it began
+    behind: int = 0  # results that an ordered `imap` holds for a slow item, once it cannot read on
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
