@@ -56,6 +56,10 @@ def stored(name):
     return f"max by (pool, store) ({now(f'store_{name}')})"
 
 
+def stored_by_task(name):
+    return f"sum by (pool, task) (max by (pool, store, task) (glasspool_{name}{{{TASKS}}}))"
+
+
 def health():
     yield tally(
         "Pools",
@@ -305,6 +309,56 @@ def stores():
         "short",
         width=12,
     )
+    yield graph(
+        "Ready, by task",
+        "Each task's stored jobs that are due, counted once however many processes share them.",
+        {BY_TASK: stored_by_task("store_task_ready")},
+        "short",
+        width=12,
+    )
+    yield graph(
+        "Oldest ready job, by task",
+        "How long each task's oldest stored job has been due.",
+        {BY_TASK: f"max by (pool, task) (glasspool_store_task_oldest_age_seconds{{{TASKS}}})"},
+        "s",
+        width=12,
+    )
+    states = {name.title(): name for name in ("ready", "scheduled", "taken")}
+    yield sheet(
+        "Stored tasks",
+        "Each task's jobs in the stores now. Paused is 1 for a task that waits for a resume.",
+        {
+            **{
+                column: stored_by_task(f"store_task_{name}")
+                for column, name in {**states, "Dead": "dead_letters_stored"}.items()
+            },
+            "Paused": f"max by (pool, task) (glasspool_task_paused{{{TASKS}}})",
+        },
+    )
+
+
+def schedules():
+    def at(run):
+        return f"max by (pool, task) (glasspool_schedule_{run}_run_timestamp_seconds{{{TASKS}}})"
+
+    yield graph(
+        "Since the last run",
+        "How long ago each periodic task last started.",
+        {BY_TASK: f"time() - {at('last')}"},
+        "s",
+    )
+    yield graph(
+        "Until the next run",
+        "How long until each periodic task is due.",
+        {BY_TASK: f"clamp_min({at('next')} - time(), 0)"},
+        "s",
+    )
+    yield graph(
+        "Overdue by",
+        "How long each periodic task has been due and has not started.",
+        {BY_TASK: f"clamp_min(time() - {at('next')}, 0)"},
+        "s",
+    )
 
 
 def streams():
@@ -390,7 +444,12 @@ def render():
         board.with_row(Row(title).id(next(ids)))
         for panel in panels():
             board.with_panel(panel.id(next(ids)))
-    optional = {"Limits that adapt": limits, "Stored jobs": stores, "Redis Streams": streams}
+    optional = {
+        "Limits that adapt": limits,
+        "Stored jobs": stores,
+        "Periodic jobs": schedules,
+        "Redis Streams": streams,
+    }
     for title, panels in optional.items():
         folded = Row(title).id(next(ids))
         for panel in panels():

@@ -145,7 +145,7 @@ groups:
           summary: Pool {{ $labels.pool }} on {{ $labels.instance }} cannot use its store.
           description: >-
             Pushes raise until it can. Read the error with `glasspool events`,
-            and check the disk or Redis.
+            and check the disk or the server.
 
       # Every process reports the whole backlog, so these two fire once for each store.
       - alert: GlasspoolStoredBacklogGrowing
@@ -169,6 +169,29 @@ groups:
           description: >-
             Check that some process takes its jobs and declares its task: `glasspool stats --store`
             counts the undeclared ones.
+
+      - alert: GlasspoolScheduleOverdue
+        expr: >-
+          time() - max by (pool, store, task) (glasspool_schedule_next_run_timestamp_seconds) > 60
+          unless on (pool, task) glasspool_task_paused == 1
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Periodic task {{ $labels.task }} of pool {{ $labels.pool }} is overdue.
+          description: >-
+            Check that some process declares it and has a free worker: `glasspool top --store`
+            shows them all.
+
+      - alert: GlasspoolTaskPaused
+        expr: max by (pool, task) (glasspool_task_paused) == 1
+        for: 1h
+        labels:
+          severity: warning
+        annotations:
+          summary: Task {{ $labels.task }} of pool {{ $labels.pool }} has been paused for an hour.
+          description: >-
+            A stored pause outlasts restarts. Lift it with `glasspool resume --task`.
 
       - alert: GlasspoolStreamStalled
         expr: glasspool_stream_stalled_seconds > 240

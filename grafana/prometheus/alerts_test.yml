@@ -331,8 +331,7 @@ tests:
             exp_annotations:
               summary: Pool mail on a cannot use its store.
               description: >-
-                Pushes raise until it can. Read the error with `glasspool events`, and check the
-                disk or Redis.
+                Pushes raise until it can. Read the error with `glasspool events`, and check the disk or the server.
 
   - name: a growing stored backlog fires once for two processes, and their growth is not added
     interval: 1m
@@ -379,6 +378,55 @@ tests:
               description: >-
                 Check that some process takes its jobs and declares its task: `glasspool stats
                 --store` counts the undeclared ones.
+
+  - name: an overdue schedule fires once for two processes, unless it is paused or only one lags
+    interval: 1m
+    input_series:
+      - series: 'glasspool_schedule_next_run_timestamp_seconds{instance="a", pool="mail", store="jobs.db", task="sweep"}'
+        values: 120x10
+      - series: 'glasspool_schedule_next_run_timestamp_seconds{instance="b", pool="mail", store="jobs.db", task="sweep"}'
+        values: 120x10
+      - series: 'glasspool_task_paused{instance="a", pool="mail", task="sweep"}'
+        values: 0x10
+      - series: 'glasspool_schedule_next_run_timestamp_seconds{instance="a", pool="mail", store="jobs.db", task="punctual"}'
+        values: 30+60x10
+      - series: 'glasspool_schedule_next_run_timestamp_seconds{instance="b", pool="mail", store="jobs.db", task="punctual"}'
+        values: 30x10
+      - series: 'glasspool_schedule_next_run_timestamp_seconds{instance="a", pool="mail", store="jobs.db", task="held"}'
+        values: 120x10
+      - series: 'glasspool_task_paused{instance="a", pool="mail", task="held"}'
+        values: 1x10
+    alert_rule_test:
+      - {alertname: GlasspoolScheduleOverdue, eval_time: 4m, exp_alerts: []}
+      - alertname: GlasspoolScheduleOverdue
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: critical, pool: mail, store: jobs.db, task: sweep}
+            exp_annotations:
+              summary: Periodic task sweep of pool mail is overdue.
+              description: >-
+                Check that some process declares it and has a free worker: `glasspool top --store`
+                shows them all.
+
+  - name: a forgotten pause fires once for two processes, and a short one does not
+    interval: 1m
+    input_series:
+      - series: 'glasspool_task_paused{instance="a", pool="mail", task="send"}'
+        values: 1x70
+      - series: 'glasspool_task_paused{instance="b", pool="mail", task="send"}'
+        values: 1x70
+      - series: 'glasspool_task_paused{instance="a", pool="mail", task="brief"}'
+        values: 1x30 0x40
+    alert_rule_test:
+      - {alertname: GlasspoolTaskPaused, eval_time: 50m, exp_alerts: []}
+      - alertname: GlasspoolTaskPaused
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning, pool: mail, task: send}
+            exp_annotations:
+              summary: Task send of pool mail has been paused for an hour.
+              description: >-
+                A stored pause outlasts restarts. Lift it with `glasspool resume --task`.
 
   - name: a consumer that takes nothing fires, and one with long jobs does not
     interval: 1m

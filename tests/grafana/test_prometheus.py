@@ -130,6 +130,9 @@ def test_a_shared_store_counts_once_and_an_outage_shows(server, ports, tmp_path)
 
         expected = {"queued": 40, "scheduled": 6, "connected": 2, "breaker": 1, "stuck": 1}
         poll(lambda: seen() == expected, what=seen)
+        by_task = {"shared / send": 40, "shared / later": 0}
+        poll(lambda: server.panel("Ready, by task", **shared) == by_task)
+        assert server.panel("Stored tasks", **shared, task="later")["Scheduled"] == 6
         panels = FOLDED["Stored jobs"] + FOLDED["Limits that adapt"]
         poll(lambda: not server.empty(panels, job="store."))
         assert server.panel("Stuck pools", job="store.")["wedged"] == 1

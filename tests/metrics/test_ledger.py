@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from glasspool.model.histogram import BOUNDS, Histogram
-from glasspool.model.sources import SourceStats
+from glasspool.model.sources import SourceStats, TaskBacklog
 from glasspool.model.stats import LimitStats, TaskStats
 from glasspool.observe import fleet as fleet_module
 from glasspool.observe.families import families
@@ -187,3 +187,31 @@ def test_rows_that_were_saved_without_a_later_counter_still_load():
     fleet.record("0", PID, [later])
     [total] = fleet.totals()
     assert (total.succeeded, total.returned, total.tasks["send"]) == (6, 2, later.tasks["send"])
+
+
+def by_task(fleet, name):
+    (family,) = [one for one in families(fleet.totals()) if one.name == f"glasspool_{name}"]
+    return {sample.labels["task"]: sample.value for sample in family.samples}
+
+
+def test_each_stored_task_counts_once_and_its_schedule_is_the_latest_seen():
+    def view(ready, last_run, next_run, connected=True):
+        sweep = TaskBacklog(schedule="every 5s", last_run=last_run, next_run=next_run)
+        tasks = {"send": TaskBacklog(ready=ready, paused=True), "sweep": sweep}
+        return reading(0, sources=(SourceStats("/a.db", connected=connected, tasks=tasks),))
+
+    fleet = fleet_of(view(50, None, 100), view(48, 100, 105), view(900, 0, 999, connected=False))
+    assert by_task(fleet, "store_task_ready") == {"send": 50, "sweep": 0}
+    assert by_task(fleet, "task_paused") == {"send": 1, "sweep": 0}
+    assert by_task(fleet, "schedule_last_run_timestamp_seconds") == {"sweep": 100}
+    assert by_task(fleet, "schedule_next_run_timestamp_seconds") == {"sweep": 105}
+
+
+def test_a_store_with_many_tasks_shows_its_schedules_and_its_longest_lines():
+    tasks = {f"task{n}": TaskBacklog(ready=n) for n in range(500)}
+    tasks["sweep"] = TaskBacklog(schedule="every 5s", next_run=1)
+    fleet = fleet_of(reading(0, sources=(SourceStats("/a.db", tasks=tasks),)))
+    assert by_task(fleet, "store_task_ready").keys() == {
+        "sweep",
+        *(f"task{n}" for n in range(401, 500)),
+    }

@@ -1,7 +1,7 @@
 """Every metric: its name, its meaning and the field of `Stats` that it shows."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 from operator import attrgetter
 from typing import Any
@@ -11,6 +11,8 @@ from prometheus_client.samples import Sample
 from prometheus_client.utils import floatToGoString
 
 from glasspool.model.histogram import BOUNDS, Histogram
+from glasspool.model.naming import MAX_TASK_NAMES
+from glasspool.model.sources import TaskBacklog
 from glasspool.observe.findings import KINDS
 from glasspool.observe.ledger import STATES, Total
 
@@ -63,6 +65,15 @@ _STORE_GAUGES = (
     ("store_oldest_age_seconds", "oldest_ready_age", "How long the oldest ready job has waited."),
     ("store_stalled_seconds", "stalled_for", "Time with ready jobs to take and none taken."),
 )
+_STORED_TASK_GAUGES = (
+    ("store_task_ready", "ready", "A task's stored jobs that are due and not taken."),
+    ("store_task_scheduled", "scheduled", "A task's stored jobs that are due later."),
+    ("store_task_taken", "taken", "A task's stored jobs that some process has taken."),
+    ("store_task_dead_letters_stored", "dead", "A task's dead letters in the store."),
+    ("store_task_oldest_age_seconds", "oldest_ready_age", "The wait of a task's oldest ready job."),
+    ("schedule_last_run_timestamp_seconds", "last_run", "When a periodic task last started."),
+    ("schedule_next_run_timestamp_seconds", "next_run", "When a periodic task is next due."),
+)
 _STREAM_STATE = (("stream_connected", "connected", "1 while a consumer reaches the server."),)
 _STREAM_GAUGES = (
     ("stream_lag", "lag", "Entries that wait in Redis for a consumer of the group."),
@@ -85,7 +96,7 @@ _Series = list[tuple[dict[str, str], Any]]
 
 
 def families(pools: list[Total]) -> Iterator[Metric]:
-    """The metrics of pools whose names are distinct. With no pools, the empty families."""
+    """Yield the metrics of pools whose names are distinct. With no pools, each is empty."""
     by_pool: _Series = [({"pool": pool.name}, pool) for pool in pools]
     by_task: _Series = [
         ({"pool": pool.name, "task": name}, task)
@@ -102,7 +113,14 @@ def families(pools: list[Total]) -> Iterator[Metric]:
         for pool in pools
         for store in pool.stores
     ]
+    by_stored_task: _Series = [
+        ({**labels, "task": name}, task)
+        for labels, store in by_store
+        if store.connected
+        for name, task in _largest(store.tasks)
+    ]
     yield _state(pools)
+    yield _paused_tasks(pools)
     yield _findings(pools)
     yield from _plain("gauge", _POOL_GAUGES, by_pool, none=math.inf)
     yield from _plain("counter", _POOL_COUNTERS, by_pool)
@@ -114,6 +132,7 @@ def families(pools: list[Total]) -> Iterator[Metric]:
     yield from _plain("gauge", _STORE_STATE, by_store)
     # What a process last saw before it lost its store or its server is not the backlog now.
     yield from _plain("gauge", _STORE_GAUGES, [each for each in by_store if each[1].connected])
+    yield from _plain("gauge", _STORED_TASK_GAUGES, by_stored_task)
     yield from _plain("gauge", _STREAM_STATE, [each for each in by_stream if not each[1].closed])
     yield from _plain("gauge", _STREAM_GAUGES, [each for each in by_stream if each[1].connected])
     yield from _plain("counter", _STREAM_COUNTERS, by_stream)
@@ -140,6 +159,31 @@ def _findings(pools: list[Total]) -> Metric:
     return family
 
 
+def _paused_tasks(pools: list[Total]) -> Metric:
+    family = Metric("glasspool_task_paused", "1 while a task is paused by itself.", "gauge")
+    for pool in pools:
+        stored = {name: task for store in pool.stores for name, task in _largest(store.tasks)}
+        paused = {name for name, task in stored.items() if task.paused}
+        paused |= {
+            one.task for one in pool.limits if one.task and one.rule == "paused" and one.value
+        }
+        family.samples += [
+            Sample(family.name, {"pool": pool.name, "task": name}, float(name in paused))
+            for name in {**pool.tasks, **stored}
+        ]
+    return family
+
+
+def _largest(tasks: Mapping[str, TaskBacklog]) -> list[tuple[str, TaskBacklog]]:
+    """Bound a store's series. Periodic and paused tasks come first, and then the longest lines."""
+
+    def rank(name: str) -> tuple[bool, int, str]:
+        task = tasks[name]
+        return task.schedule is None and not task.paused, -task.ready - task.scheduled, name
+
+    return [(name, tasks[name]) for name in sorted(tasks, key=rank)[:MAX_TASK_NAMES]]
+
+
 def _by_rule(pools: list[Total], rule: str) -> _Series:
     return [
         ({"pool": pool.name, "task": limit.task or ""}, limit)
@@ -152,7 +196,7 @@ def _by_rule(pools: list[Total], rule: str) -> _Series:
 def _plain(
     kind: str, table: _Table, series: _Series, none: float | None = None
 ) -> Iterator[Metric]:
-    """A field that is None shows as `none`, or is left out."""
+    """Yield a family for each entry. A field that is None shows as `none`, or is left out."""
     for name, field, text in table:
         family = Metric(f"glasspool_{name}", text, kind)
         sample = f"{family.name}_total" if kind == "counter" else family.name

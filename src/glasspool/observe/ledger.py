@@ -15,7 +15,7 @@ from typing import Any, Self, get_args
 from glasspool.model.histogram import BOUNDS, Histogram
 from glasspool.model.naming import MAX_TASK_NAMES, OTHER
 from glasspool.model.outcomes import State
-from glasspool.model.sources import SourceStats
+from glasspool.model.sources import SourceStats, TaskBacklog
 from glasspool.model.stats import LimitStats, Stats, TaskStats
 
 #: How many names of ended pools keep their own counters. The rest count as `other`.
@@ -35,11 +35,8 @@ _GAUGES_OF_POOL = (
     *_GAUGES_OF_TASK,
     *("workers", "overdue", "in_handlers", "blocked_producers", "dead_letters_stored"),
 )
-_GAUGES_OF_STREAM = ("ready", "taken", "dead", "set_aside", "stalled_for")
-_GAUGES_OF_STORE = (
-    *("ready", "scheduled", "taken", "dead", "undeclared"),
-    *("oldest_ready_age", "stalled_for"),
-)
+_GAUGES_OF_BACKLOG = ("ready", "scheduled", "taken", "dead", "oldest_ready_age")
+_GAUGES_OF_SOURCE = (*_GAUGES_OF_BACKLOG, "set_aside", "undeclared", "stalled_for", "ready_known")
 _of_task = attrgetter(*_COUNTERS_OF_TASK)
 _of_pool = attrgetter(*_COUNTERS_OF_POOL)
 _of_stream = attrgetter(*_COUNTERS_OF_STREAM)
@@ -127,7 +124,7 @@ class Ledger:
         return name == OTHER or name in self._kept
 
     def totals(self) -> list[Total]:
-        """One for each name, in order of name."""
+        """Return a total for each pool name, in order of name."""
         return [self._books[name].total(name) for name in sorted(self._books)]
 
     def dump(self) -> list[Any]:
@@ -183,12 +180,7 @@ class _Book:
             tasks=self._tasks(),
             limits=self._limits(live),
             findings=tuple(sorted({kind for each in self.readings for kind in each.findings})),
-            sources=_stores(live)
-            + tuple(
-                _stream_total(key, row, live)
-                for key, row in self.rows.items()
-                if isinstance(key, tuple)
-            ),
+            sources=tuple(self._sources(live)),
             **fields,
         )
 
@@ -210,8 +202,21 @@ class _Book:
             if isinstance(name, str)
         }
 
+    def _sources(self, live: list[Stats]) -> Iterator[SourceStats]:
+        """Yield each store that a live pool has, and each stream that any pool has ever read."""
+        stores = [store for stats in live for store in stats.stores]
+        for address in dict.fromkeys(store.address for store in stores):
+            yield _shared_source([store for store in stores if store.address == address])
+        streams = [stream for stats in live for stream in stats.streams]
+        for key, row in self.rows.items():
+            if isinstance(key, tuple):
+                views = [stream for stream in streams if (stream.address, stream.group) == key]
+                closed = SourceStats(key[0], "stream", key[1], connected=False, consuming=False)
+                counters = dict(zip(_COUNTERS_OF_STREAM, row, strict=True))
+                yield replace(_shared_source(views or [closed]), consumer="", **counters)
+
     def _limits(self, live: list[Stats]) -> tuple[LimitStats, ...]:
-        """Open breakers are counted. Of other rules, each pool adds its highest among the keys."""
+        """Count the open breakers. Of any other rule, add up each pool's highest key."""
         values: dict[tuple[str | None, str], float] = {}
         for stats in live:
             by_rule: dict[tuple[str | None, str], list[float]] = {}
@@ -228,7 +233,7 @@ class _Book:
 
 
 def _rows(stats: Stats, before: Stats | None) -> Iterator[tuple[_Key, _Row]]:
-    """The counters in `stats`, less the tasks that are known not to have changed."""
+    """Yield the counters in `stats`, less the tasks that are known not to have changed."""
     yield None, _of_pool(stats)
     for name, task in stats.tasks.items():
         if before is None or before.tasks.get(name) is not task:
@@ -250,36 +255,25 @@ def _sums(records: Collection[object], names: tuple[str, ...]) -> dict[str, int]
 
 
 def _highest(records: Collection[object], names: tuple[str, ...]) -> dict[str, Any]:
-    return {name: max((getattr(each, name) for each in records), default=0) for name in names}
+    """Take the highest value of each field, which is None only if it is None in every record."""
+    columns = {name: [getattr(record, name) for record in records] for name in names}
+    return {
+        name: max((value for value in values if value is not None), default=None)
+        for name, values in columns.items()
+    }
 
 
-def _stores(live: list[Stats]) -> tuple[SourceStats, ...]:
-    """Every process on a store reports its whole backlog, so that is not summed."""
-    by_address: dict[str, list[SourceStats]] = {}
-    for stats in live:
-        for view in stats.stores:
-            by_address.setdefault(view.address, []).append(view)
-    totals = []
-    for views in by_address.values():
-        current = [view for view in views if view.connected] or views
-        consuming = any(view.consuming for view in views)
-        totals.append(
-            replace(current[0], consuming=consuming, **_highest(current, _GAUGES_OF_STORE))
-        )
-    return tuple(totals)
-
-
-def _stream_total(key: tuple[str, str], row: _Row, live: list[Stats]) -> SourceStats:
-    """Every consumer of a group reports the whole group's backlog, so that is not summed."""
-    views = [view for stats in live for view in stats.streams if (view.address, view.group) == key]
-    current = [view for view in views if view.connected and not view.closed]
-    return SourceStats(
-        address=key[0],
-        kind="stream",
-        group=key[1],
-        connected=bool(current),
+def _shared_source(views: list[SourceStats]) -> SourceStats:
+    """Merge several views of one source. Each has its whole backlog, so they are not added."""
+    current = [view for view in views if view.connected] or views
+    by_task: dict[str, list[TaskBacklog]] = {}
+    for view in current:
+        for name, task in view.tasks.items():
+            by_task.setdefault(name, []).append(task)
+    fields = (*_GAUGES_OF_BACKLOG, "paused", "schedule", "last_run", "next_run")
+    return replace(
+        current[0],
         consuming=any(view.consuming for view in views),
-        ready_known=any(view.ready_known for view in current),
-        **_highest(current, _GAUGES_OF_STREAM),
-        **dict(zip(_COUNTERS_OF_STREAM, row, strict=True)),
+        tasks={name: TaskBacklog(**_highest(same, fields)) for name, same in by_task.items()},
+        **_highest(current, _GAUGES_OF_SOURCE),
     )
