@@ -63,6 +63,12 @@ def test_an_imap_is_as_long_as_its_input(sim):
     assert "50,000 jobs will take 41m40s" in sim.first().evidence
 
 
+@pytest.mark.parametrize(("behind", "kinds"), [(0, set()), (900, {"slow_item"})])
+def test_an_ordered_imap_that_one_item_holds_up(sim, behind, kinds):
+    batch = Progress("send", 900, 5000, 1.0, behind)
+    assert sim.set(queued=1, takes=100, more={"progress": (batch,)}).kinds(6) == kinds
+
+
 @pytest.mark.parametrize("workers", [8, 100])
 def test_a_task_that_has_slowed_down(random_sim, workers):
     sim = random_sim.set(workers=workers, arrivals=50, takes=0.04)

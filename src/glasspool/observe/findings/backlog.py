@@ -154,6 +154,24 @@ def _too_few_workers(case: Case, steady: Sequence[Sample]) -> Finding | None:
     )
 
 
+@detector("slow_item", unless=["paused"])
+def slow_item(case: Case) -> Finding | None:
+    """Say that workers are idle because an ordered `imap` may read no further ahead."""
+    now = case.now
+    batch = max(now.progress, key=lambda batch: batch.behind, default=None)
+    if batch is None or not batch.behind or now.queued or is_busy(now):
+        return None
+    return Finding(
+        "slow_item",
+        "warning",
+        "An ordered imap waits for one slow item",
+        f"It holds {plural(batch.behind, 'result')} of {name(batch.task)} until that item ends, "
+        f"and has no room for more, so {now.in_flight:,} of {now.max_workers:,} workers are busy.",
+        "Pass ordered=False to imap, raise its buffersize, or give the task an attempt_timeout.",
+        batch.task,
+    )
+
+
 @detector("stream_stalled", "stream_lagging", unless=_EXPLAIN_A_BACKLOG)
 def stream_behind(case: Case) -> Finding | None:
     """Say that a stream has a backlog although workers are free."""
