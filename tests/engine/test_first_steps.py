@@ -36,6 +36,7 @@ def test_a_notebook_shows_a_table_in_which_names_are_only_text(make_pool):
     pool = make_pool(2, name="<b>shop")
     pool.task(abs, name="<script>$x$ & y").call(1)
     pool.task(int).call(1)
+    assert pool._repr_html_() == pool.stats()._repr_html_()
     caption, *rows = ElementTree.fromstring(pool._repr_html_())
     assert caption.text == "Pool <b>shop: running, max_workers 2"
     head, *body = [["".join(cell.itertext()) for cell in row] for row in rows]

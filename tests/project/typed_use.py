@@ -34,7 +34,7 @@ size.push_many(["a"])
 size.push(1)  # type: ignore[arg-type]
 join.push("a")  # type: ignore[call-arg]
 size.push_many([1])  # type: ignore[list-item]
-join.imap(["a"])  # type: ignore[misc]
+join.imap(["a"])  # type: ignore[misc, arg-type]
 size.options(retries="3")  # type: ignore[arg-type]
 size.options(max_concurrency=1)  # type: ignore[call-arg]
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn
 
 from glasspool.model.histogram import Histogram
+from glasspool.model.notebook import as_html
 from glasspool.model.options import RateLimit
 from glasspool.model.outcomes import State
 from glasspool.model.sources import SourceStats
@@ -134,6 +135,9 @@ class Stats(Counts):
     def stored_letters(self) -> int:
         """Every dead letter that is kept: in memory, in a store or in a dead-letter stream."""
         return self.dead_letters_stored + sum(source.dead for source in self.distinct_sources())
+
+    def _repr_html_(self) -> str:
+        return as_html(self)
 
     def distinct_sources(self) -> list[SourceStats]:
         """One source for each backlog, since the consumers of a group all report the same one."""
