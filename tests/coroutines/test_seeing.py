@@ -3,12 +3,14 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from glasspool.observe.loops import blocked_at
 from glasspool.observe.monitor import Monitor
 from glasspool.observe.profile import stacks_of
-from tests.coroutines.test_tasks import Hang
+from tests.coroutines.test_tasks import Hang, double
 from tests.support import PATIENCE, until
 
 
@@ -44,6 +46,16 @@ def test_a_coroutine_that_blocks_the_loop_is_named(make_pool, in_a_child):
         release.set()
     assert finding.kind == "loop_blocked"
     assert f"test_seeing.py:{block.__code__.co_firstlineno + 2} in" in finding.evidence
+
+
+async def test_a_job_that_cannot_start_shows_its_function_and_what_blocks_the_loop(make_pool):
+    async with make_pool() as pool:
+        pool.task(double).push(1)
+        stack = until(lambda: next(iter(stacks_of(pool.running()).values()), None))
+        assert stack[-1].source.startswith("async def double")
+        with ThreadPoolExecutor(1) as other:
+            blocked = other.submit(until, lambda: blocked_at(pool.running())).result()
+        assert any(frame.file == __file__ for frame in blocked)
 
 
 def test_a_busy_loop_that_turns_is_not_called_blocked(make_pool):

@@ -80,6 +80,7 @@ class _Attempt:
         variables = copy_context()
         variables.run(coroutine_job.set, self._context)
         worker.sleepers.add(self._waker)
+        awaited_by[me] = Awaited(self._body, self._home.loop, self._home.thread.ident or 0)
         try:
             with suppress(RuntimeError):  # The loop has closed, which the wait finds out.
                 self._home.loop.call_soon_threadsafe(self._start, me, context=variables)
@@ -114,7 +115,8 @@ class _Attempt:
 
     def _start(self, waiting_thread: int) -> None:
         main = self._main()
-        awaited_by[waiting_thread] = Awaited(main, self._home.loop, threading.get_ident())
+        if (known := awaited_by.get(waiting_thread)) and known.coroutine is self._body:
+            awaited_by[waiting_thread] = known._replace(coroutine=main)  # It includes `around`.
         name = f"{self._job.spec.name} {self._context.id}"
         self._task = self._home.loop.create_task(main, name=name)
         self._task.add_done_callback(self._ended)
