@@ -8,11 +8,13 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, TypeVar
 
+from glasspool.engine.context import calling_worker
 from glasspool.engine.deadlock import DEADLOCKED, Wait
 from glasspool.engine.future import Job
 from glasspool.engine.job import Entry
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.waiting import awaiting, deadlock
+from glasspool.engine.workers import Worker
 from glasspool.threads.callbacks import CallbackThreads
 from glasspool.threads.loops import LoopExecutor
 from glasspool.threads.waker import Waker
@@ -23,12 +25,17 @@ R = TypeVar("R")
 class LoopWaker(Waker):
     """One message, from any thread, for a coroutine that awaits `message`."""
 
+    __slots__ = ("message",)
+
     def __init__(self) -> None:
         self.message: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
 
     def put(self, message: Any = True) -> None:
         with suppress(RuntimeError):  # The loop has closed.
             self.message.get_loop().call_soon_threadsafe(self._set, message)
+
+    def on_done(self, _: object) -> None:
+        self.put()
 
     def _set(self, message: Any) -> None:
         if not self.message.done():
@@ -38,7 +45,7 @@ class LoopWaker(Waker):
 async def result_of(future: Future[R]) -> R:
     """Await a future's result, and leave the future alone if the wait is cancelled."""
     waker = LoopWaker()
-    future.add_done_callback(lambda _: waker.put())
+    future.add_done_callback(waker.on_done)
     await waker.message
     try:
         return future.result()
@@ -53,16 +60,25 @@ async def outcome_of(job: Job[R]) -> R:
     would turn it into another if it is a `TimeoutError`.
     """
     waker = LoopWaker()
-    job.add_done_callback(lambda _: waker.put())
+    job.add_done_callback(waker.on_done)
     try:
-        if (entry := job._entry) is not None:
-            with awaiting(job._scheduler, Wait(job, entry.spec, waker)):
-                if await waker.message is DEADLOCKED:
-                    raise deadlock(job._scheduler)
+        worker = calling_worker()
+        if worker is None or worker.pool is not job._scheduler:
+            await waker.message
+        else:
+            await _wait_as_a_job(worker, job, waker)
         return job.result()
     finally:
         job.cancel()
-        del job, entry
+        del job
+
+
+async def _wait_as_a_job(worker: Worker, job: Job[Any], waker: LoopWaker) -> None:
+    """Wait in a way that the pool can see, since all of its workers may be doing the same."""
+    if (entry := job._entry) is not None:
+        with awaiting(worker, Wait(job, entry.spec, waker)):
+            if await waker.message is DEADLOCKED:
+                raise deadlock(job._scheduler)
 
 
 async def admission_of(scheduler: Scheduler, job: Entry) -> None:

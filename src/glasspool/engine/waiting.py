@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from glasspool.engine.context import calling_worker
 from glasspool.engine.deadlock import DEADLOCKED, Wait
 from glasspool.engine.job import Sink, TaskSpec
 from glasspool.engine.scheduler import Scheduler
@@ -45,15 +44,11 @@ def deadlock(scheduler: Scheduler) -> PoolDeadlock:
 
 
 @contextmanager
-def awaiting(scheduler: Scheduler, wait: Wait) -> Iterator[None]:
-    """Register the wait of a coroutine, if it is a job of this pool.
+def awaiting(worker: Worker, wait: Wait) -> Iterator[None]:
+    """Register a wait of the worker's coroutine for a job of the same pool.
 
     A coroutine may have many waits at once. The scheduler knows of the oldest.
     """
-    worker = calling_worker()
-    if worker is None or worker.pool is not scheduler:
-        yield
-        return
     _set_awaits(worker, [*worker.awaits, wait])
     try:
         yield
