@@ -260,7 +260,7 @@ def test_a_port_in_use_stops_it_before_the_program_starts(write):
 
 
 def test_a_file_that_hides_a_standard_module_costs_only_the_view(write):
-    write("raise ImportError('mine')", "job/dataclasses.py")
+    write("raise ImportError('mine')", "job/contextvars.py")
     script = write("print(ThreadPoolExecutor().submit(abs, -1).result())", "job/app.py")
     code, out, errors = run(script)
     assert (code, out) == (0, "1\n")
