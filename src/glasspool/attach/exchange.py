@@ -20,6 +20,7 @@ from glasspool.attach.errors import Refused
 from glasspool.attach.wire import VERSION, VERSION_HEADER
 from glasspool.model.text import clean
 from glasspool.threads.clock import clock
+from glasspool.threads.hooks import no_fork
 
 MAX_HEAD = 8 * 1024
 MAX_BODY = 256 * 1024
@@ -83,7 +84,8 @@ class Exchange:
 
     def asker(self) -> str:
         """The user and pid as the kernel knows them, and the client as it names itself."""
-        import pwd
+        with no_fork():
+            import pwd
 
         uid, facts = os.geteuid(), [clean(self._headers.get("user-agent", ""), 120)]
         if sys.platform == "linux":

@@ -47,9 +47,10 @@ class _Process:
 
     def _start(self) -> "Server":
         # Imported with the first pool, on its thread. On the server's thread an import would
-        # crawl in a busy process, and could be frozen halfway by a fork.
-        from glasspool.attach.folder import runtime_folder
-        from glasspool.attach.server import Server
+        # crawl in a busy process.
+        with hooks.no_fork():
+            from glasspool.attach.folder import runtime_folder
+            from glasspool.attach.server import Server
 
         return Server(runtime_folder(), self.instance, self.retire, not _is_off("GLASSPOOL_RECORD"))
 
