@@ -1,7 +1,7 @@
 """Making one answer of the answers that several pools of one name give."""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -13,6 +13,7 @@ from glasspool.attach import messages
 from glasspool.attach.wire import FinalReport, ListedJob, Page, Reply, Snapshot, Tail, Working
 from glasspool.model.findings import Finding
 from glasspool.model.histogram import Histogram
+from glasspool.model.profile import grouped
 from glasspool.model.stats import Hold, LimitStats, Stats
 from glasspool.model.trends import Estimate, Percentiles, Point, Trend
 from glasspool.observe.findings import KINDS
@@ -25,23 +26,16 @@ T = TypeVar("T")
 POINT_LASTS = 4.0  # seconds for which a pool's last chart point stands in for its next
 
 
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> Iterable[list[T]]:
-    groups = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups.values()
-
-
 def snapshots(every: Sequence[Snapshot], points_after: float | None = None) -> Snapshot:
     """Add snapshots up, with chart points on the wall clock. A silent pool adds no rates."""
     points = () if points_after is None else _points(every, points_after)
     if len(every) == 1:
         return replace(every[0], points=points)
     heard = [one for one in every if not one.silent_for]
-    trends = _grouped((pair for one in heard for pair in one.task_trends.items()), lambda p: p[0])
+    trends = grouped((pair for one in heard for pair in one.task_trends.items()), lambda p: p[0])
     stats, fates = _stats([one.stats for one in every]), {one.fate for one in every}
     draining = [one.progress for one in every if one.progress]
-    batches = _grouped((batch for one in every for batch in one.batches), lambda one: one.task)
+    batches = grouped((batch for one in every for batch in one.batches), lambda one: one.task)
     return Snapshot(
         id=0,
         program=", ".join(sorted({one.program for one in every})),
@@ -66,8 +60,8 @@ def _stats(every: Sequence[Stats]) -> Stats:
     ledger = Ledger()
     for stats in every:
         ledger.record(Account(every[0].name), stats)
-    holds = _grouped((hold for one in every for hold in one.holds), _hold_key)
-    limits = _grouped((limit for one in every for limit in one.limits), _limit_key)
+    holds = grouped((hold for one in every for hold in one.holds), _hold_key)
+    limits = grouped((limit for one in every for limit in one.limits), _limit_key)
     return replace(
         ledger.totals()[0],
         auto=all(one.auto for one in every),
@@ -102,7 +96,7 @@ def _limit(same: Sequence[LimitStats], processes: int) -> LimitStats:
 
 def _findings(every: Sequence[Snapshot]) -> tuple[Finding, ...]:
     merged = []
-    for same in _grouped((found for one in every for found in one.findings), lambda f: f.kind):
+    for same in grouped((found for one in every for found in one.findings), lambda f: f.kind):
         first = min(same, key=lambda finding: (finding.severity != "error", finding.since))
         title = messages.in_processes(first.title, len(same), len(every))
         merged.append(replace(first, title=title, remedy=words.for_all(first.remedy)))
@@ -177,7 +171,7 @@ def pages(every: Sequence[Page]) -> Page:
 
 def groups(newest_first: Iterable[ListedJob]) -> list[ListedJob]:
     """Keep the newest dead letter of each group, with the group's count, the largest first."""
-    found = _grouped(newest_first, lambda letter: letter.group)
+    found = grouped(newest_first, lambda letter: letter.group)
     newest = (replace(same[0], count=sum(one.count for one in same)) for same in found)
     return sorted(newest, key=lambda letter: -letter.count)
 

@@ -58,7 +58,7 @@ class Profile:
         every = (stack for profile in profiles for stack in profile.stacks)
         stacks = [
             Stack(same[0].task, same[0].frames, *_totals(same))
-            for same in _grouped(every, lambda stack: (stack.task, stack.frames))
+            for same in grouped(every, lambda stack: (stack.task, stack.frames))
         ]
         return cls(
             seconds=max((profile.seconds for profile in profiles), default=0.0),
@@ -69,8 +69,8 @@ class Profile:
     def tasks(self) -> list[TaskProfile]:
         """Each task's time by the user's own lines, the heaviest task first."""
         tasks = []
-        for stacks in _grouped(self.stacks, lambda stack: stack.task):
-            lines = map(_line, _grouped(stacks, lambda stack: own_frame(stack.frames)))
+        for stacks in grouped(self.stacks, lambda stack: stack.task):
+            lines = map(_line, grouped(stacks, lambda stack: own_frame(stack.frames)))
             heaviest_first = tuple(sorted(lines, key=lambda line: -line.seconds))
             tasks.append(TaskProfile(stacks[0].task, *_totals(stacks), heaviest_first))
         return sorted(tasks, key=lambda task: -task.seconds)
@@ -95,7 +95,7 @@ def own_frame(frames: Sequence[Frame]) -> Frame | None:
 
 def group_by_stack(jobs: Iterable[J]) -> list[list[J]]:
     """The running jobs of one task that are in the same place, the largest group first."""
-    return sorted(_grouped(jobs, lambda job: (job.task, job.stack)), key=len, reverse=True)
+    return sorted(grouped(jobs, lambda job: (job.task, job.stack)), key=len, reverse=True)
 
 
 def speedscope(profile: Profile, name: str) -> dict[str, object]:
@@ -114,7 +114,7 @@ def speedscope(profile: Profile, name: str) -> dict[str, object]:
             ],
             "weights": [stack.seconds for stack in stacks],
         }
-        for stacks in _grouped(profile.stacks, lambda stack: stack.task)
+        for stacks in grouped(profile.stacks, lambda stack: stack.task)
     ]
     frames = [{"name": one.function, "file": one.file, "line": one.line} for one in numbers]
     return {
@@ -126,7 +126,7 @@ def speedscope(profile: Profile, name: str) -> dict[str, object]:
     }
 
 
-def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

@@ -39,7 +39,7 @@ class Fleet:
             self._ledger.record(account, stats, stats.findings)
 
     def release(self, instance: str) -> None:
-        """The process has ended, or has no pool left. Its gauges go and its counts stay."""
+        """Drop the gauges of a process that has ended or has no pool left. Its counts stay."""
         if instance in self.present:
             self.present.remove(instance)
             for account in self._processes[instance].accounts.values():

@@ -58,7 +58,7 @@ def _estimate(batch: Progress, before: Stats, span: float) -> Estimate:
 
 
 class History:
-    """One thread calls `sample` each second. Any thread may read."""
+    """A pool's recent samples. One thread calls `sample` each second, and any may read."""
 
     def __init__(self, pool: Watched) -> None:
         self.pool = pool
@@ -71,7 +71,7 @@ class History:
         self._shutdown: Sample | None = None
 
     def sample(self, late: float = 0.0, running: Sequence[RunningJob] = ()) -> None:
-        """`late` is how long after its time the calling thread got to run."""
+        """Read the pool. `late` is how long after its time the calling thread got to run."""
         at, before = clock(), self._back(1)
         span = at - before.at
         if span < 0.1:  # too short for a rate
@@ -120,7 +120,7 @@ class History:
         }
 
     def progress(self, now: Sample) -> Estimate | None:
-        """Counted from the first time that the pool was seen shutting down."""
+        """Estimate how far a shutdown has come since it was first seen."""
         if now.stats.state in ("running", "paused"):
             return None
         began = self._shutdown = self._shutdown or now
@@ -137,11 +137,11 @@ class History:
         )
 
     def _rates_from(self, now: Sample) -> Sample:
-        """Where the time behind a rate begins. A stopped pool has no rates."""
+        """Pick the sample from which rates are measured. A stopped pool has no rates."""
         return now if now.stats.state == "stopped" else self._back(RATE_WINDOW)
 
     def _back(self, count: int) -> Sample:
         """The sample `count` ago, or the empty pool that it began as."""
-        if len(self._samples) >= count:  # it never shrinks
+        if len(self._samples) >= count:  # No race here: the deque never shrinks.
             return self._samples[-count]
         return Sample(self.started, _NEW_POOL)

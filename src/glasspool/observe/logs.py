@@ -1,7 +1,7 @@
 """Events to structlog or to a standard logger.
 
-Only the application imports structlog. Here that would fall to the first worker with something to
-log: it takes seconds among busy threads, and a fork half-way through leaves the child stuck.
+This module never imports structlog. The import would fall to the first worker with something to
+log, where it takes seconds among busy threads.
 """
 
 import logging
@@ -50,7 +50,7 @@ class EventLog:
             return True
 
     def write(self, event: Event, error: BaseException | None = None) -> None:
-        """Formatters and trackers never see `error` itself, whose frames hold the job's locals."""
+        """Log the event. Trackers get a copy of `error`, whose own frames hold the job's locals."""
         target, fields = self._target(), event.fields()
         traceback = fields.pop("traceback", None)
         shown = None if error is None or traceback is None else loggable_copy(error)
@@ -101,7 +101,7 @@ def _write_record(
     traceback: str | None,
     error: BaseException | None,
 ) -> None:
-    """One line for a plain handler, attributes for a JSON one, and `exc_info` for a tracker.
+    """Log a record: a line for plain handlers, attributes for JSON, `exc_info` for trackers.
 
     Trackers group by the template, so it names the pool and the task, and the rest are arguments.
     """
@@ -133,7 +133,7 @@ def _write_record(
 
 
 def _logfmt(value: str) -> str:
-    """As structlog's `LogfmtRenderer` writes a value."""
+    """Quote a value as structlog's `LogfmtRenderer` does."""
     if " " in value or "=" in value or '"' in value:
         value = '"{}"'.format(value.replace("\\", "\\\\").replace('"', '\\"'))
     return value.replace("\n", "\\n")

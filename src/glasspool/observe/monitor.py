@@ -2,7 +2,6 @@
 
 import weakref
 from collections import deque
-from contextlib import suppress
 
 from glasspool.model.events import INFO, WARNING, Event
 from glasspool.model.findings import Finding
@@ -12,18 +11,18 @@ from glasspool.observe.findings.tracker import Tracker
 from glasspool.observe.history import History
 from glasspool.observe.profile import Profiler, stacks_of
 from glasspool.observe.wording import words
+from glasspool.threads.callbacks import callback_threads
 from glasspool.threads.hooks import after_fork
-from glasspool.threads.identity import PoolThread
 
 MAX_UNLOGGED = 100  # events that wait for a blocked log
 
-#: By the id of its pool, which a monitor keeps alive.
+#: Each monitor, by the id of its pool. The id stays valid, as a monitor keeps its pool alive.
 _monitors: "weakref.WeakValueDictionary[int, Monitor]" = weakref.WeakValueDictionary()
 after_fork(_monitors.clear)
 
 
 class Monitor:
-    """One thread calls `tick` each second. Any thread may read."""
+    """Keeps a pool's history, profile and findings. One thread ticks it, and any may read."""
 
     def __init__(self, pool: Watched) -> None:
         self.pool = pool
@@ -31,16 +30,16 @@ class Monitor:
         self.profiler = Profiler(pool)
         self._tracker = Tracker()
         self._unlogged: deque[Event] = deque(maxlen=MAX_UNLOGGED)
-        self._writer: PoolThread | None = None
+        self._writing = False
         _monitors[id(pool)] = self
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """The cause first. A healthy pool has none, and nor has a stopped one."""
+        """The raised findings, each cause before its effects. A stopped pool has none."""
         return self._tracker.findings if self.pool.state != "stopped" else ()
 
     def tick(self, late: float = 0.0) -> None:
-        """`late` is how long after its time the calling thread got to run."""
+        """Take a sample. `late` is how long after its time the calling thread got to run."""
         running = self.pool.running()
         self.profiler.tick(running)
         self.history.sample(late, running)
@@ -65,20 +64,22 @@ class Monitor:
             about = {"kind": one.kind, "task": one.task, "detail": words.finding(one)}
             level = WARNING if one.severity == "error" else INFO
             self._unlogged.append(record("finding.raised", level, **about))
-        # The log is the user's code, and may be the very thing that is stuck. An event that just
-        # misses its writer, or finds that no thread can be started, goes with the next tick.
-        if self._unlogged and not (self._writer and self._writer.is_alive()):
-            self._writer = PoolThread("glasspool-findings", self._write)
-            with suppress(RuntimeError):
-                self._writer.start()
+        # The log is the user's code and may be the very thing that is stuck, so another thread
+        # writes to it. An event that just misses that thread goes with the next tick.
+        if self._unlogged and not self._writing:
+            self._writing = True
+            callback_threads.soon(self._write)
 
     def _write(self) -> None:
-        while self._unlogged:
-            self.pool.events.deliver(self._unlogged.popleft())
+        try:
+            while self._unlogged:
+                self.pool.events.deliver(self._unlogged.popleft())
+        finally:
+            self._writing = False
 
 
 def findings_of(pool: Watched) -> tuple[Finding, ...]:
-    """A pool that nobody monitors has none."""
+    """Return the pool's findings, or none if nothing monitors it."""
     monitor = _monitors.get(id(pool))
     return () if monitor is None else monitor.findings
 

@@ -20,6 +20,8 @@ LINGER = 0.2
 
 
 class CallbackThreads:
+    """A set of threads that grows to `MAX_THREADS` on demand, and shrinks to none."""
+
     def __init__(self) -> None:
         self.reset()
         after_fork(self.reset)
@@ -31,11 +33,11 @@ class CallbackThreads:
         self._backlog: SimpleQueue[Callable[[], object]] = SimpleQueue()
 
     def soon(self, fn: Callable[..., object], *args: object) -> None:
-        """As `send`, by way of the timer. This is safe in a signal handler or a finalizer."""
+        """Have the timer `send` a call. This is safe in a signal handler or a finalizer."""
         timer.soon(partial(self.send, partial(fn, *args)))
 
     def send(self, call: Callable[[], object]) -> None:
-        """Only the timer and future threads call this, as it takes a lock and starts threads."""
+        """Run `call` on a free thread. This takes a lock, so others than the timer use `soon`."""
         with self._lock:
             if self._idle:
                 self._backlog.put(call)

@@ -39,7 +39,7 @@ def has_gil() -> bool:
 
 
 def refuse_late_patch() -> None:
-    """Greenlets that wait on the system's locks, as ours would, block each other for good."""
+    """Raise if threading was patched after our import: greenlets would hang on our real locks."""
     if not isinstance(here, threading.local):
         raise RuntimeError(
             "gevent or eventlet patched threading after glasspool was imported, so its pools would "
@@ -60,7 +60,7 @@ class PoolThread(threading.Thread):
         super().start()
 
     def run(self) -> None:
-        """If user code forks here, this is the child's main thread, and its end is the child's."""
+        """Run the target. If user code forks in it, end the child when the target ends there."""
         try:
             self._working = True
             super().run()
@@ -75,7 +75,7 @@ class PoolThread(threading.Thread):
 
 
 def _end_child(error: BaseException) -> NoReturn:
-    """As a `multiprocessing` child ends. Python would end only the thread, and flush nothing."""
+    """End a forked child as `multiprocessing` does. Python alone would end only the thread."""
     code = 1
     try:
         if not isinstance(error, SystemExit):
@@ -93,7 +93,7 @@ def _end_child(error: BaseException) -> NoReturn:
 
 
 class WorkerThread(PoolThread):
-    """A thread that a job starts copies `daemon` from its worker, and must not become one."""
+    """A daemon that tells its own jobs it is none, so that threads they start are not daemons."""
 
     @property
     def daemon(self) -> bool:  # type: ignore[override]

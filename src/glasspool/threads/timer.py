@@ -11,7 +11,7 @@ from glasspool.threads.hooks import after_fork
 from glasspool.threads.identity import PoolThread, here
 from glasspool.threads.waker import Waker
 
-#: How often it makes the calls in `Timer.regular`, and looks whether it is still needed.
+#: How often the thread makes the calls in `Timer.regular`, and looks whether it is still needed.
 PERIOD = 0.5
 
 
@@ -45,12 +45,14 @@ class Alarm:
             timer.book(self)
 
     def close(self) -> None:
-        """The pool has ended, and a booking would keep it from being freed."""
+        """Cancel the booking for good, since it would keep an ended pool from being freed."""
         self.closed = True
         timer.booked.discard(self)
 
 
 class Timer:
+    """Ticks alarms and makes quick calls, on a thread that ends when no pool needs it."""
+
     def __init__(self) -> None:
         self.reset()
 
@@ -64,7 +66,7 @@ class Timer:
         self._running = threading.Lock()
 
     def start(self) -> None:
-        """A second thread, started in a race, finds the lock taken and ends."""
+        """Start the thread. A second one, started in a race, finds the lock taken and ends."""
         if not self._running.locked():
             PoolThread("glasspool-timer", self._run).start()
 
@@ -82,7 +84,7 @@ class Timer:
         if alarm.closed:
             self.booked.discard(alarm)
         elif alarm.at < self._looks_at:
-            self._calls.put(bool)
+            self._calls.put(lambda: None)  # This only wakes the thread.
 
     def _tick(self, alarm: Alarm) -> None:
         alarm.poked = False

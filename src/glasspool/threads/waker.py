@@ -33,11 +33,11 @@ class Waker:
         finally:
             try:  # noqa: SIM105
                 self._bell.release()
-            except RuntimeError:  # it is ringing already
+            except RuntimeError:  # The bell has been rung already.
                 pass
 
     def get(self, timeout: float | None = None) -> Any:
-        """The next message, or None at the timeout."""
+        """Return the next message, or None at the timeout."""
         end = inf if timeout is None else clock() + timeout
         longest = _SIGNAL_CHECK if on_main_thread() else TIMEOUT_MAX / 2
         while not self.messages:

@@ -65,10 +65,6 @@ def held(hold: Hold | LimitStats) -> str:
     return name(hold.task) + ("" if hold.key is None else f" for {name(hold.key)}")
 
 
-def waiting(hold: Hold) -> str:
-    return f"{hold.waiting:,}"
-
-
 def limit(of: Hold | LimitStats) -> str:
     """A rule's name, for a column or a title."""
     rule = of.reason if isinstance(of, Hold) else of.rule
@@ -131,7 +127,8 @@ def place(frame: Frame | None) -> str:
 
 
 def activity(spent: Line | TaskProfile) -> str:
-    """The bars are low, since a sample undercounts a line that is about to end."""
+    """Say whether time went on computing, waiting or both."""
+    # The thresholds are low, since sampling undercounts the CPU time of a line that soon ends.
     if spent.computing >= 0.45 * spent.seconds:
         return "computes"
     return "both" if spent.computing >= 0.15 * spent.seconds else "waits"
