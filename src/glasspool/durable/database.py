@@ -5,8 +5,8 @@ import sqlite3
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from glasspool.threads import hooks
@@ -15,7 +15,7 @@ from glasspool.threads.clock import clock
 T = TypeVar("T")
 
 #: The longest that a call waits for another thread's or process's write.
-PATIENCE = 10.0
+LOCK_TIMEOUT = 10.0
 
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "Another process has held it too long, and may be frozen.",
@@ -36,15 +36,26 @@ class Format(NamedTuple):
     version: int
     schema: str  # Two processes may run it at once, so it says IF NOT EXISTS.
     error: type[Exception]
+    #: Moves the contents of an older version into the tables that `schema` has just made.
+    upgrade: Callable[[sqlite3.Connection], None] | None = None
+
+
+def give_to_owner(path: os.PathLike[str], database: str) -> None:
+    """Give a file that root has made to the database's owner, as SQLite does with its log."""
+    if os.geteuid() == 0:
+        owner = os.stat(database)
+        with suppress(PermissionError):  # In a container, root may lack the right.
+            os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
 class Database:
     """It opens the file when it is first used, and again after `close`."""
 
-    def __init__(self, path: str, format: Format, flush: bool = False) -> None:
+    def __init__(self, path: str, format: Format, flush: bool = False, create: bool = True) -> None:
         self.path = path
         self._format = format
         self._flush = flush
+        self._may_create = create
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
         self._inodes = (0, 0)
@@ -54,12 +65,12 @@ class Database:
         """Call `work(connection, *args)` in a transaction, or in none for a single statement."""
         if self._connection is None or self._pid != os.getpid():
             self._open()
-        if not self._lock.acquire(timeout=PATIENCE):
-            raise self.error(f"it has been locked for {PATIENCE:g} s", sqlite3.SQLITE_BUSY)
+        if not self._lock.acquire(timeout=LOCK_TIMEOUT):
+            raise self.error(f"it has been locked for {LOCK_TIMEOUT:g} s", sqlite3.SQLITE_BUSY)
         try:
             if (connection := self._connection) is not None:
                 return self._transact(connection, work, args, begin)
-        except (sqlite3.Error, OSError) as error:
+        except (sqlite3.Error, OSError, UnicodeEncodeError) as error:
             raise self._explained(error) from error
         finally:
             self._lock.release()
@@ -94,9 +105,17 @@ class Database:
     def _explained(self, error: Exception) -> Exception:
         return self.error(str(error), getattr(error, "sqlite_errorcode", 0))
 
+    @contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Raise the format's own error in place of SQLite's or the system's."""
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            raise self._explained(error) from error
+
     def check_in_place(self) -> None:
         """SQLite goes on writing to a deleted file, where no later process would find the data."""
-        if not self._in_place():
+        if self._connection is not None and not self._in_place():
             raise self.error("it, or its -wal file, was deleted or replaced while in use")
 
     def _in_place(self) -> bool:
@@ -117,7 +136,7 @@ class Database:
             raise self._explained(error) from error
 
     def _open(self) -> None:
-        deadline = clock() + PATIENCE
+        deadline = clock() + LOCK_TIMEOUT
         while True:
             try:
                 with _opening:
@@ -134,18 +153,20 @@ class Database:
             time.sleep(0.01)  # SQLite does not itself wait to change a journal's mode.
 
     def _connect(self) -> sqlite3.Connection:
-        with suppress(FileExistsError):  # The -wal and -shm files copy this mode.
-            os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
+        if self._may_create:
+            with suppress(FileExistsError):  # The -wal and -shm files copy this mode.
+                os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
         if os.path.getsize(self.path) == 1:  # SQLite would take it for empty, and overwrite it.
             raise self.error("file is not a database", sqlite3.SQLITE_NOTADB)
         connection = sqlite3.connect(
             self.path, timeout=0, isolation_level=None, check_same_thread=False
         )
         try:
-            if self._is_empty(connection):
+            connection.text_factory = lambda text: text.decode(errors="replace")
+            if self._stored_version(connection) < self._format.version:
                 self._create(connection)
             connection.executescript(
-                f"""PRAGMA busy_timeout = {PATIENCE * 1000:.0f};
+                f"""PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f};
                 PRAGMA synchronous = {"FULL" if self._flush else "NORMAL"};
                 PRAGMA wal_autocheckpoint = 8000;
                 PRAGMA journal_size_limit = 16000000;
@@ -153,15 +174,15 @@ class Database:
             )
             if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
                 raise self.error("its file system cannot keep a write-ahead log")
-            self._is_empty(connection)  # This read opens the log.
+            self._stored_version(connection)  # This read opens the log.
             self._inodes = self._stat()
         except BaseException:
             connection.close()
             raise
         return connection
 
-    def _is_empty(self, connection: sqlite3.Connection) -> bool:
-        """It refuses a file that is not ours before anything is written to it."""
+    def _stored_version(self, connection: sqlite3.Connection) -> int:
+        """Read the file's version, which is 0 if it is empty. Refuse a file that is not ours."""
         application, version, tables = connection.execute(
             "SELECT *, (SELECT count(*) FROM sqlite_master) "
             "FROM pragma_application_id, pragma_user_version"
@@ -171,19 +192,25 @@ class Database:
         if tables and version > self._format.version:
             why = f"its format is version {version}, which is newer than this glasspool"
             raise self.error(f"{why}. Upgrade glasspool")
-        return not tables
+        if not self._may_create and not tables:
+            raise self.error("it is empty")
+        if not self._may_create and version < self._format.version:
+            raise self.error(f"its format is version {version}. Start its program to upgrade it")
+        return int(version) if tables else 0
 
     def _create(self, connection: sqlite3.Connection) -> None:
-        """Most commits write one page, so small pages make them cheaper."""
-        connection.executescript(
-            f"""PRAGMA page_size = 1024;
-            PRAGMA auto_vacuum = INCREMENTAL;
-            BEGIN IMMEDIATE;
-            {self._format.schema}
-            PRAGMA application_id = {self._format.application_id};
-            PRAGMA user_version = {self._format.version};
-            COMMIT;"""
-        )
+        """Make the tables, and move an older version's contents into them, in one transaction."""
+        # Most commits write one page, so small pages make them cheaper.
+        connection.executescript("PRAGMA page_size = 1024; PRAGMA auto_vacuum = INCREMENTAL;")
+        with connection:
+            connection.executescript(f"BEGIN IMMEDIATE; {self._format.schema}")
+            # Another process may have done the work while this one waited for the lock.
+            (version,) = connection.execute("PRAGMA user_version").fetchone()
+            if version < self._format.version:
+                if version and self._format.upgrade:
+                    self._format.upgrade(connection)
+                connection.execute(f"PRAGMA application_id = {self._format.application_id}")
+                connection.execute(f"PRAGMA user_version = {self._format.version}")
 
     def close(self) -> None:
         with _opening, self._lock:

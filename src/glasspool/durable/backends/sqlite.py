@@ -1,0 +1,207 @@
+"""The SQLite back end: one file, shared by the processes of one host.
+
+Python gives up the GIL for each row that it steps through, and may wait 5 ms to get it back while
+it holds the file's write lock. So batches travel in one step, as JSON or as one long VALUES.
+"""
+
+import json
+import math
+import os
+import resource
+import time
+from collections.abc import Callable, Sequence
+from itertools import chain
+from sqlite3 import Connection
+from typing import Any, Literal, TypeVar
+
+from glasspool.durable.backends import migration, tables
+from glasspool.durable.backends.owners import OwnerFiles
+from glasspool.durable.backends.protocol import NewJob, StoredJob, StoreError
+from glasspool.durable.backends.sql import SqlBackend
+from glasspool.durable.backends.tables import JOB, Transaction, as_arrays, milliseconds
+from glasspool.durable.database import Database, Format
+from glasspool.threads.clock import clock
+from glasspool.threads.wall import wall
+
+T = TypeVar("T")
+
+#: How often `listen` asks whether another connection has written.
+POLL = 0.033
+
+#: Free pages beyond this many are given back to the file system, this many at a time.
+SPARE_PAGES = 4000
+
+#: Pushes leave this many bytes of the disk, or a quarter of a file's size limit, for turns.
+HEADROOM = 32 << 20
+
+_SCHEMA = tables.SCHEMA.format(
+    seq="INTEGER", rank="NUMERIC", text="text", inbox_key="seq", churns="", keyed=" WITHOUT ROWID"
+) + (
+    """CREATE TABLE IF NOT EXISTS glasspool_seq (one INTEGER PRIMARY KEY, last INTEGER);
+    INSERT OR IGNORE INTO glasspool_seq VALUES (1, 0);"""
+)
+
+# A push does not advance the counter, which would write a second page.
+_LAST = """(SELECT max(last, coalesce((SELECT max(seq) FROM glasspool_inbox), 0))
+    FROM glasspool_seq)"""
+
+_APPEND = f"""INSERT INTO glasspool_inbox ({JOB}, pool, size)
+    VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {_LAST} + 1, '', ?, length(?8))"""
+
+
+class SqliteTransaction:
+    """See `Transaction`."""
+
+    def __init__(self, connection: Connection, pool: str) -> None:
+        self._execute = connection.execute
+        self._pool = pool
+        self.now = int(wall() * 1000)
+
+    def run(self, sql: str, **values: Any) -> Any:
+        if "batch" in values:
+            values["batch"] = json.dumps(values["batch"])
+        return self._execute(sql, {"pool": self._pool, "now": self.now, **values}).fetchone()
+
+    def rows(self, columns: str, source: str, **values: Any) -> list[Any]:
+        arrays = self.run(as_arrays("json_group_array", columns, source), **values)
+        return list(zip(*map(json.loads, arrays), strict=True))
+
+    def insert(self, jobs: Sequence[StoredJob], conflict: str = "") -> None:
+        # A few fixed lengths keep the statements cached. SQLite before 3.32 takes 999 parameters.
+        start = 0
+        while left := len(jobs) - start:
+            count = next(length for length in (80, 20, 4, 1) if length <= left)
+            rows = ",".join(["(?,?,?,?,?,?,?,?,?,?,?,?)"] * count)
+            self._execute(
+                f"""INSERT INTO glasspool_jobs ({JOB}, pool, size)
+                SELECT *, ?1, length(column8) FROM (VALUES {rows})
+                WHERE true {conflict}""",
+                (self._pool, *chain.from_iterable(jobs[start : start + count])),
+            )
+            start += count
+
+    def reserve(self, count: int) -> Sequence[int]:
+        self.run(f"UPDATE glasspool_seq SET last = {_LAST} + :count", count=count)
+        (last,) = self.run("SELECT last FROM glasspool_seq")
+        return range(last - count + 1, last + 1)
+
+    def batch(self, columns: str) -> str:
+        names = enumerate(columns.split(", "))
+        fields = ", ".join([f"json_extract(value, '$[{n}]') AS {name}" for n, name in names])
+        # The LIMIT keeps SQLite from copying each `json_extract` to wherever its column is used.
+        return f"(SELECT {fields} FROM json_each(:batch) LIMIT -1 OFFSET 0) AS batch"
+
+    def among(self, column: str) -> str:
+        return f"{column} IN (SELECT value FROM json_each(:batch))"
+
+    def join_jobs(self, selection: str) -> str:
+        seqs = f"SELECT seq FROM glasspool_jobs WHERE {selection}"
+        return f"CROSS JOIN glasspool_jobs ON seq IN ({seqs})"
+
+
+def _upgrade(connection: Connection) -> None:
+    migration.migrate(connection, lambda pool: SqliteTransaction(connection, pool))
+
+
+FORMAT = Format("store", int.from_bytes(b"GPst"), 2, _SCHEMA, StoreError, _upgrade)
+
+
+class SqliteBackend(SqlBackend):
+    """See `Backend` for what each method promises."""
+
+    lease = math.inf
+
+    def __init__(self, path: str, pool: str, *, flush: bool = False, create: bool = True) -> None:
+        super().__init__(pool)
+        self.address = os.path.realpath(path)
+        self._database = Database(self.address, FORMAT, flush, create)
+        self._files = OwnerFiles(self.address, self.me)
+        self._room = 0  # The bytes that may be pushed before the disk is looked at again.
+        self._heard: object = None
+        self._synced: object = None
+
+    def _transact(self, work: Callable[[Transaction], T], mode: str) -> T:
+        begin = "BEGIN" if mode == "read" else "BEGIN IMMEDIATE"
+        return self._database.run(lambda db: work(SqliteTransaction(db, self._pool)), begin=begin)
+
+    def _append(self, job: NewJob) -> None:
+        """One statement needs no transaction around it, which makes it much cheaper."""
+        at = int(wall() * 1000) + milliseconds(job.delay)
+        row = (*job[:8], at, "scheduled" if job.delay > 0 else "ready", self._pool)
+        self._database.run(Connection.execute, _APPEND, row, begin=None)
+
+    def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
+        raise TypeError(f"connection= needs a store in PostgreSQL, but {self.address} is SQLite.")
+
+    def _admit(self, size: int) -> None:
+        """Refuse a push while there is still room for the turns that will run the backlog down."""
+        self._database.check_in_place()
+        needed = 2 * size + 500
+        self._room -= needed
+        if self._room < 0:
+            room = self._database.run(self._measure_room, begin=None) - needed
+            if room < 0:
+                raise self._database.error(
+                    "the disk is full, or the file is at its size limit. Its jobs can still be run"
+                )
+            self._room = min(room // 8, 1 << 18)
+
+    def _measure_room(self, db: Connection) -> int:
+        pages, free, size = db.execute(
+            "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        ).fetchone()
+        disk = os.statvfs(self.address)
+        room = math.inf
+        if disk.f_blocks:  # Some network file systems report no size.
+            spare = min(HEADROOM, disk.f_blocks * disk.f_frsize // 4)
+            room = disk.f_bavail * disk.f_frsize - spare + os.path.getsize(self.address)
+        if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+            room = min(room, limit - min(HEADROOM, limit // 4))
+        return int(min(room - (pages - free) * size, 1 << 60))
+
+    def _own(self, db: Transaction, texts: bool = False) -> None:
+        self._files.hold()
+        super()._own(db, texts)
+
+    def renew(self, declares: str, about: str) -> None:
+        if self._renewed > -math.inf:  # A deleted file comes back even while the store is locked.
+            with self._database.explaining():
+                self._files.hold()
+        super().renew(declares, about)
+
+    def _status(self, owner: str, expired: bool) -> Literal["live", "silent", "dead"]:
+        return self._files.status(owner)
+
+    def _forget(self, db: Transaction, owner: str) -> bool:
+        if forgotten := super()._forget(db, owner):
+            self._files.forget(owner)
+        return forgotten
+
+    def _announce(self) -> None:
+        """Listeners notice every commit."""
+
+    def listen(self, timeout: float) -> bool:
+        end = clock() + timeout
+        while True:
+            time.sleep(max(min(POLL, end - clock()), 0))
+            heard, self._heard = self._heard, self._database.version()
+            if heard != self._heard:
+                return True
+            if clock() >= end:
+                return False
+
+    def tidy(self) -> None:
+        def shrink(db: Connection) -> object:
+            if db.execute("PRAGMA freelist_count").fetchone()[0] > 2 * SPARE_PAGES:
+                db.executescript(f"PRAGMA incremental_vacuum({SPARE_PAGES})")
+            return self._database.version(), db.total_changes
+
+        self._database.check_in_place()
+        super().tidy()
+        # Others' writes count too, since a process may be killed before it has flushed its own.
+        if (written := self._database.run(shrink, begin=None)) != self._synced:
+            self._database.sync()
+            self._synced = written
+
+    def close(self) -> None:
+        self._database.close()
