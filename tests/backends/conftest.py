@@ -6,9 +6,10 @@ from functools import partial
 import pytest
 
 from benchmarks.streams_redis import RedisServer
+from glasspool.durable.backends.sqlite import SqliteBackend
 from tests.support import needs
 
-KINDS = [pytest.param("redis", marks=needs("redis-server"))]
+KINDS = ["sqlite", pytest.param("redis", marks=needs("redis-server"))]
 
 
 @pytest.fixture(scope="session")
@@ -23,6 +24,11 @@ def redis_backend(redis_server):
 
     redis_server.client.flushall()
     return partial(RedisBackend, redis_server.url)
+
+
+@pytest.fixture
+def sqlite_backend(tmp_path):
+    return partial(SqliteBackend, str(tmp_path / "jobs.db"))
 
 
 @pytest.fixture(params=KINDS)

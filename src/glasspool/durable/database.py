@@ -15,7 +15,7 @@ from glasspool.threads.clock import clock
 T = TypeVar("T")
 
 #: The longest that a call waits for another thread's or process's write.
-LOCK_TIMEOUT = 10.0
+PATIENCE = 10.0
 
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "Another process has held it too long, and may be frozen.",
@@ -65,8 +65,8 @@ class Database:
         """Call `work(connection, *args)` in a transaction, or in none for a single statement."""
         if self._connection is None or self._pid != os.getpid():
             self._open()
-        if not self._lock.acquire(timeout=LOCK_TIMEOUT):
-            raise self.error(f"it has been locked for {LOCK_TIMEOUT:g} s", sqlite3.SQLITE_BUSY)
+        if not self._lock.acquire(timeout=PATIENCE):
+            raise self.error(f"it has been locked for {PATIENCE:g} s", sqlite3.SQLITE_BUSY)
         try:
             if (connection := self._connection) is not None:
                 return self._transact(connection, work, args, begin)
@@ -88,13 +88,8 @@ class Database:
             return work(connection, *args)
 
     def version(self) -> object:
-        """It changes when another connection commits, and when this one is closed or opened."""
-        with self._lock:
-            try:
-                connection = self._connection
-                return connection and (connection, *connection.execute("PRAGMA data_version"))
-            except sqlite3.Error as error:
-                raise self._explained(error) from error
+        """Return a value that changes when another connection commits, or this one reopens."""
+        return self.run(lambda db: (db, *db.execute("PRAGMA data_version")), begin=None)
 
     def error(self, why: str, code: int = 0) -> Exception:
         advice = _ADVICE.get(code & 0xFF, "")
@@ -136,7 +131,7 @@ class Database:
             raise self._explained(error) from error
 
     def _open(self) -> None:
-        deadline = clock() + LOCK_TIMEOUT
+        deadline = clock() + PATIENCE
         while True:
             try:
                 with _opening:
@@ -166,7 +161,7 @@ class Database:
             if self._stored_version(connection) < self._format.version:
                 self._create(connection)
             connection.executescript(
-                f"""PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f};
+                f"""PRAGMA busy_timeout = {PATIENCE * 1000:.0f};
                 PRAGMA synchronous = {"FULL" if self._flush else "NORMAL"};
                 PRAGMA wal_autocheckpoint = 8000;
                 PRAGMA journal_size_limit = 16000000;

@@ -161,9 +161,10 @@ class SqlBackend(ABC):
             db.run(sql, batch=[job.seq for job in turn.done], me=self.me)
         tables.change(turn.changes)
         tasks, stale, open_tasks = self._look(db, turn), False, []
-        for task, due, opens, head, _ in tasks:
-            if is_due := due is not None and due <= db.now:
-                tables.move(tables.overdue(task, "scheduled"), "ready")
+        if due_tasks := {task for task, due, *_ in tasks if due is not None and due <= db.now}:
+            tables.promote(due_tasks)
+        for task, _, opens, head, _ in tasks:
+            is_due = task in due_tasks
             if is_opening := opens is not None and opens <= db.now:
                 tables.open_lines(task)
             if turn.limit and (head or is_due or is_opening):

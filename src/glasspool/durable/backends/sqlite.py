@@ -28,6 +28,9 @@ T = TypeVar("T")
 #: How often `listen` asks whether another connection has written.
 POLL = 0.033
 
+#: How often it asks during the second after it has heard something.
+BUSY_POLL = 0.005
+
 #: Free pages beyond this many are given back to the file system, this many at a time.
 SPARE_PAGES = 4000
 
@@ -118,6 +121,7 @@ class SqliteBackend(SqlBackend):
         self._files = OwnerFiles(self.address, self.me)
         self._room = 0  # The bytes that may be pushed before the disk is looked at again.
         self._heard: object = None
+        self._heard_at = -math.inf
         self._synced: object = None
 
     def _transact(self, work: Callable[[Transaction], T], mode: str) -> T:
@@ -183,9 +187,11 @@ class SqliteBackend(SqlBackend):
     def listen(self, timeout: float) -> bool:
         end = clock() + timeout
         while True:
-            time.sleep(max(min(POLL, end - clock()), 0))
+            poll = BUSY_POLL if clock() < self._heard_at + 1 else POLL
+            time.sleep(max(min(poll, end - clock()), 0))
             heard, self._heard = self._heard, self._database.version()
             if heard != self._heard:
+                self._heard_at = clock()
                 return True
             if clock() >= end:
                 return False

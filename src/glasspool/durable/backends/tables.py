@@ -278,6 +278,17 @@ class Tables:
             ORDER BY at, seq LIMIT {STEP}) AS due"""
         return self.select(query, BARE.replace("notes", "''"), task=task, state=state)
 
+    def promote(self, tasks: Iterable[str]) -> None:
+        """Put the first scheduled jobs that are due at the back of their lines, earliest first."""
+        due = [job for task in tasks for job in self.overdue(task, "scheduled")]
+        due = sorted(due, key=attrgetter("at", "seq"))[:STEP]
+        ready = [
+            _as_job((*job[:9], "ready", seq, ""))
+            for job, seq in zip(due, self.db.reserve(len(due)), strict=True)
+        ]
+        self._rewrite(ready, "seq, state")
+        self._account(due, ready)
+
     def move(self, jobs: list[StoredJob], state: str | None, owner: str = "") -> list[StoredJob]:
         """Give jobs another state in their old places, or delete them. Return them as they are."""
         if not jobs:
@@ -314,14 +325,15 @@ class Tables:
                 SELECT :pool, t, k, r, n FROM {db.batch("t, k, r, n")} WHERE true
                 ON CONFLICT (pool, task, key)
                 DO UPDATE SET rank = excluded.rank, head = excluded.head
-                WHERE line.head IS NULL OR (excluded.rank, excluded.head) < (line.rank, line.head)""",
+                WHERE line.head IS NULL
+                OR (excluded.rank, excluded.head) < (line.rank, line.head)""",
                 batch=[(*line, *_place(job)) for line, job in firsts.items()],
             )
         keys: dict[str, list[str]] = {}
         for task, key in shortened:
             keys.setdefault(task, []).append(key)
         for task, some in keys.items():
-            # Starting at the old head passes over the index entries that PostgreSQL has yet to drop.
+            # Starting at the old head skips the index entries that PostgreSQL has yet to drop.
             db.run(
                 f"""UPDATE glasspool_lines AS line SET (rank, head) = (
                     SELECT rank, seq FROM glasspool_jobs
@@ -335,7 +347,8 @@ class Tables:
     def open_lines(self, task: str) -> None:
         """Open the first closed lines of a task whose time has come."""
         self.db.run(
-            f"""UPDATE glasspool_lines SET opens = 0 WHERE pool = :pool AND task = :task AND key IN (
+            f"""UPDATE glasspool_lines SET opens = 0
+            WHERE pool = :pool AND task = :task AND key IN (
                 SELECT key FROM glasspool_lines WHERE {CLOSED} AND task = :task AND opens <= :now
                 ORDER BY opens LIMIT {STEP}
             )""",
