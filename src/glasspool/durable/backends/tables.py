@@ -238,37 +238,32 @@ class Tables:
         db, ids = self.db, [change.job.id for change in changes]
         source = f"glasspool_jobs WHERE {db.among('id')} AND pool = :pool"
         stored = {job.id: job for job in self.select(source, BARE, batch=ids)}
+        waiting = set(self._twins(stored.values()))
         before, after, gone = [], [], []
         for change, seq in zip(changes, db.reserve(len(changes)), strict=True):
             job = stored.get(change.job.id)
             if job is None or (job.state, job.owner) != (change.job.state, change.job.owner):
                 continue
             before.append(stored.pop(job.id))
-            if change.state is None:
+            name, waits = (job.task, job.unique), change.state in ("ready", "scheduled")
+            if job.state in ("ready", "scheduled"):
+                waiting.discard(name)
+            if twin := waits and name in waiting:
+                self.merged[job.task] += 1
+            if twin or change.state is None:
                 gone.append(job.id)
                 continue
+            if waits and job.unique:
+                waiting.add(name)
+            self.news |= waits
             keeps_time = change.in_place and change.delay <= 0
             at = job.at if keeps_time else db.now + milliseconds(change.delay)
             job = job._replace(key=change.job.key, notes=change.notes, state=change.state, owner="")
             after.append(job._replace(at=at, seq=job.seq if change.in_place else seq))
-
-        # A waiting job that these changes move or delete is no twin, unless it waits again.
-        moved = {job.id for job in before}
-        waiting = {key for key, twin in self._twins(after).items() if twin.id not in moved}
-        kept = []
-        for job in after:
-            if job.state in ("ready", "scheduled"):
-                self.news = True
-                if job.unique and (job.task, job.unique) in waiting:
-                    self.merged[job.task] += 1
-                    gone.append(job.id)
-                    continue
-                waiting.add((job.task, job.unique))
-            kept.append(job)
         if gone:
             db.run(f"DELETE FROM {source}", batch=gone)
-        self._rewrite(kept, "seq, at, state, owner, key, notes")
-        self._account(before, kept)
+        self._rewrite(after, "seq, at, state, owner, key, notes")
+        self._account(before, after)
         return len(before)
 
     def overdue(self, task: str, state: str) -> list[StoredJob]:
