@@ -123,7 +123,9 @@ def best_fixed(kind, seed):
 
 def score(kind, seed):
     best, needed = best_fixed(kind, seed)
-    run = simulate(kind, seed, AutoConcurrency())
+    service = service_for(kind, seed)
+    rate = service.capacity / service.length / 2 if kind == "rate limit" else 0
+    run = simulate(kind, seed, AutoConcurrency(rate))
     return Score(run.succeeded / best, run.busy / run.now / needed, len(run.dead))
 
 

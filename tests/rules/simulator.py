@@ -90,6 +90,10 @@ class Simulation:
     def waiting(self):
         return len(self.queue)
 
+    @property
+    def pool(self):
+        return self
+
     def announce(self, event, level, detail):
         self.events.append((self.now, event, detail))
 

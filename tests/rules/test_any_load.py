@@ -18,7 +18,7 @@ def any_load(rng):
     """An attempt that timed out while it waited for another job is blocked, but not running."""
     running, overdue = rng.choice([0, 0, 1, 3, 40]), rng.choice([0, 2, 64])
     blocked = rng.choice([0, overdue, running + overdue])
-    return SimpleNamespace(
+    load = SimpleNamespace(
         running=running,
         overdue=overdue,
         blocked=blocked,
@@ -26,6 +26,8 @@ def any_load(rng):
         ceiling=rng.choice([1, 2, 8, 256, 5000]),
         announce=lambda *_: None,
     )
+    load.pool = load
+    return load
 
 
 def any_fault(rng):

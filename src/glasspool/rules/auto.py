@@ -13,7 +13,11 @@ FEWEST = 6  # successes in a round
 LEAST_WORK = 0.02  # seconds of attempts in a round, so that the fit costs little beside them
 JITTER = 0.04  # the relative error of a round, however many attempts it has
 TRIAL_EVERY = 4  # rounds
-PATIENCE = 1.0  # seconds without an end, beyond a few job lengths, that make a stall
+STALL_TIMEOUT = 1.0  # seconds without an end, beyond a few job lengths, that make a stall
+PACE, CROWD = 16, 24  # A stall lets in this many jobs a second, until this many are running.
+SWAMPED = 60.0  # seconds that one of the first jobs may take before the crowd is blamed
+UNLIKE = 60  # An attempt that is this many times shorter than usual is another kind of work.
+MOST_EXCUSES = 12  # for a job that keeps losing the service to other jobs
 REMEMBER = 60.0  # seconds for which an idle key's limit, or one that ended a stall, is kept
 ANNOUNCE_EVERY = 10.0  # seconds
 
@@ -36,28 +40,29 @@ class AutoConcurrency(Rule):
 
     Two things do not wait for a round to end:
 
-    - Failures beyond the usual lower the limit at once. See `Brake`. Those that the search itself
-      caused are excused.
-    - If nothing ends for a long time, the running jobs may be waiting for queued ones, so one more
-      is let in, and then more. They may also just be long, so the waits between them grow.
+    - Failures beyond the usual lower the limit at once. See `Brake`.
+    - While jobs do not end, more are let in, since those may be long or may wait for queued ones.
+      During the opening, which lasts until the task's first jobs have ended, that raises the limit.
     """
 
     name = "auto"
 
-    def __init__(self) -> None:
-        self.limit = START
+    def __init__(self, rate: float = 0) -> None:
+        self._rate = rate  # the starts a second that the task's rate limit allows, if it has one
         self._why = "no more have been needed yet"
         self._curve: Curve | None = None  # A key that never has a backlog never needs one.
         self._brake: Brake | None = None  # Nor does one that never fails.
         self._rounds = 0
-        self._proven = START  # the limit of the last whole round
+        self._proven = self._announced = START  # `_proven` is the limit of the last whole round.
         self._spread = self._spread_count = 0.0  # of the lengths of attempts, in recent rounds
-        self._length = 0.0  # near the longest of the recent attempts
-        self._active_at = self._ended_at = self._needed_until = self._announced_at = -math.inf
+        self._length = self._usual = 0.0  # near the longest of recent attempts, and their mean
+        self._active_at = self._needed_until = self._announced_at = -math.inf
+        self._rests_until = -math.inf  # This pause is the only way below a limit of 1.
+        self._counted_at = 0.0  # when `_busy` was last added to
+        self._opening, self._widened_at = START, math.inf  # the first jobs that have not ended
         self._let_in = 0  # in the present stall
         self._stall: Stall | None = None
         self._needed = 1  # the concurrency that ended the last stall
-        self._announced = START
         self._begin_round(START)
 
     def _begin_round(self, limit: int) -> None:
@@ -67,37 +72,62 @@ class AutoConcurrency(Rule):
         self._busy = self._seconds = self._squares = 0.0
 
     def opens_at(self, job: JobView, load: Load, now: float) -> float:
-        if load.running < self.limit or (load.blocked and _working(load) < self.limit):
-            return -math.inf
-        # At a service that thrashes, lengths grow as the square of the load. The stall must grow
-        # faster in the end, or no job would ever finish.
-        stall = PATIENCE * (1 + self._let_in / 4) ** 2 * max(self._let_in / 12, 1)
-        return self._active_at + 4 * self._length + stall
+        if load.running - load.blocked < self.limit and (not load.blocked or _may_wait(load)):
+            return self._rests_until
+        if self._opening and self._rate and not load.blocked:  # The service takes this pace.
+            return self._active_at + STALL_TIMEOUT / 10 + self._let_in / self._rate
+        # At a service that thrashes, lengths grow as the square of the load. So past a crowd the
+        # pause must grow faster still, or no job would ever finish.
+        crowded = min(max(load.running + 1 - CROWD, 0), self._let_in)
+        pause = self._let_in / PACE + (crowded / 2) ** 3
+        return self._active_at + STALL_TIMEOUT + pause + (0 if self._opening else 4 * self._length)
 
     def started(self, job: JobView, load: Load, now: float) -> None:
-        if load.running > self.limit and _working(load) > self.limit:
+        working = load.running - load.blocked
+        if working > 1:
+            self._busy += (working - 1) * (now - self._counted_at)
+        self._counted_at = now
+        if working > self.limit or (load.blocked and not _may_wait(load, 0)):
             self._let_in += 1
-            self._stall = Stall(job.id, _working(load), now - self._active_at)
-            self._why = "more are let in while none ends, in case they wait for each other"
+            self._why = "more are let in while none ends, in case they are long or wait for others"
+            if self._opening:
+                self.limit = max(working, self.limit)
+                self._size = self.limit if self._rate else min(self.limit, CROWD)
+                self._widened_at = min(self._widened_at, now)
+            else:
+                self._stall = Stall(job.id, max(working, 1), now - self._active_at)
         elif not self._let_in:
             self._active_at = now
 
     def ended(
         self, job: JobView, load: Load, now: float, seconds: float, fault: Fault | None
     ) -> bool:
-        working = 1 + (_working(load) if load.blocked else load.running)
-        gap = now - self._ended_at
+        working = 1 + (max(load.running - load.blocked, 0) if load.blocked else load.running)
+        gap = now - self._counted_at
         self._busy += working * (gap if gap < seconds else seconds)
-        self._active_at = self._ended_at = now
-        self._let_in = 0
+        self._counted_at = now
+        if seconds * UNLIKE < self._usual and fault is None and self._stall is None:
+            self._usual -= seconds / 8  # A cache has answered, which says nothing of the service.
+            return False
+        if self._opening:
+            self._opening -= now - seconds < self._widened_at - 0.01
+            if seconds > SWAMPED and not self._rate:  # The crowd may be what made it so long.
+                self._opening = 0
+                self._begin_round(START)
+            elif fault is not None and fault.kind != "rejected":
+                self._opening = 0
+        if not self._opening:
+            self._active_at, self._let_in = now, 0
         if self._stall is not None and self._stall.job == job.id:
             self._end_stall(self._stall, now, seconds)
         longer = seconds - self._length
         self._length += longer * (0.5 if longer > 0.0 else 0.1)
-        if fault is not None and fault.kind == "rejected":  # That says nothing of the load.
-            return False
         if fault is not None:
-            return self._failed(job, load, now, seconds, fault)
+            return fault.kind != "rejected" and self._failed(job, load, now, seconds, fault)
+        if seconds > LEAST_WORK / 4 > self._usual * UNLIKE / 4 > 0:  # Only a cache was measured.
+            self._curve = None
+            self._begin_round(max(self.limit, START))
+        self._usual += (seconds - self._usual) * 0.1
         if self._brake is not None and (limit := self._brake.succeeded(self.limit)) > self.limit:
             self._why = "jobs are succeeding again"
             self._begin_round(limit)
@@ -129,7 +159,12 @@ class AutoConcurrency(Rule):
         counts = job.failed < 2  # A job that keeps failing says more of itself than of the load.
         self._failures += counts
         probing = counts and self.limit > self._proven
-        if counts and brake.overloaded(self.limit, now - seconds):
+        refused = fault.kind in ("overloaded", "unreachable")
+        # Other tasks may be using up the service, and then each must give way.
+        shared = refused and load.pool.running > load.running
+        if shared and self.limit == 1:
+            self._rests_until = now + LEAST_WORK
+        if (counts or shared) and brake.overloaded(self.limit, now - seconds, fault.kind, shared):
             if self._curve and self._done > 1 and self._seconds:
                 # Otherwise the curve would see only the lucky rounds at a limit that is too high.
                 self._curve.learn(self.limit, *self._measure())
@@ -137,9 +172,13 @@ class AutoConcurrency(Rule):
             self._proven, self._needed = limit, 1
             self._why = f"lowered because jobs were failing: {fault.summary}"
             self._begin_round(limit)
-        # Neither of these lasts without successes, so no job is excused for ever.
+        if not fault.retries or (fault.kind == "failed" and fault.retries_left):
+            return False  # The job itself may be to blame, so it spends what retries it has.
+        # The search has caused this failure. It needs successes to go on, so such excuses end.
         if probing or now - seconds <= brake.quiet_at:
-            return fault.retries > 0 and (fault.kind != "failed" or not fault.retries_left)
+            return True
+        if shared:
+            return job.failed < MOST_EXCUSES
         # Soon after an overload, the limit may still be a little too high without showing it.
         doubtful = self.limit > 1 and now < brake.quiet_at + 30 * self._length
         return doubtful and not fault.retries_left and job.failed < 2 * fault.retries
@@ -149,13 +188,15 @@ class AutoConcurrency(Rule):
             self._size *= 2
             return
         self._proven = limit = self.limit
+        self._opening = 0
         if self._full <= self._done / 8:
             if load.waiting:  # The limit follows whatever binds, or it could never be tested again.
-                limit, self._why = self._peak, "another limit, or the pool's size, binds first"
+                limit = min(limit, self._peak + self._peak // 4, load.ceiling)
+                self._why = "another limit, or the pool's size, binds first"
             else:
                 self._why = "no more are needed at present"
         elif self._brake is None or now >= self._brake.quiet_at:
-            self._curve = self._curve or Curve()
+            self._curve = self._curve or Curve(1.5 * limit)
             self._curve.learn(limit, *self._measure())
             limit = self._choose(self._curve, load, now)
         self._begin_round(limit)
@@ -222,9 +263,10 @@ class AutoConcurrency(Rule):
         return Status(limit, f"{limit} at once: {self._why}")
 
 
-def _working(load: Load) -> int:
-    """The running attempts, but for those that wait for another job of the pool.
+def _may_wait(load: Load, more: int = 1) -> bool:
+    """Whether `more` jobs that wait for other jobs of the pool would leave those enough workers.
 
-    Only half the pool is left out, so that those other jobs still find workers.
+    Each level of such jobs takes a share of what the levels above it have left.
     """
-    return load.running - min(load.blocked, load.running, load.ceiling // 2)
+    left = 0.75 * load.ceiling - (load.pool.blocked - load.blocked)
+    return load.running + more <= 0.75 * left

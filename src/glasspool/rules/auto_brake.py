@@ -30,7 +30,7 @@ class Brake:
         return min(0.9, 1.3 * self._usual + 0.03)
 
     def succeeded(self, limit: int) -> int:
-        """Count a success. Returns the limit, which goes most of the way back after an outage."""
+        """Count a success. Returns the limit, which goes back up after an outage."""
         self._learn_usual(limit)
         if self._excess:
             self._excess = max(0, self._excess - self._allowance)
@@ -54,13 +54,15 @@ class Brake:
             self._believable = usual + 0.15
         self._usual = usual if usual < self._believable else self._believable
 
-    def overloaded(self, limit: int, start: float) -> bool:
+    def overloaded(self, limit: int, start: float, kind: str, shared: bool) -> bool:
         """Count a failure, and say whether there have been more lately than chance explains."""
         alarm = ALARM + 15 * self._usual
-        self._after_failure = True
+        self._after_failure = not shared
         self._excess = min(alarm, self._excess + 1 - self._allowance)
-        if limit == 1 and self._failing_limit and start >= self._cut_at:
+        if limit == 1 and self._failing_limit and start >= self._cut_at and not shared:
             self._down = True
+            if kind == "unreachable":  # It is an outage, which the limit did not cause.
+                self._cap = self._failing_limit
         return self._excess >= alarm and limit > 1
 
     def cut(self, limit: int, running: int, now: float, seconds: float, retried: bool) -> int:

@@ -61,8 +61,8 @@ class Curve:
 
     __slots__ = ("_drift", "_expected", "_idle", "_log_speeds", "_odds", "_weight")
 
-    def __init__(self) -> None:
-        self._expected = float(_rung(FIRST_GUESS))  # where the knee is, if no measurement says
+    def __init__(self, guess: float) -> None:
+        self._expected = float(_rung(max(guess, FIRST_GUESS)))  # the knee, if no measurement says
         # A pool may have thousands of curves, and lists would take four times the room.
         self._odds = array("d")
         self._forget()

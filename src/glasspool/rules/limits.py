@@ -52,7 +52,8 @@ class Limits:
         """Make the rules for one key."""
         rules: list[Rule] = [RateWindow(limit) for limit in self.rates]
         if self.adapts(auto):
-            rules.append(_load("auto").AutoConcurrency())
+            rate = min((each.n / each.per for each in self.rates if not each.cost), default=0)
+            rules.append(_load("auto").AutoConcurrency(rate))
         elif isinstance(self.concurrency, int):
             rules.append(MaxConcurrency(self.concurrency))
         if self.breaker is not None:
