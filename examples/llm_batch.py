@@ -63,9 +63,13 @@ def main(count: int = 2000) -> None:
             return Verdict(answer["text"], answer["tokens"])
 
         verdicts = classify.imap(
-            load_reviews(count), checkpoint="reviews.db", ordered=False, return_exceptions=True
+            load_reviews(count),
+            checkpoint="reviews.db",
+            version="1",  # Without this, the service's new address would count as a change.
+            ordered=False,
+            return_exceptions=True,
         )
-        for verdict in tqdm(verdicts, total=count, unit="review"):
+        for verdict in tqdm(verdicts, unit="review"):
             moods["failed" if isinstance(verdict, Exception) else verdict.mood] += 1
 
     print(", ".join(f"{moods[mood]:,} {mood}" for mood in ("positive", "negative", "failed")))

@@ -1,22 +1,33 @@
-"""The verbs that take many items: `push_many`, and `imap` with its checkpoint."""
+"""The verbs that take many items: `push_many`, `imap` and `aimap`."""
 
 import os
 import sys
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sized
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Generator,
+    Hashable,
+    Iterable,
+    Iterator,
+    Sized,
+)
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple, Self
 
-from glasspool.engine.coroutines import awaited
 from glasspool.engine.engine import Engine
-from glasspool.engine.imap import Results
+from glasspool.engine.imap import Window
+from glasspool.engine.imap_calls import CallWindow
 from glasspool.engine.job import TaskSpec
 from glasspool.engine.tally import Batch
-from glasspool.engine.worker import Fatal
 from glasspool.model import checks
 from glasspool.model.errors import PoolError
 from glasspool.threads.clock import clock
+from glasspool.threads.hooks import no_fork
 
 
 class Target(NamedTuple):
@@ -26,7 +37,7 @@ class Target(NamedTuple):
     spec: TaskSpec
     fn: Callable[..., Any]
     named: bool
-    pool: object  # Holding it keeps it open while the batch runs.
+    pool: object  # This reference keeps the pool open while the batch runs.
 
 
 def push_many(target: Target, items: Iterable[Any], total: int | None) -> int:
@@ -67,61 +78,98 @@ class StoredMeter:
 
 @dataclass(kw_only=True)
 class Imap:
-    """The options of one `Task.imap`."""
+    """The options of one `Task.imap` or `Task.aimap`.
+
+    Bad options raise at once, although nothing starts until the first result is asked for.
+    """
 
     ordered: bool = True
     return_exceptions: bool = False
     with_inputs: bool = False
     buffersize: int | None = None
     total: int | None = None
+    batch: int | None = None
     checkpoint: str | os.PathLike[str] | None = None
     id: Callable[[Any], Hashable] | None = None
+    version: str | None = None
 
-    def over(self, target: Target, items: Iterable[Any]) -> Iterator[Any]:
-        """Bad options raise now, although nothing starts until the first result is asked for."""
+    def __post_init__(self) -> None:
+        if self.batch is not None:
+            self.batch = checks.check_count("batch", self.batch, 1)
         if self.buffersize is not None:
-            self.buffersize = checks.check_count("buffersize", self.buffersize, 1)
+            self.buffersize = checks.check_count("buffersize", self.buffersize, self.batch or 1)
         if self.id is not None and self.checkpoint is None:
             raise TypeError("id says how a checkpoint knows an item: give checkpoint= too")
-        return self._stream(target, total_of(items, self.total), iter(items))
+        if self.version is not None:
+            checks.check_name("version", self.version)
+            if self.checkpoint is None:
+                raise TypeError("version names the results of a checkpoint: give checkpoint= too")
 
-    def _stream(self, target: Target, total: int | None, items: Iterator[Any]) -> Iterator[Any]:
-        engine, admit, spec, fn = target.engine, target.engine.intake.admit, target.spec, target.fn
+    def over(self, target: Target, items: Iterable[Any]) -> Iterator[Any]:
+        self.total, unread = total_of(items, self.total), iter(items)
+
+        def outcomes() -> Generator[Any, None, None]:
+            yield from self._stream(target, self._window(target), unread)
+
+        return outcomes() if self.total is None else _SizedResults.of(outcomes(), self.total)
+
+    def async_over(self, target: Target, items: Any) -> AsyncIterator[Any]:
+        with no_fork():
+            from glasspool.engine.aimap import relay
+
+        self.total = total_of(items, self.total)
+        outcomes = relay(partial(self._window, target), partial(self._stream, target), items)
+        return outcomes if self.total is None else _SizedAsyncResults(outcomes, self.total)
+
+    def _window(self, target: Target) -> Window:
+        engine, spec = target.engine, target.spec
         engine.wake()
-        results = Results(engine.runtime.scheduler, spec, self.with_inputs, self.buffersize)
-        batch = _begin(spec, total)
+        parts = engine.runtime.scheduler, spec, engine.intake.admit, target.fn
+        rest = _begin(spec, self.total), self.with_inputs, self.buffersize
+        if self.batch is None and self.checkpoint is None:
+            return Window(*parts, *rest)
+        return CallWindow(*parts, *rest, batch=self.batch)
 
-        def submit(item: Any) -> object:
-            return admit(spec, fn, (item,), None, results)
-
-        def resume(item: Any) -> object:
-            found, value = saved.find(item)
-            if not found:
-                run = partial(_run_and_save, fn, partial(saved.save, value))
-                return admit(spec, run, (item,), None, results)
-            batch.skipped += 1
-            return results.known(item, value)
-
+    def _stream(
+        self, target: Target, window: Window, items: Iterator[Any]
+    ) -> Generator[Any, None, None]:
         with ExitStack() as stack:
-            stack.callback(batch.abandon)
-            if self.checkpoint is not None:
-                from glasspool.durable.checkpoint import Checkpoint
+            stack.callback(window.progress.abandon)
+            if self.checkpoint is not None and isinstance(window, CallWindow):
+                with no_fork():
+                    from glasspool.durable.checkpoint import Checkpoint
 
-                saved = Checkpoint(
-                    self.checkpoint, fn, spec.name, self.id, engine.events, named=target.named
-                )
-                stack.enter_context(closing(saved))
-            start = submit if self.checkpoint is None else resume
-            yield from results.stream(items, start, self.ordered, not self.return_exceptions)
+                task = target.fn, target.spec.name, self.id, target.engine.events
+                saved = Checkpoint(self.checkpoint, *task, named=target.named, version=self.version)
+                window.checkpoint = stack.enter_context(closing(saved))
+            yield from window.stream(items, self.ordered, not self.return_exceptions)
 
 
-def _run_and_save(fn: Callable[..., Any], save: Callable[[Any], object], *args: Any) -> Any:
-    value = awaited(fn(*args))
-    try:
-        save(value)
-    except Exception as error:
-        raise Fatal from error  # To retry it would pay for the same result twice.
-    return value
+class _SizedResults(chain[Any]):
+    """Results whose number a progress bar can ask for. `chain` passes them on at C's speed."""
+
+    close: Callable[[], None]
+    _total: int
+
+    @classmethod
+    def of(cls, outcomes: Generator[Any, None, None], total: int) -> Self:
+        results = cls(outcomes)
+        results.close, results._total = outcomes.close, total
+        return results
+
+    def __len__(self) -> int:
+        return self._total
+
+
+class _SizedAsyncResults(AsyncIterator[Any]):
+    def __init__(self, outcomes: AsyncGenerator[Any, None], total: int) -> None:
+        self._outcomes, self._total, self.aclose = outcomes, total, outcomes.aclose
+
+    def __anext__(self) -> Awaitable[Any]:
+        return anext(self._outcomes)
+
+    def __len__(self) -> int:
+        return self._total
 
 
 def _begin(spec: TaskSpec, total: int | None) -> Batch:

@@ -7,9 +7,12 @@ import time
 import weakref
 from concurrent.futures import CancelledError
 
+import numpy as np
 import pytest
+from tqdm import tqdm
 
 from glasspool import JobTimeout, PoolClosed, PoolDeadlock, QueueFull, RateLimit, current_job
+from glasspool.engine import imap
 from glasspool.threads.identity import has_gil
 from tests.batch.helpers import Hold, assert_freed, events
 from tests.support import PATIENCE, until
@@ -94,7 +97,7 @@ class Row:
 
 
 @pytest.mark.parametrize("ordered", [True, False])
-def test_an_endless_input_is_held_only_in_part(ordered, make_task):
+def test_an_endless_input_is_held_only_in_part(ordered, make_task, monkeypatch):
     alive = weakref.WeakValueDictionary()
 
     def rows():
@@ -102,6 +105,7 @@ def test_an_endless_input_is_held_only_in_part(ordered, make_task):
             alive[n] = row = Row()
             yield row
 
+    monkeypatch.setattr(imap, "SPARE_MEMORY", 10_000)  # On a busy machine any row may be slow.
     results = make_task(lambda row: row).imap(rows(), ordered=ordered, with_inputs=True)
     # A free-threaded build may free an object only when its thread next runs.
     most = 2500 if has_gil() else 6000
@@ -247,3 +251,51 @@ def test_a_throttled_key_does_not_starve_the_others_in_an_unordered_imap(make_po
     results = task.imap(range(1000), ordered=False)
     assert list(itertools.islice(results, 500)) == [1] * 500
     hold.release()
+
+
+@pytest.mark.parametrize("batch", [None, 10])
+def test_the_rows_after_a_slow_one_go_on(batch, make_task):
+    last = threading.Event()
+
+    def call(item):
+        row = item[-1] if batch else item
+        if row == 3999:
+            last.set()
+        assert row != 9 or last.wait(PATIENCE)
+        return item
+
+    assert list(make_task(call).imap(range(4000), batch=batch)) == list(range(4000))
+
+
+@pytest.mark.parametrize(
+    ("result", "options", "most"),
+    [
+        (lambda: bytes(10_000), {}, 1024 + 110),
+        (lambda: {"rows": [np.zeros(1250)[:]]}, {}, 1024 + 110),
+        (threading.Lock, {}, 1024 + 860),  # Nothing says how much such an object holds.
+        (int, {"buffersize": 50}, 50),
+    ],
+)
+def test_results_wait_behind_a_slow_row_only_as_memory_allows(
+    result, options, most, make_pool, monkeypatch
+):
+    monkeypatch.setattr(imap, "SPARE_MEMORY", 2**20)
+    hold, pool = Hold(), make_pool(4)
+    results = pool.task(lambda n: result() if n else hold()).imap(range(3000), **options)
+    call = make_pool(1).submit(list, results)
+
+    def idle():
+        stats = pool.stats()
+        return stats.progress and stats.progress[0].behind == stats.submitted - 1 > most - 100
+
+    until(idle)
+    assert pool.stats().submitted <= most
+    hold.release()
+    assert len(call.result(PATIENCE)) == 3000
+
+
+def test_a_progress_bar_knows_the_total_if_anyone_does(make_pool):
+    task = make_pool(1).task(abs)
+    inputs = [task.imap(range(3)), task.imap(iter(range(3)), total=3), task.imap(iter(range(3)))]
+    bars = [tqdm(each, disable=True) for each in inputs]
+    assert [(bar.total, list(bar)) for bar in bars] == [(n, [0, 1, 2]) for n in (3, 3, None)]

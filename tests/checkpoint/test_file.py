@@ -3,9 +3,12 @@
 import functools
 import logging
 import os
+import re
+import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -40,15 +43,15 @@ def events():
 def run(path, events):
     """Does what `imap` does, and returns the results and the items that it had to call."""
 
-    def run(items, function=ask, name="ask", id=None, named=False):
+    def run(items, function=ask, name="ask", id=None, **options):
         results, called = [], []
-        with closing(Checkpoint(path, function, name, id, events, named=named)) as saved:
+        with closing(Checkpoint(path, function, name, id, events, **options)) as saved:
             for item in items:
-                found, value = saved.find(item)
-                if not found:
+                if not (found := saved.read([slot := saved.slot_of(item)])):
                     called.append(item)
-                    saved.save(value, value := function(item))
-                results.append(value)
+                    for error in saved.save(found := {slot: function(item)}).values():
+                        raise error
+                results.append(found[slot])
         return results, called
 
     return run
@@ -77,9 +80,10 @@ def test_equal_items_each_have_a_result(run):
 def test_an_id_stands_for_its_item(run):
     assert run([(1, print)], id=lambda row: row[0])[1] == [(1, print)]
     assert run([(1, len), (2, len)], id=lambda row: row[0])[1] == [(2, len)]
-    assert run([1])[1] == [1]
+    with pytest.raises(CheckpointError, match="has changed: id="):
+        run([1])
     with pytest.raises(TypeError, match=r"a value in the item is of type .*Pass id="):
-        run([(1, print)])
+        run([(1, print)], version="2")
 
 
 def test_tasks_share_a_file_and_not_their_results(run):
@@ -88,72 +92,83 @@ def test_tasks_share_a_file_and_not_their_results(run):
     assert run([-1]) == ([ask(-1)], [])
 
 
-def test_another_function_of_the_same_name_is_refused(run, events):
+def test_a_changed_function_is_refused_with_both_ways_on(run):
     large = functools.partial(ask, model="large")
     run([1])
-    with pytest.raises(CheckpointError, match="Use another file, or give the task name='ask'"):
-        run([1], large)
-    assert run([1], large, named=True) == ([ask(1)], [])
-    assert [event.name for event in events.recent] == ["checkpoint.changed"]
+    with pytest.raises(CheckpointError, match="has changed: model") as caught:
+        run([1, 2], large)
+    keep, fresh = re.findall(r"version='(\w+)'", str(caught.value))
+    assert run([1, 2], large, version=fresh) == ([large(1), large(2)], [1, 2])
+    assert run([1, 2], large, version=keep) == ([ask(1), large(2)], [2])
+    assert run([1]) == ([ask(1)], [])
 
 
-def test_an_edited_function_warns_once(run, events, tmp_path):
-    def version(body):
-        (file := tmp_path / f"v{len(body)}.py").write_text(f"def ask(n):\n    return {body}\n")
-        exec(compile(file.read_text(), file, "exec"), scope := {"__name__": "batch"})
-        return scope["ask"]
+def test_a_function_that_has_saved_nothing_may_change(run):
+    run([], abs)
+    assert run([1]) == ([ask(1)], [1])
 
-    run([1], version("n"))
-    run([1], version("n"))
+
+def test_a_resume_says_how_many_results_it_has_and_their_age(run, events):
+    run([1, 2], version="a")
     assert not events.recent
-    assert run([1, 2], version("-n")) == ([1, -2], [2])
-    run([1], version("-n"))
+    run([1], version="a")
     [event] = events.recent
-    assert (event.name, event.level) == ("checkpoint.changed", logging.WARNING)
+    assert event.name == "checkpoint.resumed"
+    assert re.search(r"2 results of version 'a', begun \S+ ago", event.detail)
 
 
-def scaled(factor):
-    return lambda n: n * factor
+@dataclass
+class Row:
+    id: int
+
+    def __post_init__(self):
+        self.double = 2 * self.id
 
 
-@pytest.mark.parametrize(
-    "make", [scaled, lambda n: functools.partial(lambda _, item: item, {"heat": [n]})]
-)
-def test_a_change_to_bound_data_warns(make, run, events):
-    run([1], make(1))
-    run([1], make(1))
-    assert not events.recent
-    run([1], make(2))
-    assert [event.name for event in events.recent] == ["checkpoint.changed"]
+@pytest.fixture
+def format_1(path):
+    """glasspool 0.1.0 saved `ask` of `Row(1)`, "two" and "two" here, under the name `job:ask`."""
+    shutil.copy(Path(__file__).with_name("format-1.db"), path)
+    function = functools.wraps(ask)(lambda item: ask(item))
+    del function.__wrapped__
+    function.__module__ = "job"
+    return function
+
+
+def test_results_of_format_1_are_reused_and_then_guarded(format_1, run, events):
+    items = [Row(1), "two", "two", 3]
+    assert run(items, format_1) == (list(map(ask, items)), [3])
+    assert run(items, format_1)[1] == run(items, version="1")[1] == []
+    assert [event.level for event in events.recent].count(logging.WARNING) == 1
+    with pytest.raises(CheckpointError, match="Pass version='1' to keep"):
+        run(items, abs)
+    assert run(items, version="2")[1] == items
+
+
+def test_results_of_format_1_go_to_another_function_only_by_its_name(format_1, run):
+    with pytest.raises(CheckpointError, match="Pass version='1' to keep"):
+        run(["two"])
+    assert run(["two"], named=True)[1] == []
 
 
 def test_a_running_job_saves_after_the_close(run, path, events):
     saved = Checkpoint(path, ask, "ask", None, events)
-    _, slot = saved.find(1)
+    slot = saved.slot_of(1)
     assert {each.stat().st_mode & 0o777 for each in path.parent.iterdir()} == {0o600}
     saved.close()
-    saved.save(slot, Answer("late"))
-    saved.save(slot, Answer("later"))
+    saved.save({slot: Answer("late")})
+    saved.save({slot: Answer("later")})
     assert os.listdir(path.parent) == [path.name]
     assert run([1]) == ([Answer("late")], [])
     path.unlink()
-    saved.save(slot, Answer("unwanted"))
+    saved.save({slot: Answer("unwanted")})
     assert not path.exists()
 
 
-def test_results_that_cannot_be_saved_stop_the_batch(path, events):
-    with closing(Checkpoint(path, abs, "abs", None, events)) as saved:
-        for n in range(10):
-            with pytest.raises(TypeError, match="Answer, which the function's annotations do not"):
-                saved.save(saved.find(n)[1], Answer("a"))
-        with pytest.raises(CheckpointError, match="10 results in a row could not be saved"):
-            saved.find(10)
-
-
 def test_a_result_whose_class_has_gone_is_not_paid_for_again(run):
-    run([1])
+    run([1], version="1")
     with pytest.raises(CheckpointError, match="name no class 'Answer'"):
-        run([1], abs, named=True)
+        run([1], abs, version="1")
 
 
 def damage(path):
@@ -168,8 +183,8 @@ def damage(path):
             lambda path: (path.unlink(), sql(path, "CREATE TABLE t (a)")),
             "another program's database",
         ),
-        (lambda path: sql(path, "PRAGMA user_version = 2"), "version 2.*Upgrade"),
-        (lambda path: os.truncate(path, 5000), "malformed"),
+        (lambda path: sql(path, "PRAGMA user_version = 3"), "version 3.*Upgrade"),
+        (lambda path: os.truncate(path, 4500), "malformed"),
         (damage, "malformed"),
     ],
     ids=["text", "foreign", "newer", "cut", "overwritten"],
@@ -224,7 +239,8 @@ def test_a_full_disk_is_an_error_that_loses_no_saved_result(run, path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
         saved = Checkpoint(sys.argv[1], abs, "abs", None, None)
         for n in range(1000):
-            saved.save(saved.find(n)[1], n)
+            for error in saved.save({saved.slot_of(n): n}).values():
+                raise error
             print(n)
         """,
         path,

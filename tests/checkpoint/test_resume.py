@@ -5,13 +5,15 @@ import subprocess
 import sys
 import threading
 from collections import Counter
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from glasspool import Pool
+from glasspool import Pool, current_job
 from glasspool.model.errors import CheckpointError
-from tests.support import PATIENCE, python, run_python
+from tests.support import PATIENCE, python, run_python, until
 
 WORKERS, ITEMS = 8, 1000
 
@@ -38,7 +40,7 @@ def negate(row: Row) -> Row:
 rows = [Row(n) for n in range({ITEMS})]
 random.Random(seed).shuffle(rows)
 with Pool({WORKERS}, attach=False) as pool:
-    results = list(pool.task(negate).imap(rows, checkpoint=path))
+    results = list(pool.task(negate).imap(rows, checkpoint=path, version="1"))
 assert results == [Row(-row.id) for row in rows]
 """
 
@@ -118,6 +120,69 @@ def test_a_result_that_cannot_be_saved_is_not_paid_for_twice(pool, path):
     assert calls == [1]
 
 
+def test_results_that_cannot_be_saved_stop_the_batch_at_once(pool, path):
+    calls = []
+    task = pool.task(lambda n: calls.append(n) or object())
+    with pytest.raises(CheckpointError, match=r"10 results in a row .* is of type object"):
+        list(task.imap(range(1000), checkpoint=path, return_exceptions=True))
+    pool.wait_idle()
+    assert len(calls) <= 10 + 4
+
+
+@pytest.mark.parametrize("looks", ["cancelled", "remaining"])
+def test_the_value_of_a_job_that_timed_out_is_not_saved(looks, pool, path):
+    def pages(n):
+        job = current_job()
+        if job.remaining is None:
+            return "all"
+        until(lambda: job.cancelled if looks == "cancelled" else pool.stats().timeouts)
+        return "some"
+
+    task, options = pool.task(pages, retries=1), {"checkpoint": path, "version": "1"}
+    assert list(task.options(attempt_timeout=0.05).imap([1], **options)) == ["some"]
+    assert list(task.imap([1], **options)) == ["all"]
+
+
+def test_a_result_is_saved_only_once_its_transaction_has_committed(pool, path):
+    @contextmanager
+    def failing_commit():
+        yield
+        raise OSError("the commit failed")
+
+    calls = []
+    task = pool.task(lambda n: calls.append(n))
+    with pytest.raises(OSError, match="the commit failed"):
+        list(task.options(around=failing_commit).imap([1], checkpoint=path))
+    assert (list(task.imap([1], checkpoint=path)), calls) == ([None], [1, 1])
+
+
+@pytest.mark.parametrize("batch", [None, 3])
+def test_a_cell_that_is_run_again_pays_for_nothing_twice(batch, pool, path):
+    calls, go = [], threading.Event()
+
+    def call(item):
+        calls.extend(item if batch else [item])
+        assert item in (0, [0, 1, 2]) or go.wait(PATIENCE)
+        return item
+
+    first = pool.task(call).imap(range(200), checkpoint=path, batch=batch)
+    next(first)  # A notebook's traceback keeps this iterator, and so its jobs, alive.
+    with Pool(4, attach=False, registry=None) as other:
+        second = other.task(call).imap(range(200), checkpoint=path, batch=batch)
+        threading.Thread(target=lambda: (until(lambda: other.stats().in_flight), go.set())).start()
+        assert list(second) == list(range(200))
+    assert list(first) == list(range(1, 200))
+    assert sorted(calls) == list(range(200))
+
+
+def test_arrays_take_about_their_own_size(pool, path):
+    task = pool.task(lambda n: np.random.default_rng(n).normal(size=1536).astype("float32"))
+    first, again = (np.stack(list(task.imap(range(300), checkpoint=path))) for _ in range(2))
+    assert (again.dtype, again.tobytes()) == (first.dtype, first.tobytes())
+    assert pool.stats().submitted == 300
+    assert path.stat().st_size < 1.25 * first.nbytes
+
+
 def test_one_objects_results_are_not_anothers(pool, path):
     class Client:
         def __init__(self, model):
@@ -129,7 +194,7 @@ def test_one_objects_results_are_not_anothers(pool, path):
 
     for _ in range(2):
         assert list(Client("small").ask.imap([1], checkpoint=path)) == ["small"]
-    with pytest.raises(CheckpointError, match="Use another file"):
+    with pytest.raises(CheckpointError, match=r"has changed: self\.model"):
         list(Client("large").ask.imap([1], checkpoint=path))
 
 

@@ -252,7 +252,7 @@ def test_a_refusal_names_the_argument_and_the_remedy(case):
         ('{"$object":["Colour","BLUE"]}', "KeyError: 'BLUE'"),
         ('{"$object":["Hook",{}]}', "no value for ['url']"),
         ('{"$object":"Point"}', "must hold a list"),
-        ("[" * 900 + '{"$int":"1"}' + "]" * 900, "too deep"),
+        ("[" * 100_000 + '{"$int":"1"}' + "]" * 100_000, "too deep"),
         ("]", "extra data"),
     ],
     ids=lambda text: text[:30],

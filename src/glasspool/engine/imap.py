@@ -1,122 +1,197 @@
 """`imap`: a bounded window of jobs between a lazy input and its consumer."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from glasspool.engine.job import Entry, Late, TaskSpec
 from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.tally import Batch
 from glasspool.engine.unread import Unread
 from glasspool.engine.waiting import refuse_inherited, wait_for
+from glasspool.model.sizes import estimate_size
 from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 
 #: How many items it reads ahead by default, unless the pool has over half as many workers.
 WINDOW = 1024
+#: Results that wait behind a slow item may take this many bytes, on top of the default window.
+SPARE_MEMORY = 64 * 2**20
+#: An item counts as slow once it has held up a full window for this many seconds.
+_SLOW_ITEM = 0.05
 #: An input that takes this long over each item is read one item at a time.
 _SLOW_READ = 0.002
 
+#: An input yields this if its next item has not come yet, and calls `wake` when it does.
+NOT_YET = object()
 
-class _Raised(NamedTuple):
+
+class Raised(NamedTuple):
+    """The outcome of an item that has failed."""
+
     item: Any
     error: BaseException
-    unread: Unread | None
+    unread: Unread | None = None
 
 
-class Results:
+class Window:
     """The sink of one `imap`. Any thread adds to `_arrived`, and only its consumer takes."""
 
     def __init__(
-        self, scheduler: Scheduler, spec: TaskSpec, with_inputs: bool, buffersize: int | None
+        self,
+        scheduler: Scheduler,
+        spec: TaskSpec,
+        admit: Callable[..., Entry],
+        fn: Callable[..., Any],
+        progress: Batch,
+        with_inputs: bool,
+        buffersize: int | None,
     ) -> None:
-        self._scheduler = scheduler
-        self._spec = spec
+        self._scheduler, self._spec, self._admit, self._fn = scheduler, spec, admit, fn
+        self.progress = progress
         self._with_inputs = with_inputs
         self._buffersize = buffersize
-        self._places: dict[object, int] = {}  # This is where each unfinished job's item stood.
+        self._items_per_job = 1
+        self._places: dict[object, int] = {}  # This is where each unfinished item stood.
         self._arrived: deque[tuple[object, Any]] = deque()
+        self._early: dict[int, Any] = {}  # These outcomes wait for an earlier item's, by place.
+        self._excused: dict[int, int] = {}  # The sizes of those that take no room in the window.
+        self._spare_memory = SPARE_MEMORY
+        self._stalled_at = -1, 0.0  # The consumer has waited at this place since this time.
+        self._read_count = 0
         self._waker = Waker()
-        self._waiting = self._closed = self._slow_input = False
-        self.read = 0
-
-    def known(self, item: Any, value: Any) -> object:
-        """Stands in for the job of an item whose result needs none."""
-        token = object()
-        self._arrived.append((token, (item, value) if self._with_inputs else value))
-        return token
+        self._waiting = self._woken = self._closed = self._slow_input = False
+        self._aborted: BaseException | None = None
+        self.sleep = wait_for
 
     def stream(
-        self, items: Iterator[Any], submit: Callable[[Any], object], ordered: bool, raises: bool
+        self, items: Iterator[Any], ordered: bool, raises: bool
     ) -> Generator[Any, None, None]:
-        """The input is read on the consumer's thread, which a database cursor insists on."""
-        arrived, places = self._arrived, self._places
-        early: dict[int, Any] = {}
+        """Yield the outcomes. The input is read on the consumer's thread, as a cursor requires."""
+        arrived, places, early, excused = self._arrived, self._places, self._early, self._excused
         given = 0
         input_error: Exception | None = None
         reading = True
         try:
-            while reading or given < self.read:
-                room = self._window() - (self.read - given)
+            while reading or given < self._read_count:
+                if self._aborted is not None and not arrived:
+                    raise self._aborted
+                room = self._size() + len(excused) - (self._read_count - given)
                 if reading and room > 0:
                     try:
-                        reading = self._read(items, submit, room)
+                        reading = self._read(items, room)
                     except Exception as error:
                         reading, input_error = False, error
                 elif not arrived:
-                    self._wait(None)
+                    self._before_waiting(reading)
+                    if reading and early:
+                        self._wait_behind(given)
+                    else:
+                        self._wait(None)
                 while arrived:
                     job, outcome = arrived.popleft()
-                    place = places.pop(job)
-                    del job  # It holds the item, which the consumer may want gone.
+                    if (place := places.pop(job, None)) is None:
+                        self._spread(job, outcome)
+                        continue
+                    del job  # The job holds the item, which the consumer may want gone.
                     if ordered and place != given:
                         early[place] = outcome
                         continue
                     while True:
                         given += 1
-                        yield self._unwrap(outcome, raises) if type(outcome) is _Raised else outcome
+                        yield self._unwrap(outcome, raises) if type(outcome) is Raised else outcome
                         if given not in early:
                             break
                         outcome = early.pop(given)
+                        self._spare_memory += excused.pop(given, 0)
             if input_error is not None:
                 raise input_error
         finally:
             self._close()
-            early.clear()
 
-    def _window(self) -> float:
-        window = self._buffersize or max(WINDOW, 2 * self._scheduler.workers.size)
-        return min(window, self._scheduler.admission.limit)
+    def wake(self) -> None:
+        """Make the consumer look at its input again. Any thread may call this."""
+        self._woken = True
+        self._waker.put()
 
-    def _read(self, items: Iterator[Any], submit: Callable[[Any], object], room: float) -> bool:
+    def abort(self, error: BaseException) -> None:
+        """Start no more jobs, and raise `error` in the consumer. Any thread may call this."""
+        self._closed, self._aborted = True, error
+        self.wake()
+
+    # A subclass whose jobs each hold several items overrides these four.
+
+    def _submit(self, item: Any) -> object:
+        """Start on an item, and return the key under which its outcome will arrive."""
+        return self._admit(self._spec, self._fn, (item,), None, self)
+
+    def _before_waiting(self, reading: bool) -> None:
+        """Start whatever the consumer would otherwise wait for in vain."""
+
+    def _spread(self, job: Any, outcome: Any) -> None:
+        """Turn the outcome of a job that `_submit` did not return into those of its items."""
+
+    def _jobs(self) -> Iterable[Any]:
+        return self._places
+
+    def _size(self) -> float:
+        scheduler, each = self._scheduler, self._items_per_job
+        size = self._buffersize or max(WINDOW, 2 * scheduler.workers.size * each)
+        return min(size, scheduler.admission.limit * each)
+
+    def _read(self, items: Iterator[Any], room: float) -> bool:
         """Read up to `room` items, but stop when a result is there to give. False at the end."""
         refuse_inherited(self._scheduler)
-        arrived, places, before, began = self._arrived, self._places, self.read, clock()
+        arrived, places, submit = self._arrived, self._places, self._submit
+        before, began = self._read_count, clock()
         for item in islice(items, 1 if self._slow_input or not before else int(room)):
-            places[submit(item)] = self.read
-            self.read += 1
-            if arrived:
+            if item is NOT_YET:
+                self._wait(1.0)  # A wait with a timeout is not taken for a wait for a job.
+                return True
+            places[submit(item)] = self._read_count
+            self._read_count += 1
+            if arrived or self._closed:
                 break
-        if self.read == before:
+        if self._read_count == before:
             return False
         # The next read of a slow input would hold back a quick job's result, so a tenth of a read
         # is spent on waiting for it.
-        each = (clock() - began) / (self.read - before)
+        each = (clock() - began) / (self._read_count - before)
         self._slow_input = each > _SLOW_READ
         if self._slow_input and not arrived:
             self._wait(min(each / 10, 0.1))
         return True
 
+    def _wait_behind(self, place: int) -> None:
+        """Wait for the item that holds up a full window, or make room if that item is slow."""
+        early, excused = self._early, self._excused
+        if self._stalled_at[0] != place:
+            self._stalled_at = place, clock()
+        if self._buffersize or self._spare_memory <= 0 or len(excused) == len(early):
+            self.progress.behind = len(early)
+            self._wait(None)
+            self.progress.behind = 0
+        elif (left := self._stalled_at[1] + _SLOW_ITEM - clock()) > 0:
+            self._wait(left)
+        else:
+            newest = list(takewhile(lambda each: each not in excused, reversed(early)))
+            while newest and self._spare_memory > 0:
+                each = newest.pop()
+                # An object that hides its size is taken to be so large that it doubles the window.
+                excused[each] = estimate_size(early[each], unknown=SPARE_MEMORY // WINDOW)
+                self._spare_memory -= excused[each]
+
     def _wait(self, timeout: float | None) -> None:
         self._waker = Waker()
         self._waiting = True
-        if not self._arrived:
-            wait_for(self._scheduler, self, self._spec, self._waker, timeout)
-        self._waiting = False
+        if not (self._arrived or self._woken):
+            self.sleep(self._scheduler, self, self._spec, self._waker, timeout)
+        self._waiting = self._woken = False
 
-    def _unwrap(self, raised: _Raised, raises: bool) -> Any:
+    def _unwrap(self, raised: Raised, raises: bool) -> Any:
         if raised.unread is not None:
             raised.unread.dismiss()
         if raises:
@@ -124,19 +199,19 @@ class Results:
         return (raised.item, raised.error) if self._with_inputs else raised.error
 
     def _close(self) -> None:
-        """Jobs that have not started are cancelled. Those that run finish, as `map`'s do."""
+        """Cancel the jobs that have not started. Those that run finish, as `map`'s do."""
         self._closed = True
-        if jobs := [job for job in self._places if isinstance(job, Entry)]:
+        if jobs := list(self._jobs()):
             self._scheduler.lock.post(partial(_withdraw_waiting, self._scheduler, jobs))
-        self._places.clear()
-        self._arrived.clear()
+        for held in (self._places, self._arrived, self._early):
+            held.clear()
 
     # The pool's side: see `Sink`.
 
     def _succeed(self, job: Entry, value: Any) -> bool:
         if self._closed:
             return True
-        if self._with_inputs and type(value) is not _Raised:
+        if self._with_inputs and type(value) is not Raised:
             value = job.args[0], value
         self._arrived.append((job, value))
         if self._waiting:
@@ -145,7 +220,7 @@ class Results:
         return True
 
     def _fail(self, job: Entry, error: BaseException, unread: Unread | None) -> None:
-        self._succeed(job, _Raised(job.args[0], error, unread))
+        self._succeed(job, Raised(job.args[0], error, unread))
 
     def _withdraw(self, job: Entry) -> bool:
         if not self._closed:

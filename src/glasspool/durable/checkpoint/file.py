@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import threading
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,11 +12,16 @@ from glasspool.model.errors import CheckpointError
 
 T = TypeVar("T")
 
+#: The column `results.task` holds a version's `key`.
 _SCHEMA = """
-    CREATE TABLE IF NOT EXISTS tasks (
-        name TEXT PRIMARY KEY,
-        function TEXT NOT NULL,
-        source BLOB NOT NULL
+    CREATE TABLE IF NOT EXISTS versions (
+        key TEXT PRIMARY KEY,
+        task TEXT NOT NULL,
+        name TEXT NOT NULL,
+        digest TEXT,
+        parts TEXT,
+        began REAL NOT NULL,
+        function TEXT
     );
     CREATE TABLE IF NOT EXISTS results (
         task TEXT NOT NULL,
@@ -25,7 +31,20 @@ _SCHEMA = """
         UNIQUE (task, item, occurrence)
     );
 """
-_FORMAT = Format("checkpoint", int.from_bytes(b"GPck"), 1, _SCHEMA, CheckpointError)
+
+
+def _upgrade(db: sqlite3.Connection) -> None:
+    """Make each task's results of format 1 its version "1", without moving them."""
+    [(_, _, path)] = db.execute("PRAGMA database_list").fetchall()[:1]
+    fill = "INSERT INTO versions SELECT name, name, '1', NULL, NULL, ?, function FROM tasks"
+    db.execute(fill, [os.path.getmtime(path)])
+    db.execute("DROP TABLE tasks")
+
+
+_FORMAT = Format("checkpoint", int.from_bytes(b"GPck"), 2, _SCHEMA, CheckpointError, _upgrade)
+
+#: Longer text is compressed, which takes an array in base64 back to about its own size.
+_MAX_PLAIN = 1000
 
 
 class Slot(NamedTuple):
@@ -35,19 +54,23 @@ class Slot(NamedTuple):
     occurrence: int
 
 
-class Maker(NamedTuple):
-    """What made a task's results: the function's identity, and a digest of its source."""
+class Version(NamedTuple):
+    """One set of a task's results."""
 
-    function: str
-    source: bytes
+    key: str
+    task: str
+    name: str
+    digest: str | None  # A version that the user has named has none.
+    parts: str | None  # This is JSON: a short digest for each name that went into the digest.
+    began: float  # Its first run began at this time.
+    function: str | None = None  # Only results from format 1 have their function's identity.
 
 
 class ResultFile:
-    """One task's part of a checkpoint. Any thread may use it, and may `write` after `close`."""
+    """A checkpoint's file. Any thread may use it, and may do so after `close`."""
 
-    def __init__(self, path: str, task: str) -> None:
+    def __init__(self, path: str) -> None:
         self.path = path
-        self._task = task
         self._database = Database(path, _FORMAT)
         self._lock = threading.Lock()
         self._closed = False
@@ -55,16 +78,14 @@ class ResultFile:
         self._seen = sqlite3.connect("", check_same_thread=False)
         self._seen.execute("CREATE TABLE seen (item BLOB PRIMARY KEY, times) WITHOUT ROWID")
 
-    def maker(self) -> Maker | None:
-        """None if the task has no results yet."""
-        row = self._one(
-            "SELECT function, source FROM tasks "
-            "WHERE name = ? AND EXISTS (SELECT 1 FROM results WHERE task = name)"
-        )
-        return None if row is None else Maker(*row)
+    def versions(self, task: str) -> dict[Version, int]:
+        """Count the results of each version of a task that has any, from the oldest version on."""
+        query = """SELECT *, (SELECT count(*) FROM results WHERE results.task = key)
+            FROM versions WHERE task = ? ORDER BY began"""
+        return {Version(*row): count for *row, count in self._rows(query, task) if count}
 
-    def set_maker(self, maker: Maker) -> None:
-        self._one("REPLACE INTO tasks VALUES (?, ?, ?)", *maker)
+    def record(self, version: Version) -> None:
+        self._rows("REPLACE INTO versions VALUES (?, ?, ?, ?, ?, ?, ?)", *version)
 
     def next_slot(self, item: bytes) -> Slot:
         count = "INSERT INTO seen VALUES (?, 1) ON CONFLICT (item) DO UPDATE SET times = times + 1"
@@ -75,36 +96,47 @@ class ResultFile:
             raise self._database.error(f"its temporary file failed with: {error}") from error
         return Slot(item, times)
 
-    def read(self, slot: Slot) -> str | None:
+    def read(self, key: str, slot: Slot) -> str | None:
         query = "SELECT value FROM results WHERE task = ? AND item = ? AND occurrence = ?"
-        row = self._one(query, *slot)
-        return None if row is None else str(row[0])
+        if self._is_gone() or not (rows := self._rows(query, key, *slot)):
+            return None
+        [[value]] = rows
+        try:
+            return zlib.decompress(value).decode() if type(value) is bytes else str(value)
+        except (zlib.error, UnicodeError) as error:
+            raise self._database.error(f"a result in it is damaged: {error}") from None
 
-    def write(self, slot: Slot, text: str) -> None:
-        """The first value for a slot stays."""
+    def write(self, key: str, texts: dict[Slot, str]) -> None:
+        """Save results in one transaction. The first value for a slot stays."""
 
         def insert(db: sqlite3.Connection) -> None:
             self._database.check_in_place()
-            db.execute("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)", row)
+            db.executemany("INSERT OR IGNORE INTO results VALUES (?, ?, ?, ?)", rows)
 
-        row = (self._task, *slot, text)
-        # A job that outlasts its loop must not bring back a file that the program has deleted.
-        if not self._closed or os.path.exists(self.path):
-            self._run(insert)
+        rows = [
+            (key, *slot, text if len(text) <= _MAX_PLAIN else zlib.compress(text.encode(), 1))
+            for slot, text in texts.items()
+        ]
+        if rows and not self._is_gone():
+            self._run(insert, "BEGIN IMMEDIATE" if len(rows) > 1 else None)
 
-    def _one(self, query: str, *values: object) -> Any:
-        return self._run(lambda db: db.execute(query, (self._task, *values)).fetchone())
+    def _is_gone(self) -> bool:
+        """A job that outlasts its loop must not bring back a file that the program has deleted."""
+        return self._closed and not os.path.exists(self.path)
 
-    def _run(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        return self._run(lambda db: db.execute(query, values).fetchall())
+
+    def _run(self, work: Callable[[sqlite3.Connection], T], begin: str | None = None) -> T:
         try:
             with self._lock:
-                return self._database.run(work, begin=None)
+                return self._database.run(work, begin=begin)
         finally:
             if self._closed:
                 self.close()
 
     def close(self) -> None:
-        """A finalizer may call this inside `_run`, so it never waits: `_run` then does the work."""
+        """Close the file, or leave that to a `_run` that a finalizer may have interrupted."""
         self._closed = True
         if self._lock.acquire(blocking=False):
             try:

@@ -15,6 +15,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 from glasspool.durable.codec.tags import Inexact, type_name
+from glasspool.threads.hooks import no_fork
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
@@ -140,15 +141,13 @@ def _build_model(
     attributes: dict[str, Any] | None = None,
 ) -> "BaseModel":
     """Build a model with no validation, which might change its values a second time."""
-    from pydantic import BaseModel
-
     declared = kind.model_fields
     if missing := [name for name in declared if declared[name].is_required() > (name in fields)]:
         raise TypeError(f"it has no value for {missing}")
     if kind.model_config.get("extra") != "allow" and (gone := fields.keys() - declared):
         raise TypeError(f"it has no field for {sorted(gone)}")
     # The models of openai and anthropic override this method with one that converts its values.
-    construct = vars(BaseModel)["model_construct"].__func__
+    construct = vars(sys.modules["pydantic.main"].BaseModel)["model_construct"].__func__
     model: BaseModel = construct(kind, fields.keys() - unset, **fields)
     vars(model).update(attributes or {})
     for name, item in (private or {}).items():
@@ -163,7 +162,8 @@ def _text_form(kind: type) -> tuple[Callable[[Any], Any], Callable[[str], Any]]:
         return str, kind
     if kind is re.Pattern:
         return lambda pattern: pattern.pattern, re.compile
-    from pydantic import TypeAdapter  # A program that has any other such type has pydantic.
+    with no_fork():  # A program that has any other such type has pydantic.
+        from pydantic import TypeAdapter
 
     adapter: TypeAdapter[Any] = TypeAdapter(kind)
     return functools.partial(adapter.dump_python, mode="json"), adapter.validate_python

@@ -6,6 +6,7 @@ The set is closed and is matched by exact type, so a subclass is never passed of
 import base64
 import functools
 import io
+import sys
 import zoneinfo
 from collections.abc import Callable
 from datetime import date, datetime, time, timedelta, timezone
@@ -14,6 +15,8 @@ from fractions import Fraction
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 from uuid import UUID
+
+from glasspool.threads.hooks import no_fork
 
 #: The zones of the times that pydantic and boto3 parse. Each comes back as its offset at that time.
 _OFFSETS = (
@@ -77,16 +80,15 @@ def _bytes(text: str) -> bytes:
 
 
 def _pack_array(array: Any) -> str:
-    import numpy
-
     if array.dtype.hasobject:
         raise Inexact("is an array of Python objects")
-    numpy.save(file := io.BytesIO(), array, allow_pickle=False)
+    sys.modules["numpy"].save(file := io.BytesIO(), array, allow_pickle=False)
     return _base64(file.getvalue())
 
 
 def _unpack_array(text: str) -> Any:
-    import numpy
+    with no_fork():
+        import numpy
 
     return numpy.load(io.BytesIO(_bytes(text)), allow_pickle=False)
 

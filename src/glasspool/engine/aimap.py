@@ -1,0 +1,114 @@
+"""`aimap`: an `imap` that runs on a thread of its own, for a consumer on an event loop."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
+from contextlib import closing, suppress
+from contextvars import copy_context
+from typing import Any
+
+from glasspool.engine.awaiting import LoopWaker
+from glasspool.engine.context import calling_worker
+from glasspool.engine.deadlock import DEADLOCKED, Wait
+from glasspool.engine.imap import NOT_YET, Window
+from glasspool.engine.job import Sink, TaskSpec
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.waiting import awaiting, deadlock
+from glasspool.engine.workers import current
+from glasspool.threads.waker import Waker
+
+_END = object()
+#: How many items of an async input may wait for the thread, which saves a hand-over for each.
+_READ_AHEAD = 16
+
+Stream = Generator[Any, None, None]
+
+
+async def relay(
+    begin: Callable[[], Window],
+    stream: Callable[[Window, Iterator[Any]], Stream],
+    items: Iterable[Any] | AsyncIterable[Any],
+) -> AsyncGenerator[Any, None]:
+    """Yield what `stream` yields, whose input, checkpoint and full queue may all block."""
+    window, requests, reader = begin(), Waker(), None
+    window.sleep = _sleep
+    if isinstance(items, AsyncIterable):
+        items = _Feed(window, items)
+        reader = items.reader
+    outcomes = stream(window, iter(items))
+    serve = (_serve, outcomes, requests)
+    threading.Thread(
+        target=copy_context().run, args=serve, name="glasspool-aimap", daemon=True
+    ).start()
+    try:
+        while True:
+            requests.put(reply := LoopWaker())
+            outcome, error = await reply.message
+            if error is not None:
+                raise error
+            if outcome is _END:
+                return
+            yield outcome
+    finally:
+        window.abort(asyncio.CancelledError())
+        requests.put(None)
+        if reader is not None:
+            reader.cancel()
+
+
+def _serve(outcomes: Stream, requests: Waker) -> None:
+    """Answer each request with the next outcome, until a request is None."""
+    if (worker := calling_worker()) is not None:
+        current.pool = worker.pool  # A draining pool still takes the jobs of its own jobs.
+    with closing(outcomes):
+        while (reply := requests.get()) is not None:
+            try:
+                reply.put((next(outcomes, _END), None))
+            except BaseException as error:
+                reply.put((None, error))
+
+
+def _sleep(
+    scheduler: Scheduler, sink: Sink, spec: TaskSpec, waker: Waker, timeout: float | None
+) -> None:
+    """Wait for a result, and tell the pool so if the consumer is one of its own jobs."""
+    worker = calling_worker()
+    if worker is None or worker.pool is not scheduler or timeout is not None:
+        waker.get(timeout)
+        return
+    with awaiting(worker, Wait(sink, spec, waker)):
+        if waker.get() is DEADLOCKED:
+            raise deadlock(scheduler)
+
+
+class _Feed:
+    """An async input as an iterator that never blocks. One task on the loop fills it."""
+
+    def __init__(self, window: Window, items: AsyncIterable[Any]) -> None:
+        self._window = window
+        self._items: deque[Any] = deque()
+        self._room = asyncio.Semaphore(_READ_AHEAD)
+        self.reader = asyncio.create_task(self._fill(items))
+        self.reader.add_done_callback(lambda _: window.wake())
+
+    async def _fill(self, items: AsyncIterable[Any]) -> Exception | None:
+        try:
+            async for item in items:
+                self._items.append(item)
+                self._window.wake()
+                await self._room.acquire()
+        except Exception as error:
+            return error
+        return None
+
+    def __iter__(self) -> Iterator[Any]:
+        while not self.reader.done() or self._items:
+            if not self._items:
+                yield NOT_YET
+                continue
+            with suppress(RuntimeError):  # The loop has closed.
+                self.reader.get_loop().call_soon_threadsafe(self._room.release)
+            yield self._items.popleft()
+        if (error := self.reader.result()) is not None:
+            raise error
