@@ -5,11 +5,13 @@ from functools import partial
 
 import pytest
 
+from benchmarks.postgres_server import PostgresServer
 from benchmarks.streams_redis import RedisServer
+from glasspool.durable.backends.postgres import PostgresBackend
 from glasspool.durable.backends.sqlite import SqliteBackend
 from tests.support import needs
 
-KINDS = ["sqlite", pytest.param("redis", marks=needs("redis-server"))]
+KINDS = ["sqlite", "postgres", pytest.param("redis", marks=needs("redis-server"))]
 
 
 @pytest.fixture(scope="session")
@@ -29,6 +31,22 @@ def redis_backend(redis_server):
 @pytest.fixture
 def sqlite_backend(tmp_path):
     return partial(SqliteBackend, str(tmp_path / "jobs.db"))
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with PostgresServer(fsync="off") as server:
+        yield server
+
+
+@pytest.fixture
+def postgres_url(postgres_server):
+    return postgres_server.new_database()
+
+
+@pytest.fixture
+def postgres_backend(postgres_url):
+    return partial(PostgresBackend, postgres_url)
 
 
 @pytest.fixture(params=KINDS)

@@ -181,7 +181,9 @@ class SqlBackend(ABC):
             owners = {id for (id,) in db.rows("id", "glasspool_owners WHERE pool = :pool")}
             decision = turn.decide(Offer(db.now, offered, gates, owners | {self.me}))
             tables.set_gates(decision.gates.items())
-            tables.news |= decision.notify
+            if decision.notify:
+                tables.news = True
+                db.reserve(1)  # SQLite's listeners hear only of a commit that changes something.
             chosen, decided = {job.id for job in decision.take}, True
             stale = stale or any(gate.opens > db.now for gate in decision.gates.values())
         if offered:
@@ -268,8 +270,9 @@ class SqlBackend(ABC):
         def tidy(tables: Tables) -> None:
             for (task,) in tables.db.rows("t", expired):
                 tables.move(tables.overdue(task, "succeeded"), None)
-            lines = f"(pool, task, key) IN (SELECT pool, task, key {empty} LIMIT {STEP})"
-            tables.db.run(f"DELETE FROM glasspool_lines WHERE {lines}")
+            lines = tables.db.rows("task, key", f"(SELECT * {empty} LIMIT {STEP}) AS expired")
+            for these, values in tables.by_task(lines):
+                tables.db.run(f"DELETE FROM glasspool_lines WHERE {these}", **values)
 
         end = clock() + 0.1
         while clock() < end and self._read(untidy):

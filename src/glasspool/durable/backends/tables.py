@@ -74,7 +74,7 @@ OPEN = "pool = :pool AND opens = 0 AND head IS NOT NULL"
 CLOSED = "pool = :pool AND opens > 0 AND head IS NOT NULL"
 
 #: The columns of a `StoredJob` with no payload, which costs the same however large the job is.
-BARE = JOB.replace("payload", "''")
+BARE = JOB.replace("payload", "CAST('' AS text)")
 
 #: The same, but a payload is NULL if it is longer than `:small`. `Tables.fill` reads the rest.
 SMALL = JOB.replace("payload", "CASE WHEN size <= :small THEN payload END")
@@ -271,7 +271,7 @@ class Tables:
         query = f"""(SELECT * FROM glasspool_jobs
             WHERE {TIMED} AND state = :state AND task = :task AND at <= :now
             ORDER BY at, seq LIMIT {STEP}) AS due"""
-        return self.select(query, BARE.replace("notes", "''"), task=task, state=state)
+        return self.select(query, BARE.replace("notes", "CAST('' AS text)"), task=task, state=state)
 
     def promote(self, tasks: Iterable[str]) -> None:
         """Put the first scheduled jobs that are due at the back of their lines, earliest first."""
@@ -324,31 +324,31 @@ class Tables:
                 OR (excluded.rank, excluded.head) < (line.rank, line.head)""",
                 batch=[(*line, *_place(job)) for line, job in firsts.items()],
             )
-        keys: dict[str, list[str]] = {}
-        for task, key in shortened:
-            keys.setdefault(task, []).append(key)
-        for task, some in keys.items():
+        for these, values in self.by_task(shortened):
             # Starting at the old head skips the index entries that PostgreSQL has yet to drop.
             db.run(
                 f"""UPDATE glasspool_lines AS line SET (rank, head) = (
                     SELECT rank, seq FROM glasspool_jobs
                     WHERE state = 'ready' AND pool = :pool AND task = :task AND key = line.key
                     AND (rank, seq) >= (line.rank, line.head) ORDER BY rank, seq LIMIT 1
-                ) WHERE pool = :pool AND task = :task AND {db.among("key")}""",
-                task=task,
-                batch=some,
+                ) WHERE {these}""",
+                **values,
             )
 
     def open_lines(self, task: str) -> None:
         """Open the first closed lines of a task whose time has come."""
-        self.db.run(
-            f"""UPDATE glasspool_lines SET opens = 0
-            WHERE pool = :pool AND task = :task AND key IN (
-                SELECT key FROM glasspool_lines WHERE {CLOSED} AND task = :task AND opens <= :now
-                ORDER BY opens LIMIT {STEP}
-            )""",
-            task=task,
-        )
+        due = f"""(SELECT * FROM glasspool_lines WHERE {CLOSED} AND task = :task AND opens <= :now
+            ORDER BY opens LIMIT {STEP}) AS due"""
+        for these, values in self.by_task(self.db.rows("task, key", due, task=task)):
+            self.db.run(f"UPDATE glasspool_lines SET opens = 0 WHERE {these}", **values)
+
+    def by_task(self, lines: Iterable[Line]) -> list[tuple[str, dict[str, Any]]]:
+        """Return a WHERE and its values for each task's share of some lines."""
+        keys: dict[str, list[str]] = {}
+        for task, key in lines:
+            keys.setdefault(task, []).append(key)
+        these = f"pool = :pool AND task = :task AND {self.db.among('key')}"
+        return [(these, {"task": task, "batch": some}) for task, some in keys.items()]
 
     def set_gates(self, gates: Iterable[tuple[Line, Gate]]) -> None:
         now = self.db.now
@@ -366,10 +366,8 @@ class Tables:
         """Read the jobs that a turn may take, and their gates. `tasks` may have open lines."""
         db, wants = self.db, {want.task: want for want in turn.wants}
         columns, lines = "rank, head, task, key, gate", set()
-        if turn.lines:
-            named = f"""{db.batch("t, k")} CROSS JOIN glasspool_lines
-                WHERE pool = :pool AND task = t AND key = k"""
-            lines.update(db.rows(columns, named, batch=list(turn.lines)))
+        for these, values in self.by_task(turn.lines):
+            lines.update(db.rows(columns, f"glasspool_lines WHERE {these}", **values))
         for task in tasks:
             first = f"""(SELECT * FROM glasspool_lines WHERE {OPEN} AND task = :task
                 ORDER BY rank, head LIMIT :n) AS first"""

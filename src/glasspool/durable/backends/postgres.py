@@ -1,0 +1,415 @@
+"""The PostgreSQL back end. Writers of one pool name take turns under an advisory lock.
+
+A push to the inbox takes no lock, so a caller's open transaction holds up nobody.
+"""
+
+import hashlib
+import json
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, NamedTuple, TypeVar
+
+import psycopg
+
+from glasspool.durable.backends import tables
+from glasspool.durable.backends.postgres_connection import TIMEOUT, PostgresConnection, parse_url
+from glasspool.durable.backends.protocol import NewJob, StoredJob, StoreError
+from glasspool.durable.backends.sql import SqlBackend
+from glasspool.durable.backends.tables import JOB, WAITING, Transaction, as_arrays, milliseconds
+from glasspool.threads.clock import clock
+
+T = TypeVar("T")
+
+VERSION = 1
+
+#: The most connections in use at once, besides one to renew the lease and one to listen.
+CONNECTIONS = 3
+
+#: A process notifies once in this many seconds at most, and listeners look again that much later.
+NOTIFY_GAP = 0.005
+
+#: How often `listen` asks for news behind a pooler, which passes on no notification.
+POLL = 0.033
+
+#: The server ends a transaction whose process has been frozen or cut off for this many seconds.
+HOLD_TIMEOUT = 4
+
+# By default a table is vacuumed once a fifth of it is dead, which is late for a long backlog.
+_VACUUM = "autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_cost_delay = 0"
+
+#: Makes the tables in the current schema. It changes nothing when it is run again.
+SCHEMA = tables.SCHEMA.format(
+    seq="bigint",
+    rank="double precision",
+    text='text COLLATE "C"',
+    inbox_key="pool, seq",
+    churns=f" WITH ({_VACUUM})",
+    keyed=f" WITH ({_VACUUM}, fillfactor = 50)",
+) + (
+    f"""CREATE INDEX IF NOT EXISTS glasspool_inbox_twins ON glasspool_inbox (digest, task, pool)
+    WHERE digest <> '';
+CREATE SEQUENCE IF NOT EXISTS glasspool_seq;
+CREATE SEQUENCE IF NOT EXISTS glasspool_news;
+CREATE TABLE IF NOT EXISTS glasspool_format (version integer PRIMARY KEY);
+INSERT INTO glasspool_format VALUES ({VERSION}) ON CONFLICT DO NOTHING;
+"""
+)
+
+_NOW = "floor(extract(epoch FROM clock_timestamp()) * 1000)::bigint"
+
+# A queue's statistics are always out of date, so the planner is left no way but the indexes.
+_SETTINGS = f"""SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off;
+    SET LOCAL enable_sort = off; SET LOCAL jit = off;
+    SET LOCAL statement_timeout = {TIMEOUT * 900}; SET LOCAL lock_timeout = {TIMEOUT * 800};
+    SET LOCAL idle_in_transaction_session_timeout = {HOLD_TIMEOUT * 1000};
+    SET LOCAL tcp_user_timeout = {HOLD_TIMEOUT * 1000}"""
+
+_WRITE = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS}"
+_BEGIN = {
+    "read": f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_SETTINGS}; SELECT {_NOW}",
+    "own": f"{_WRITE}; SELECT {_NOW}",
+    "lock": f"{_WRITE}; SELECT pg_advisory_xact_lock(:lock); SELECT {_NOW}",
+}
+
+_FIND_TABLES = b"""SELECT relnamespace::regnamespace, current_database() || oid FROM pg_class
+    WHERE relname = 'glasspool_format' AND pg_table_is_visible(oid)"""
+
+_APPEND = f"""INSERT INTO glasspool_inbox ({JOB}, pool, size)
+    VALUES (:id, :task, :key, :rank, :unique, :label, :notes, :payload, {_NOW} + :delay, :state,
+        nextval('glasspool_seq'), '', :pool, :size)"""
+
+_TYPES = {"n": "::bigint", "m": "::bigint", "r": "::float8"}
+
+
+class PostgresTransaction:
+    """See `Transaction`. Statements that return nothing travel with the next one that does."""
+
+    def __init__(self, connection: PostgresConnection, pool: str, now: int) -> None:
+        self._connection = connection
+        self._pool = pool
+        self._unsent: list[bytes] = []
+        self.now = now
+
+    def run(self, sql: str, **values: Any) -> None:
+        values.update(pool=self._pool, now=self.now)
+        self._unsent.append(self._connection.bind(sql, values))
+
+    def send(self, sql: str, **values: Any) -> list[Any]:
+        self.run(sql, **values)
+        unsent, self._unsent = self._unsent, []
+        return self._connection.query(b";".join(unsent))
+
+    def rows(self, columns: str, source: str, **values: Any) -> list[Any]:
+        arrays = self.send(as_arrays("json_agg", columns, source), **values)
+        return list(zip(*map(json.loads, arrays), strict=True)) if arrays[0] else []
+
+    def insert(self, jobs: Sequence[StoredJob], conflict: str = "") -> None:
+        if jobs:
+            arrays = ", ".join(f"json_array_elements_text(:all_{name})" for name in JOB.split(", "))
+            columns = zip(JOB.split(", "), zip(*jobs, strict=True), strict=True)
+            self.run(
+                f"""INSERT INTO glasspool_jobs ({JOB}, pool, size)
+                SELECT id, task, key, rank::float8, digest, label, notes, payload, at::bigint,
+                    state, seq::bigint, owner, :pool, length(payload)
+                FROM ROWS FROM ({arrays}) AS new ({JOB}) {conflict}""",
+                **{f"all_{name}": column for name, column in columns},
+            )
+
+    def reserve(self, count: int) -> Sequence[int]:
+        if not count:
+            return []
+        numbers = "SELECT json_agg(nextval('glasspool_seq')) FROM generate_series(1, :n)"
+        return sorted(json.loads(self.send(numbers, n=count)[0]))
+
+    def batch(self, columns: str) -> str:
+        names = enumerate(columns.split(", "))
+        fields = ", ".join([f"(e ->> {n}){_TYPES.get(name, '')} AS {name}" for n, name in names])
+        return f"(SELECT {fields} FROM jsonb_array_elements(:batch) AS e) AS batch"
+
+    def among(self, column: str) -> str:
+        cast = "::bigint" if column == "seq" else ""
+        return f"{column} = ANY(ARRAY(SELECT json_array_elements_text(:batch){cast}))"
+
+    def join_jobs(self, selection: str) -> str:
+        return f"CROSS JOIN LATERAL (SELECT * FROM glasspool_jobs WHERE {selection}) AS jobs"
+
+
+class _Home(NamedTuple):
+    """Where the tables were found."""
+
+    schema: str  # Quoted for SQL.
+    identity: str  # It differs between databases.
+    lock: int
+    pooled: bool  # Whether a pooler, such as PgBouncer, stands before the server.
+
+
+class _Connections:
+    """One process's idle connections. Closing the back end, or a fork, starts a new set."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.idle: list[PostgresConnection] = []
+        self.listening: list[PostgresConnection] = []
+        self.places = threading.Semaphore(CONNECTIONS)
+
+
+class PostgresBackend(SqlBackend):
+    """See `Backend` for what each method promises."""
+
+    lease = 15.0
+    _home: _Home
+
+    def __init__(self, url: str, pool: str, *, create: bool = True) -> None:
+        super().__init__(pool)
+        self._settings, self.address = parse_url(url)
+        if create:  # Of several hosts, libpq then finds the primary.
+            self._settings.setdefault("target_session_attrs", "read-write")
+        self._create = create
+        self._connections = _Connections()
+        self._notified = -math.inf
+        self._look_again = math.inf
+        self._heard: object = None
+
+    def _error(self, why: object) -> StoreError:
+        if isinstance(why, psycopg.errors.LockNotAvailable):
+            why = "another process has held its lock for too long"
+        elif isinstance(why, psycopg.Error):  # The details may quote a job's arguments.
+            why = why.diag.message_primary or " ".join(str(why).split())
+        return StoreError(f"The store {self.address} cannot be used: {str(why).rstrip('.')}.")
+
+    @contextmanager
+    def _connection(self, use: str = "") -> Iterator[PostgresConnection]:
+        """Lend a connection, and keep it for the next caller unless anything went wrong."""
+        if self._connections.pid != os.getpid():
+            self._connections = _Connections()
+        connections, counted = self._connections, use not in ("own", "listen")
+        if counted and not connections.places.acquire(timeout=TIMEOUT):
+            raise self._error(f"it has not answered for {TIMEOUT} s")
+        idle, connection = connections.listening if use == "listen" else connections.idle, None
+        try:
+            with suppress(IndexError):
+                while (connection := idle.pop()).poll(0) and use != "listen":
+                    connection.close()  # The server has ended it, as in a restart.
+                    connection = None
+            if connection is None:
+                connection = PostgresConnection(self._settings)
+                self._prepare(connection, use)
+            yield connection
+            idle.append(connection)
+        except BaseException as error:
+            if connection is not None:
+                connection.close()
+            if isinstance(error, psycopg.Error | UnicodeError):
+                raise self._error(error) from None
+            raise
+        finally:
+            if counted:
+                connections.places.release()
+
+    def _prepare(self, connection: PostgresConnection, use: str) -> None:
+        """Find or make the tables, and learn what kind of server this is."""
+        found = connection.query(_FIND_TABLES) or self._make_tables(connection)
+        version, pid, flushes = connection.query(
+            b"""SELECT max(version), pg_backend_pid(), current_setting('fsync') = 'on'
+            AND current_setting('synchronous_commit') <> 'off' FROM glasspool_format"""
+        )
+        if int(version or 0) > VERSION:
+            why = f"its format is version {int(version)}, which is newer than this glasspool"
+            raise self._error(f"{why}. Upgrade glasspool")
+        if flushes != b"t":
+            self.caution = (
+                f"The store {self.address} has fsync or synchronous_commit off, so a crash of its "
+                "server may lose jobs."
+            )
+        schema, identity = (value.decode() for value in found)
+        lock = int(hashlib.sha256(f"{schema}.{self._pool}".encode()).hexdigest()[:15], 16)
+        # A pooler makes up the process id that it gives its clients.
+        self._home = _Home(schema, identity, lock, int(pid) != connection.backend_pid)
+        if use == "listen" and not self._home.pooled:
+            connection.query(f"LISTEN glasspool_{lock}".encode())
+            self._look_again = 0  # News may have come while nobody was listening.
+
+    def _make_tables(self, connection: PostgresConnection) -> list[Any]:
+        if not self._create:
+            raise self._error("it has no tables of glasspool's")
+        connection.query(connection.bind(_BEGIN["lock"], {"lock": int.from_bytes(b"GPst")}))
+        if not connection.query(_FIND_TABLES):  # Another process may have made them meanwhile.
+            try:
+                connection.query(SCHEMA.encode())
+            except psycopg.errors.InsufficientPrivilege as error:
+                raise self._error(
+                    f"it has no tables yet ({error.diag.message_primary}). As a role that may "
+                    f"create them, run the SQL in {__name__}.SCHEMA"
+                ) from None
+        return connection.query(b"COMMIT;" + _FIND_TABLES)
+
+    def _transact(self, work: Callable[[Transaction], T], mode: str) -> T:
+        with self._connection(mode) as connection:
+            (now,) = connection.query(connection.bind(_BEGIN[mode], {"lock": self._home.lock}))
+            result = work(db := PostgresTransaction(connection, self._pool, int(now)))
+            db.send("COMMIT")
+            return result
+
+    def _append(self, job: NewJob) -> None:
+        values = job._asdict()
+        values.update(pool=self._pool, size=len(job.payload), delay=milliseconds(job.delay))
+        values.update(state="scheduled" if job.delay > 0 else "ready")
+        with self._connection() as connection:
+            connection.query(connection.bind(_APPEND, values))
+        self._announce()
+
+    def _admit(self, size: int) -> None:
+        """The server refuses what it has no room for."""
+
+    def _status(self, owner: str, expired: bool) -> Literal["live", "silent", "dead"]:
+        return "silent" if expired else "live"
+
+    def _announce(self) -> None:
+        """Notify apart from the commit, since commits that notify wait for each other's flush."""
+        if clock() - self._notified < NOTIFY_GAP:
+            return
+        self._notified = clock()
+        with suppress(StoreError), self._connection() as connection:  # The write itself stands.
+            notify = f"pg_notify('glasspool_{self._home.lock}', '{self.me}')"
+            flush = "SET LOCAL synchronous_commit = off"
+            connection.query(f"{flush}; SELECT nextval('glasspool_news'), {notify}".encode())
+
+    def listen(self, timeout: float) -> bool:
+        end = clock() + timeout
+        with self._connection("listen") as connection:
+            while not self._hear(connection, min(end, self._look_again) - clock()):
+                if clock() >= self._look_again:
+                    self._look_again = math.inf
+                    return True
+                if clock() >= end:
+                    return False
+        self._look_again = clock() + NOTIFY_GAP
+        return True
+
+    def _hear(self, connection: PostgresConnection, timeout: float) -> bool:
+        if not self._home.pooled:
+            return any(sender != self.me for sender in connection.notices(timeout))
+        time.sleep(max(min(POLL, timeout), 0))
+        news = """SELECT last_value, is_called,
+            (SELECT max(seq) FROM glasspool_inbox WHERE pool = :pool) FROM glasspool_news"""
+        heard = self._heard
+        self._heard = connection.query(connection.bind(news, {"pool": self._pool}))
+        return heard != self._heard
+
+    def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
+        execute = _executor(connection)
+        if not hasattr(self, "_home"):
+            with self._connection():
+                pass
+        try:
+            return self._push_with(execute, jobs, limit)
+        except StoreError:
+            raise
+        except Exception as error:  # Each library has its own errors.
+            why = str(getattr(error, "orig", error)).partition("\n")[0]
+            raise self._error(f"the push failed on your connection: {why}") from error
+
+    def _push_with(
+        self, execute: Callable[..., Any], jobs: Sequence[NewJob], limit: int | None
+    ) -> list[str]:
+        home, pool = self._home, self._pool
+        schema = home.schema.replace("%", "%%")
+        # An error would abort the caller's transaction, so a query that cannot fail comes first.
+        if not execute(_MAY_PUSH, schema=home.schema, identity=home.identity):
+            raise self._error(
+                "the connection that was passed is to another database, is read-only, or has a "
+                "role with no rights to the store's tables"
+            )
+        twins, room = {}, math.inf
+        names = [[job.task, job.unique] for job in jobs if job.unique]
+        if names or limit is not None:
+            seen = execute(_LOOK.format(schema), pool=pool, names=json.dumps(names))
+            backlog, found = json.loads(seen)
+            twins = {(task, unique): id for task, unique, id in found or () if id}
+            room = math.inf if limit is None else limit - backlog
+        ids, rows = [], []
+        for job in jobs:
+            if (id := twins.get((job.task, job.unique))) is None:
+                if (room := room - 1) < 0:
+                    break
+                if job.unique:
+                    twins[job.task, job.unique] = job.id
+            ids.append(id or job.id)
+            rows.append([*job[:8], milliseconds(job.delay)])
+        values = {"seq": f"{home.schema}.glasspool_seq", "channel": f"glasspool_{home.lock}"}
+        execute(
+            _PUSH.format(schema), pool=pool, rows=json.dumps(rows, ensure_ascii=False), **values
+        )
+        return ids
+
+    def close(self) -> None:
+        connections, self._connections = self._connections, _Connections()
+        connections.idle.clear()  # A connection closes when it is dropped, as do those now in use.
+        connections.listening.clear()
+
+
+_MAY_PUSH = """SELECT current_setting('transaction_read_only') = 'off' AND count(*) = 5
+    AND bool_or(current_database() || oid = %(identity)s)
+    AND bool_and(has_schema_privilege(relnamespace, 'USAGE') AND CASE
+        WHEN relkind = 'S' THEN has_sequence_privilege(oid, 'USAGE')
+        ELSE has_table_privilege(oid, 'SELECT') AND has_table_privilege(oid, 'INSERT') END)
+    FROM pg_class WHERE relnamespace = to_regnamespace(%(schema)s) AND relname IN (
+        'glasspool_format', 'glasspool_inbox', 'glasspool_jobs', 'glasspool_counts', 'glasspool_seq'
+    )"""
+
+# Serializable transactions that both read and wrote the inbox would abort each other.
+_INBOX = """{0}.glasspool_inbox
+    WHERE current_setting('transaction_isolation') <> 'serializable' AND pool = %(pool)s"""
+
+_LOOK = f"""SELECT json_build_array(
+    (SELECT count(*) FROM {_INBOX}) + (SELECT coalesce(sum(jobs), 0) FROM {{0}}.glasspool_counts
+        WHERE pool = %(pool)s AND state IN ('ready', 'scheduled')),
+    (SELECT json_agg(json_build_array(e -> 0, e -> 1, coalesce(
+        (SELECT id FROM {{0}}.glasspool_jobs
+            WHERE pool = %(pool)s AND task = e ->> 0 AND digest = e ->> 1 AND {WAITING} LIMIT 1),
+        (SELECT id FROM {_INBOX} AND task = e ->> 0 AND digest = e ->> 1 AND digest <> ''
+            ORDER BY seq + 0 LIMIT 1)
+    ))) FROM jsonb_array_elements(%(names)s::jsonb) AS e)
+)::text"""
+
+_PUSH = f"""WITH pushed AS (
+    INSERT INTO {{0}}.glasspool_inbox ({JOB}, pool, size)
+    SELECT e ->> 0, e ->> 1, e ->> 2, (e ->> 3)::float8, e ->> 4, e ->> 5, e ->> 6, e ->> 7,
+        {_NOW} + (e ->> 8)::bigint, CASE e ->> 8 WHEN '0' THEN 'ready' ELSE 'scheduled' END,
+        nextval(%(seq)s::regclass), '', %(pool)s, length(e ->> 7)
+    FROM jsonb_array_elements(%(rows)s::jsonb) AS e
+) SELECT pg_notify(%(channel)s, '')::text"""
+
+
+def _executor(connection: Any) -> Callable[..., Any]:
+    """Return a function that runs a query on a caller's connection and gives its one value."""
+    kinds = {
+        f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(connection).__mro__
+    }
+    if kinds & {"sqlalchemy.Session", "sqlalchemy.scoped_session"}:
+        return _executor(connection.connection())
+    if "sqlalchemy.Connection" in kinds:
+        if connection.dialect.driver in ("psycopg", "psycopg2"):
+            return lambda sql, **values: connection.exec_driver_sql(sql, values).scalar()
+    elif "psycopg.Connection" in kinds:  # Its own cursors may make other rows, or take $1.
+        cursor = psycopg.Cursor(connection, row_factory=psycopg.rows.scalar_row)
+        return lambda sql, **values: cursor.execute(sql, values).fetchone()
+    elif "psycopg2.connection" in kinds or getattr(connection, "vendor", "") == "postgresql":
+
+        def execute(sql: str, **values: Any) -> Any:
+            with connection.cursor() as cursor:
+                cursor.execute(sql, values)
+                row = cursor.fetchone()
+            return next(iter(row.values() if isinstance(row, Mapping) else row))
+
+        return execute
+    kind = type(connection)
+    raise TypeError(
+        "connection= takes a connection to PostgreSQL that is not async: one of psycopg 2 or 3 or "
+        f"of Django, or a SQLAlchemy session or connection. This is a {kind.__module__}."
+        f"{kind.__name__}."
+    )
