@@ -142,6 +142,17 @@ def test_one_result_that_cannot_be_saved_costs_no_other(make_pool, tmp_path):
     assert (list(task.imap([2, 1], **options)), task.pool.stats().submitted) == ([2, 1], 1)
 
 
+@pytest.mark.parametrize("bad", [[5, 150], range(200)], ids=["some", "all"])
+def test_items_that_failed_before_share_calls_with_no_others(bad, make_pool, tmp_path):
+    options = {"checkpoint": tmp_path / "run.db", "version": "1", "return_exceptions": True}
+    pool, calls = make_pool(2), []
+    list(pool.task(negating(bad)).imap(bad, batch=50, **options))
+    again = pool.task(negating((), calls)).imap(range(200), batch=50, **options)
+    assert list(again) == [-n for n in range(200)]
+    assert all(len({n in bad for n in call}) == 1 for call in calls)
+    assert len(calls) <= 5
+
+
 def test_a_bad_items_letter_can_be_replayed(make_pool, tmp_path):
     bad, path = {3}, tmp_path / "dead.jsonl"
     task = make_pool(2).task(negating(bad), on_dead_letter=DeadLetterFile(path))

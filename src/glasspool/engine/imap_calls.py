@@ -31,6 +31,8 @@ class SavedResults(Protocol):
     def slot_of(self, item: Any) -> Any: ...
     def read(self, slots: Sequence[Any]) -> dict[Any, Any]: ...
     def save(self, results: Mapping[Any, Any]) -> dict[Any, Exception]: ...
+    def note_failure(self, slot: Any) -> None: ...
+    def has_failed(self, slot: Any) -> bool: ...
     def reserve(
         self, slots: Sequence[Any], sleep: Callable[[float], None]
     ) -> AbstractContextManager[None]: ...
@@ -51,6 +53,7 @@ class CallWindow(Window):
         super().__init__(*args)
         self._batched, self._items_per_job = batch is not None, batch or 1
         self._gathered: list[_Item] = []
+        self._suspects: list[_Item] = []  # These failed in an earlier run, so they are kept apart.
         self._calls: dict[Entry, list[_Item]] = {}
         self._refusal: Exception | None = None  # The pool has refused a call with this error.
         self._failed_saves = 0
@@ -66,27 +69,31 @@ class CallWindow(Window):
     def _submit(self, item: Any) -> object:
         if self._refusal is not None:
             raise self._refusal
-        key = _Item(item)
+        key, group = _Item(item), self._gathered
         if self.checkpoint is not None:
             key.slot = self.checkpoint.slot_of(item)
             if found := self.checkpoint.read([key.slot]):
                 self.progress.skipped += 1
                 self._give(key, found[key.slot])
                 return key
-        self._gathered.append(key)
-        if len(self._gathered) == self._items_per_job:
-            self._send_gathered()
+            if self._batched and self.checkpoint.has_failed(key.slot):
+                group = self._suspects
+        group.append(key)
+        if len(group) == self._items_per_job:
+            self._send_all(group)
         return key
 
     def _before_waiting(self, reading: bool) -> None:
-        if self._gathered and not (reading and self._calls):
-            self._send_gathered()
+        self._send_all(self._suspects)
+        if not (reading and self._calls):  # Otherwise more items may yet fill the call.
+            self._send_all(self._gathered)
         if self._refusal is not None and not (self._calls or self._arrived):
             raise self._refusal
 
-    def _send_gathered(self) -> None:
-        items, self._gathered = self._gathered, []
-        self._send(items)
+    def _send_all(self, group: list[_Item]) -> None:
+        if group:
+            self._send(group.copy())
+            group.clear()
 
     def _send(self, items: list[_Item], half: bool = False) -> None:
         spec, args = self._spec, (self._argument(items),)
@@ -103,6 +110,8 @@ class CallWindow(Window):
         items = self._calls.pop(job)
         if type(outcome) is Raised:
             outcomes: Any = [outcome] * len(items)
+            if self._batched and self.checkpoint is not None and len(items) == 1:
+                self.checkpoint.note_failure(items[0].slot)
         elif (outcomes := outcome[1] if self._with_inputs else outcome) is _SPLIT:
             self.progress.skipped -= 1
             self._send(items[: len(items) // 2], half=True)

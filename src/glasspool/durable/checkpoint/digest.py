@@ -68,7 +68,8 @@ class _Reader:
         ):
             function = inner
         # A program may itself be installed among the libraries.
-        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
+        home = str(getattr(function, "__module__", ""))
+        self._package = _package_of(getattr(sys.modules.get(home), "__dict__", {"__name__": home}))
 
     def note(self, name: str, description: object) -> None:
         self.parts.setdefault(name, []).append(_hash(description, 16))
@@ -258,6 +259,7 @@ class _Reader:
                 name: getattr(item, "fget", None) or getattr(item, "__func__", item)
                 for name, item in vars(base).items()
                 if not name.startswith(("__", "_abc_")) or type(item) is FunctionType
+                if not name.startswith("__annotate")  # From Python 3.14, annotations are functions.
             }
             found += self._members(base, members)
         if self._is_own_class(kind) and is_model(kind):
@@ -274,7 +276,7 @@ class _Reader:
 
     def _is_own(self, scope: Mapping[str, Any]) -> bool:
         """Whether the module with these globals is part of the program, and not of a library."""
-        package, file = str(scope.get("__name__")).partition(".")[0], scope.get("__file__") or ""
+        package, file = _package_of(scope), scope.get("__file__") or ""
         if package == "glasspool":
             return False
         if "-packages" in file:
@@ -282,6 +284,10 @@ class _Reader:
         return not file.startswith(_STANDARD) and (
             bool(file) or package not in sys.stdlib_module_names
         )
+
+
+def _package_of(scope: Mapping[str, Any]) -> str:
+    return str(scope.get("__package__") or scope.get("__name__")).partition(".")[0]
 
 
 def _is_record(kind: type) -> bool:

@@ -23,6 +23,7 @@ _SCHEMA = """
         began REAL NOT NULL,
         function TEXT
     );
+    CREATE TABLE IF NOT EXISTS failures (key TEXT, item BLOB, UNIQUE (key, item));
     CREATE TABLE IF NOT EXISTS results (
         task TEXT NOT NULL,
         item BLOB NOT NULL,
@@ -119,6 +120,12 @@ class ResultFile:
         ]
         if rows and not self._is_gone():
             self._run(insert, "BEGIN IMMEDIATE" if len(rows) > 1 else None)
+
+    def note_failure(self, key: str, slot: Slot) -> None:
+        self._rows("INSERT OR IGNORE INTO failures VALUES (?, ?)", key, slot.item)
+
+    def has_failed(self, key: str, slot: Slot) -> bool:
+        return bool(self._rows("SELECT 1 FROM failures WHERE key = ? AND item = ?", key, slot.item))
 
     def _is_gone(self) -> bool:
         """A job that outlasts its loop must not bring back a file that the program has deleted."""

@@ -122,6 +122,13 @@ class Checkpoint:
             errors |= dict.fromkeys(texts, error)
         return errors
 
+    def note_failure(self, slot: Slot) -> None:
+        """Remember that an item has failed in a call of its own."""
+        self._file.note_failure(self._version.key, slot)
+
+    def has_failed(self, slot: Slot) -> bool:
+        return self._file.has_failed(self._version.key, slot)
+
     @contextmanager
     def reserve(self, slots: Sequence[Slot], sleep: Callable[[float], None]) -> Iterator[None]:
         """Wait for any other `imap` of this process that is computing one of these results."""

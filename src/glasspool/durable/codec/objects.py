@@ -9,7 +9,7 @@ import functools
 import re
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from enum import Enum
 from typing import TYPE_CHECKING, Any
@@ -82,28 +82,23 @@ def build(kind: Any, state: Any, extras: Any = None) -> Any:
 
 def undeclared(value: Any) -> dict[str, Any]:
     """Return the attributes that an instance has beside its fields and its cached properties."""
-    kind: type = type(value)
+    kind: Any = type(value)
+    if dataclasses.is_dataclass(kind) and not isinstance(value, Enum):
+        return attributes(value, [field.name for field in dataclasses.fields(kind)])
     if is_model(kind):
-        names = vars(value).keys() - type(value).model_fields.keys()
-    elif isinstance(value, Enum) or not has_parts(kind):
-        return {}
-    else:
-        fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
-        names = attributes(value).keys() - {field.name for field in fields}
-    return (
-        {name: item for name, item in attributes(value).items() if name in names} if names else {}
-    )
+        return attributes(value, type(value).model_fields)
+    return attributes(value) if is_named_tuple(kind) else {}
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any, without: Container[str] = ()) -> dict[str, Any]:
     """Return what an instance keeps in its `__dict__` and its slots, without cached properties."""
     state: Any = object.__getstate__(value)
     own, slots = state if type(state) is tuple else (state, {})
     return {
         name: item
         for name, item in {**(own or {}), **slots}.items()
-        if name != "__orig_class__"  # A `Box[int](1)` has this.
-        and not isinstance(getattr(type(value), name, None), functools.cached_property)
+        if name not in without and not name.startswith("__")  # pydantic and typing set such names.
+        if not isinstance(getattr(type(value), name, None), functools.cached_property)
     }
 
 
