@@ -49,6 +49,7 @@ bench: $(VENV)/.bench
 bench-features: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.adaptive
 	$(VENV)/bin/python -m benchmarks.batch
+	$(VENV)/bin/python -m benchmarks.embeddings
 	$(VENV)/bin/python -m benchmarks.coroutines
 	$(VENV)/bin/python -m benchmarks.scrape
 	$(VENV)/bin/python -m benchmarks.console

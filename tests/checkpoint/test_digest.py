@@ -10,7 +10,7 @@ from tests.support import run_python
 
 PRELUDE = """
 import argparse, collections, dataclasses, enum, functools, os, re, string, threading
-import numpy, openai, pandas, pydantic, tenacity
+import numpy, openai, pandas, pydantic
 """
 
 #: In each, the digest must follow the `§`, and must stay as it is when `f` has run.
@@ -31,7 +31,7 @@ CHANGES = {
     "a partial's rest": "f = functools.partial(lambda x, **more: more, n=§)",
     "a library's partial": "f = functools.partial(round, ndigits=§)",
     "a cached helper": "g = functools.cache(lambda: §)\ndef f(x): return g()",
-    "tenacity": "@tenacity.retry\ndef f(x): return §",
+    "a library's decorator": "@numpy.errstate(all='ignore')\ndef f(x): return §",
     "a decorator": "def d(g): return lambda *a: g(*a)\n@d\ndef f(x): return §",
     "a coroutine": "N = §\nasync def g(): return N\ndef f(x): g().close()",
     "a pattern": "P = re.compile('§')\ndef f(x): return P.match('')",
