@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import (
     AsyncGenerator,
+    AsyncIterable,
     AsyncIterator,
     Awaitable,
     Callable,
@@ -106,6 +107,8 @@ class Imap:
                 raise TypeError("version names the results of a checkpoint: give checkpoint= too")
 
     def over(self, target: Target, items: Iterable[Any]) -> Iterator[Any]:
+        if isinstance(items, AsyncIterable) and not isinstance(items, Iterable):
+            raise TypeError("imap cannot read an async iterable: use `async for` with task.aimap")
         self.total, unread = total_of(items, self.total), iter(items)
 
         def outcomes() -> Generator[Any, None, None]:
@@ -117,7 +120,8 @@ class Imap:
         with no_fork():
             from glasspool.engine.aimap import relay
 
-        self.total = total_of(items, self.total)
+        # The `len` of a Django queryset would run its query on the loop.
+        self.total = total_of(None if isinstance(items, AsyncIterable) else items, self.total)
         outcomes = relay(partial(self._window, target), partial(self._stream, target), items)
         return outcomes if self.total is None else _SizedAsyncResults(outcomes, self.total)
 
@@ -177,7 +181,7 @@ def _begin(spec: TaskSpec, total: int | None) -> Batch:
     return batch
 
 
-def total_of(items: Iterable[Any], total: int | None) -> int | None:
+def total_of(items: object, total: int | None) -> int | None:
     if total is not None:
         return checks.check_count("total", total)
     return len(items) if isinstance(items, Sized) else None

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from contextvars import copy_context
+from itertools import chain
 from typing import Any
 
 from glasspool.engine.awaiting import LoopWaker
@@ -36,7 +37,7 @@ async def relay(
     if isinstance(items, AsyncIterable):
         items = _Feed(window, items)
         reader = items.reader
-    outcomes = stream(window, iter(items))
+    outcomes = stream(window, chain(items))  # Even `iter(items)` may block, so it is put off.
     serve = (_serve, outcomes, requests)
     threading.Thread(
         target=copy_context().run, args=serve, name="glasspool-aimap", daemon=True
