@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import sys
 import threading
 import time
 import weakref
@@ -11,6 +12,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from glasspool.threads import hooks
 from glasspool.threads.clock import clock
+
+if sys.platform == "linux":
+    from glasspool.durable.file_guard import FileGuard
 
 T = TypeVar("T")
 
@@ -48,8 +52,23 @@ def give_to_owner(path: os.PathLike[str], database: str) -> None:
             os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 
+def _transact(
+    connection: sqlite3.Connection, work: Callable[..., T], args: Any, begin: str | None
+) -> T:
+    if begin is None:
+        return work(connection, *args)
+    with connection:
+        connection.execute(begin)
+        return work(connection, *args)
+
+
+def _code(error: Exception) -> int:
+    """Return SQLite's primary result code, or 0 for another kind of error."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
 class Database:
-    """It opens the file when it is first used, and again after `close`."""
+    """Opens its file when it is first used, and again after `close`."""
 
     def __init__(self, path: str, format: Format, flush: bool = False, create: bool = True) -> None:
         self.path = path
@@ -58,47 +77,71 @@ class Database:
         self._may_create = create
         self._lock = threading.RLock()
         self._connection: sqlite3.Connection | None = None
+        self._guard: FileGuard | None = None
+        self._files = path, f"{path}-wal"
         self._inodes = (0, 0)
         self._pid = os.getpid()
 
-    def run(self, work: Callable[..., T], *args: Any, begin: str | None = "BEGIN IMMEDIATE") -> T:
-        """Call `work(connection, *args)` in a transaction, or in none for a single statement."""
+    def run(
+        self,
+        work: Callable[..., T],
+        *args: Any,
+        begin: str | None = "BEGIN IMMEDIATE",
+        writes: bool = False,
+    ) -> T:
+        """Call `work(connection, *args)` in a transaction, or in none for a single statement.
+
+        A single statement must say whether it `writes`. A write that meets a full disk is undone
+        and called once more.
+        """
         if self._connection is None or self._pid != os.getpid():
             self._open()
         if not self._lock.acquire(timeout=PATIENCE):
             raise self.error(f"it has been locked for {PATIENCE:g} s", sqlite3.SQLITE_BUSY)
         try:
             if (connection := self._connection) is not None:
-                return self._transact(connection, work, args, begin)
+                if connection.in_transaction:
+                    raise self.error("a signal handler or finalizer interrupted a write to it")
+                if writes or begin == "BEGIN IMMEDIATE":
+                    return self._write(connection, work, args, begin)
+                return _transact(connection, work, args, begin)
         except (sqlite3.Error, OSError, UnicodeEncodeError) as error:
             raise self._explained(error) from error
         finally:
             self._lock.release()
-        return self.run(work, *args, begin=begin)  # A fork closed it while this thread waited.
+        return self.run(work, *args, begin=begin, writes=writes)  # A fork has just closed it.
 
-    def _transact(
+    def _write(
         self, connection: sqlite3.Connection, work: Callable[..., T], args: Any, begin: str | None
     ) -> T:
-        if connection.in_transaction:
-            raise self.error("a signal handler or finalizer interrupted a write to it")
-        if begin is None:
-            return work(connection, *args)
-        with connection:
-            connection.execute(begin)
-            return work(connection, *args)
+        guard = self._guard
+        try:
+            if guard and not guard.lock(PATIENCE):
+                raise self.error(f"it has been locked for {PATIENCE:g} s", sqlite3.SQLITE_BUSY)
+            try:
+                return _transact(connection, work, args, begin)
+            except sqlite3.OperationalError as error:
+                if _code(error) not in (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR):
+                    raise
+            # After a checkpoint the log starts again, in space that it already has.
+            connection.execute("PRAGMA wal_checkpoint")
+            return _transact(connection, work, args, begin)
+        finally:
+            if guard:
+                guard.unlock()
 
     def version(self) -> object:
         """Return a value that changes when another connection commits, or this one reopens."""
         return self.run(lambda db: (db, *db.execute("PRAGMA data_version")), begin=None)
 
     def error(self, why: str, code: int = 0) -> Exception:
-        advice = _ADVICE.get(code & 0xFF, "")
+        advice = _ADVICE.get(code, "")
         return self._format.error(
             f"The {self._format.noun} {self.path} cannot be used: {why}. {advice}".rstrip()
         )
 
     def _explained(self, error: Exception) -> Exception:
-        return self.error(str(error), getattr(error, "sqlite_errorcode", 0))
+        return self.error(str(error), _code(error))
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -109,7 +152,7 @@ class Database:
             raise self._explained(error) from error
 
     def check_in_place(self) -> None:
-        """SQLite goes on writing to a deleted file, where no later process would find the data."""
+        """Raise if the file is gone. SQLite would go on writing where nobody could find it."""
         if self._connection is not None and not self._in_place():
             raise self.error("it, or its -wal file, was deleted or replaced while in use")
 
@@ -120,7 +163,7 @@ class Database:
             return False
 
     def _stat(self) -> tuple[int, int]:
-        return os.stat(self.path).st_ino, os.stat(f"{self.path}-wal").st_ino
+        return os.stat(self._files[0]).st_ino, os.stat(self._files[1]).st_ino
 
     def sync(self) -> None:
         """Bring every commit to the disk. SQLite locks no part of the log, so it may be opened."""
@@ -142,8 +185,7 @@ class Database:
                         _databases.add(self)
                 return
             except (sqlite3.Error, OSError) as error:
-                busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-                if not busy or clock() > deadline:
+                if _code(error) != sqlite3.SQLITE_BUSY or clock() > deadline:
                     raise self._explained(error) from error
             time.sleep(0.01)  # SQLite does not itself wait to change a journal's mode.
 
@@ -165,12 +207,15 @@ class Database:
                 PRAGMA synchronous = {"FULL" if self._flush else "NORMAL"};
                 PRAGMA wal_autocheckpoint = 8000;
                 PRAGMA journal_size_limit = 16000000;
+                PRAGMA secure_delete = FAST;
                 PRAGMA temp_store = MEMORY;"""
             )
             if connection.execute("PRAGMA journal_mode = WAL").fetchone() != ("wal",):
                 raise self.error("its file system cannot keep a write-ahead log")
             self._stored_version(connection)  # This read opens the log.
             self._inodes = self._stat()
+            if sys.platform == "linux":
+                self._guard = FileGuard(self.path, self._inodes)
         except BaseException:
             connection.close()
             raise
@@ -209,16 +254,18 @@ class Database:
 
     def close(self) -> None:
         with _opening, self._lock:
-            connection, self._connection = self._connection, None
+            # The guard goes first, or it would keep the last connection from removing the log.
+            connection, self._connection, self._guard = self._connection, None, None
             if connection is not None:
                 connection.close()
 
     def __del__(self) -> None:
+        self._guard = None
         if self._connection is not None:
             self._connection.close()
 
     def _drop_if_inherited(self) -> None:
-        """After a fork that ran no hooks, as uWSGI's, the parent's connection is still open.
+        """Close the parent's connection after a fork that ran no hooks, as uWSGI's does.
 
         SQLite would count the parent's file locks as this process's, and take none of its own.
         """

@@ -46,11 +46,11 @@ SCHEMA = tables.SCHEMA.format(
     seq="bigint",
     rank="double precision",
     text='text COLLATE "C"',
-    inbox_key="pool, seq",
     churns=f" WITH ({_VACUUM})",
     keyed=f" WITH ({_VACUUM}, fillfactor = 50)",
 ) + (
-    f"""CREATE INDEX IF NOT EXISTS glasspool_inbox_twins ON glasspool_inbox (digest, task, pool)
+    f"""CREATE INDEX IF NOT EXISTS glasspool_unfiled ON glasspool_inbox (pool, seq);
+CREATE INDEX IF NOT EXISTS glasspool_inbox_twins ON glasspool_inbox (digest, task, pool)
     WHERE digest <> '';
 CREATE SEQUENCE IF NOT EXISTS glasspool_seq;
 CREATE SEQUENCE IF NOT EXISTS glasspool_news;
@@ -79,8 +79,8 @@ _FIND_TABLES = b"""SELECT relnamespace::regnamespace, current_database() || oid 
     WHERE relname = 'glasspool_format' AND pg_table_is_visible(oid)"""
 
 _APPEND = f"""INSERT INTO glasspool_inbox ({JOB}, pool, size)
-    VALUES (:id, :task, :key, :rank, :unique, :label, :notes, :payload, {_NOW} + :delay, :state,
-        nextval('glasspool_seq'), '', :pool, :size)"""
+    VALUES ($1, $2, $3, $4, $5, $6, $7, $8, {_NOW} + $9, $10, nextval('glasspool_seq'), '', $11,
+        length($8))""".encode()
 
 _TYPES = {"n": "::bigint", "m": "::bigint", "r": "::float8"}
 
@@ -255,11 +255,10 @@ class PostgresBackend(SqlBackend):
             return result
 
     def _append(self, job: NewJob) -> None:
-        values = job._asdict()
-        values.update(pool=self._pool, size=len(job.payload), delay=milliseconds(job.delay))
-        values.update(state="scheduled" if job.delay > 0 else "ready")
+        state = "scheduled" if job.delay > 0 else "ready"
+        values = (*job[:8], milliseconds(job.delay), state, self._pool)
         with self._connection() as connection:
-            connection.query(connection.bind(_APPEND, values))
+            connection.repeat(_APPEND, values, prepare=not self._home.pooled)
         self._announce()
 
     def _admit(self, size: int) -> None:

@@ -8,6 +8,7 @@ import json
 import os
 import re
 import select
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -61,6 +62,7 @@ class PostgresConnection:
     """One connection, for one thread at a time. After any error it must be closed."""
 
     _connection = None
+    _prepared = False
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._pid = os.getpid()
@@ -83,8 +85,24 @@ class PostgresConnection:
 
     def query(self, sql: bytes) -> list[Any]:
         """Run statements, and return the first row of the last one as bytes or None."""
+        self._pq.send_query(sql)
+        return self._answer()
+
+    def repeat(self, sql: bytes, values: Iterable[Any], prepare: bool) -> None:
+        """Run the one statement that is run most often, with values for `$1` and the rest."""
+        encoded = [str(value).encode() for value in values]
+        if not prepare:
+            self._pq.send_query_params(sql, encoded)
+        else:
+            if not self._prepared:
+                self._pq.send_prepare(b"glasspool", sql)
+                self._answer()
+                self._prepared = True
+            self._pq.send_query_prepared(b"glasspool", encoded)
+        self._answer()
+
+    def _answer(self) -> list[Any]:
         connection, end = self._pq, clock() + TIMEOUT
-        connection.send_query(sql)
         while connection.flush():
             self._wait(select.POLLIN | select.POLLOUT, end)
         row: list[Any] = []

@@ -134,7 +134,8 @@ class SqlBackend(ABC):
             if idle is not None:
                 return idle
         self._unsure = True
-        taken = self._write(lambda tables: self._turn(tables, turn), file=False)
+        offers: list[Offer] = []
+        taken = self._write(lambda tables: self._turn(tables, turn, offers), file=False)
         self._unsure, self._busy = False, bool(taken.jobs)
         return taken
 
@@ -153,9 +154,10 @@ class SqlBackend(ABC):
         work = any(unfiled or (head and turn.limit) for *_, head, unfiled in tasks)
         return None if work or due_in <= 0 else Taken([], due_in, False)
 
-    def _turn(self, tables: Tables, turn: Turn) -> Taken:
+    def _turn(self, tables: Tables, turn: Turn, offers: list[Offer]) -> Taken:
+        """Take a turn. If a full disk undid it after it had made `offers`, it decides nothing."""
         db = tables.db
-        unfiled = tables.file()
+        undone = tables.file() or bool(offers)
         if turn.done:
             sql = f"DELETE FROM glasspool_jobs WHERE {db.among('seq')} AND owner = :me"
             db.run(sql, batch=[job.seq for job in turn.done], me=self.me)
@@ -175,11 +177,12 @@ class SqlBackend(ABC):
         limited = {want.task for want in turn.wants if want.limited}
         offered = [job for job in jobs if job.task in limited] if limited else []
         chosen, decided = set(), False
-        if turn.decide is not None and (offered or turn.lines):
+        if turn.decide is not None and (offered or turn.lines) and not offers:
             shown = {(job.task, job.key) for job in offered}.union(turn.lines)
             gates = {line: gates[line] for line in shown if line in gates}
             owners = {id for (id,) in db.rows("id", "glasspool_owners WHERE pool = :pool")}
-            decision = turn.decide(Offer(db.now, offered, gates, owners | {self.me}))
+            offers.append(Offer(db.now, offered, gates, owners | {self.me}))
+            decision = turn.decide(offers[0])
             tables.set_gates(decision.gates.items())
             if decision.notify:
                 tables.news = True
@@ -188,12 +191,12 @@ class SqlBackend(ABC):
             stale = stale or any(gate.opens > db.now for gate in decision.gates.values())
         if offered:
             jobs = [job for job in jobs if job.task not in limited or job.id in chosen]
-        jobs = tables.move(jobs, "taken", self.me)
+        jobs = tables.take(jobs, self.me)
         if stale or (decided and any(opens for _, _, opens, *_ in tasks)):
             tasks = self._look(db, turn)
         if jobs or decided or self._lease_is_old():
             self._own(db)
-        return Taken(jobs, 0 if unfiled else max(_due_in(tasks, db.now), 0), decided)
+        return Taken(jobs, 0 if undone else max(_due_in(tasks, db.now), 0), decided)
 
     def _own(self, db: Transaction, texts: bool = False) -> None:
         """Write this owner's row. Its lease has a tenth to spare, which idle turns use up."""
@@ -224,8 +227,9 @@ class SqlBackend(ABC):
 
     def reopen(self, task: str) -> None:
         def reopen(tables: Tables) -> None:
-            closed = "pool = :pool AND task = :task AND opens > 0"
-            tables.db.run(f"UPDATE glasspool_lines SET opens = 0 WHERE {closed}", task=task)
+            for closed in CLOSED, CLOSED.replace("NOT NULL", "NULL"):  # Each has its own index.
+                sql = f"UPDATE glasspool_lines SET opens = 0 WHERE {closed} AND task = :task"
+                tables.db.run(sql, task=task)
             tables.news = True
 
         self._write(reopen)
@@ -269,7 +273,7 @@ class SqlBackend(ABC):
 
         def tidy(tables: Tables) -> None:
             for (task,) in tables.db.rows("t", expired):
-                tables.move(tables.overdue(task, "succeeded"), None)
+                tables.delete(tables.overdue(task, "succeeded"))
             lines = tables.db.rows("task, key", f"(SELECT * {empty} LIMIT {STEP}) AS expired")
             for these, values in tables.by_task(lines):
                 tables.db.run(f"DELETE FROM glasspool_lines WHERE {these}", **values)
@@ -331,8 +335,10 @@ class SqlBackend(ABC):
     ) -> list[tuple[Position, StoredJob]]:
         sign = -1 if state == "dead" else 1
 
-        def position(row: Sequence[Any]) -> Position:
-            return [*row[1:4], row[10]] if state == "ready" else [sign * row[8], sign * row[10]]
+        def position(job: StoredJob) -> Position:
+            if state == "ready":
+                return [job.task, job.key, job.rank, job.seq]
+            return [sign * job.at, sign * job.seq]
 
         values = {"task": task, "label": label, "n": limit, "small": STEP_BYTES // max(limit, 1)}
         where, order = f"{TIMED} AND state = :state", "at, seq"
@@ -358,7 +364,7 @@ class SqlBackend(ABC):
             for table in _BOTH if state in ("ready", "scheduled") else _BOTH[:1]:
                 query = f"SELECT * FROM {table} WHERE {where} AND task = :task ORDER BY {order}"
                 source = f"({query} LIMIT :n) AS page"
-                rows += tables.db.rows(f"{SMALL}, size", source, state=state, **values)
+                rows += tables.select(source, SMALL, state=state, **values)
             return tables.fill(sorted(rows, key=position)[:limit], STEP_BYTES, *_BOTH)
 
         jobs = self._write(find, file=False) if self._unsure else self._read(find)

@@ -38,7 +38,7 @@ SPARE_PAGES = 4000
 HEADROOM = 32 << 20
 
 _SCHEMA = tables.SCHEMA.format(
-    seq="INTEGER", rank="NUMERIC", text="text", inbox_key="seq", churns="", keyed=" WITHOUT ROWID"
+    seq="INTEGER", rank="NUMERIC", text="text", churns="", keyed=" WITHOUT ROWID"
 ) + (
     """CREATE TABLE IF NOT EXISTS glasspool_seq (one INTEGER PRIMARY KEY, last INTEGER);
     INSERT OR IGNORE INTO glasspool_seq VALUES (1, 0);"""
@@ -76,7 +76,7 @@ class SqliteTransaction:
             count = next(length for length in (80, 20, 4, 1) if length <= left)
             rows = ",".join(["(?,?,?,?,?,?,?,?,?,?,?,?)"] * count)
             self._execute(
-                f"""INSERT INTO glasspool_jobs ({JOB}, pool, size)
+                f"""INSERT OR ROLLBACK INTO glasspool_jobs ({JOB}, pool, size)
                 SELECT *, ?1, length(column8) FROM (VALUES {rows})
                 WHERE true {conflict}""",
                 (self._pool, *chain.from_iterable(jobs[start : start + count])),
@@ -132,7 +132,7 @@ class SqliteBackend(SqlBackend):
         """One statement needs no transaction around it, which makes it much cheaper."""
         at = int(wall() * 1000) + milliseconds(job.delay)
         row = (*job[:8], at, "scheduled" if job.delay > 0 else "ready", self._pool)
-        self._database.run(Connection.execute, _APPEND, row, begin=None)
+        self._database.run(Connection.execute, _APPEND, row, begin=None, writes=True)
 
     def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
         raise TypeError(f"connection= needs a store in PostgreSQL, but {self.address} is SQLite.")
@@ -197,15 +197,18 @@ class SqliteBackend(SqlBackend):
                 return False
 
     def tidy(self) -> None:
-        def shrink(db: Connection) -> object:
-            if db.execute("PRAGMA freelist_count").fetchone()[0] > 2 * SPARE_PAGES:
-                db.executescript(f"PRAGMA incremental_vacuum({SPARE_PAGES})")
-            return self._database.version(), db.total_changes
+        def look(db: Connection) -> tuple[int, object]:
+            (free,) = db.execute("PRAGMA freelist_count").fetchone()
+            return free, (self._database.version(), db.total_changes)
 
         self._database.check_in_place()
         super().tidy()
+        free, written = self._database.run(look, begin=None)
+        if free > 2 * SPARE_PAGES:
+            shrink = f"PRAGMA incremental_vacuum({SPARE_PAGES})"
+            self._database.run(Connection.executescript, shrink, begin=None, writes=True)
         # Others' writes count too, since a process may be killed before it has flushed its own.
-        if (written := self._database.run(shrink, begin=None)) != self._synced:
+        if written != self._synced:
             self._database.sync()
             self._synced = written
 

@@ -7,10 +7,10 @@ has the number of jobs in each state but "taken". Taken jobs are few, and are co
 
 import math
 from bisect import bisect_left
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, chain, groupby
 from operator import attrgetter, itemgetter
 from typing import Any, Protocol
 
@@ -29,10 +29,11 @@ _ROW = """seq {seq} NOT NULL, at bigint, size integer, rank {rank}, pool {text},
     owner {text}, task {text}, key {text}, id {text}, digest {text}, label text, notes text,
     payload text"""
 
-#: The schema, with each engine's own words left to fill in.
+#: The schema, with each engine's own words left to fill in. A column that is looked up in a list
+#: leads its index, or PostgreSQL may read every entry and test it against the list.
 SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS glasspool_inbox (
-    {_ROW}, PRIMARY KEY ({{inbox_key}})
+    {_ROW}, PRIMARY KEY (seq)
 ){{churns}};
 CREATE TABLE IF NOT EXISTS glasspool_jobs (
     {_ROW}, PRIMARY KEY (seq)
@@ -46,7 +47,7 @@ CREATE INDEX IF NOT EXISTS glasspool_twins ON glasspool_jobs (digest, task, pool
     WHERE digest <> '' AND state IN ('ready', 'scheduled');
 CREATE TABLE IF NOT EXISTS glasspool_lines (
     pool {{text}}, task {{text}}, key {{text}}, rank {{rank}}, head bigint, gate text,
-    opens bigint DEFAULT 0, expires bigint DEFAULT 0, PRIMARY KEY (pool, task, key)
+    opens bigint DEFAULT 0, expires bigint DEFAULT 0, PRIMARY KEY (key, task, pool)
 ){{keyed}};
 CREATE INDEX IF NOT EXISTS glasspool_open ON glasspool_lines (pool, task, rank, head)
     WHERE opens = 0 AND head IS NOT NULL;
@@ -79,9 +80,15 @@ BARE = JOB.replace("payload", "CAST('' AS text)")
 #: The same, but a payload is NULL if it is longer than `:small`. `Tables.fill` reads the rest.
 SMALL = JOB.replace("payload", "CASE WHEN size <= :small THEN payload END")
 
+#: Some jobs of one task, key and state: how many they are, their rank, and their least `seq`.
+Group = tuple[str, str, str, int, float, int]
+
 _as_job = partial(tuple.__new__, StoredJob)
-_place = itemgetter(3, 10)  # The rank and seq of a job, or of a row that begins with one.
-_where = attrgetter("task", "key", "state")
+
+# These read a job's fields by position, which is twice as fast as by name.
+_line = itemgetter(1, 2)
+_seq = itemgetter(10)
+_place = itemgetter(3, 10)  # Its rank and seq.
 
 
 class Transaction(Protocol):
@@ -131,9 +138,17 @@ def as_arrays(aggregate: str, columns: str, source: str) -> str:
     return f"SELECT {', '.join(arrays)} FROM {source}"
 
 
-def within(sizes: Iterable[int], max_bytes: int) -> int:
+def _within(sizes: Iterable[int], max_bytes: int) -> int:
     """Count the first items to read, of which the last may pass `max_bytes`."""
     return bisect_left(list(accumulate(sizes)), max_bytes) + 1
+
+
+def _groups(jobs: Iterable[StoredJob]) -> list[Group]:
+    groups = []
+    for (task, key, state, rank), run in groupby(jobs, itemgetter(1, 2, 9, 3)):
+        seqs = list(map(_seq, run))
+        groups.append((task, key, state, len(seqs), rank, min(seqs)))
+    return groups
 
 
 class Tables:
@@ -147,36 +162,48 @@ class Tables:
     def select(self, source: str, columns: str = JOB, **values: Any) -> list[StoredJob]:
         return list(map(_as_job, self.db.rows(columns, source, **values)))
 
-    def fill(self, rows: list[Any], max_bytes: int, *tables: str) -> list[StoredJob]:
-        """Make jobs of the first rows of `SMALL` and a size that fit, with their whole payloads."""
-        jobs = [_as_job(row[:-1]) for row in rows[: within([row[-1] for row in rows], max_bytes)]]
-        if large := [job.seq for job in jobs if job.payload is None]:
-            payloads: dict[int, str] = {}
-            for table in tables:
-                source = f"{table} WHERE {self.db.among('seq')}"
-                payloads.update(self.db.rows("seq, payload", source, batch=large))
-            jobs = [job._replace(payload=payloads.get(job.seq, job.payload or "")) for job in jobs]
-        return jobs
+    def fill(self, jobs: list[StoredJob], max_bytes: int, *tables: str) -> list[StoredJob]:
+        """Read the payloads that `SMALL` left out, and drop the jobs that no longer fit."""
+        if not (large := [job.seq for job in jobs if job.payload is None]):
+            return jobs
+
+        def read(column: str, seqs: list[int]) -> dict[int, Any]:
+            sources = [f"{table} WHERE {self.db.among('seq')}" for table in tables]
+            return dict(chain(*[self.db.rows(f"seq, {column}", s, batch=seqs) for s in sources]))
+
+        sizes = read("size", large)
+        jobs = jobs[: _within([sizes.get(j.seq) or len(j.payload or "") for j in jobs], max_bytes)]
+        payloads = read("payload", [job.seq for job in jobs if job.payload is None])
+        return [job._replace(payload=payloads.get(job.seq, job.payload) or "") for job in jobs]
 
     def file(self) -> bool:
         """Move the inbox's first jobs among the others, and return whether any may be left."""
         db = self.db
         first = f"(SELECT * FROM glasspool_inbox WHERE pool = :pool ORDER BY seq LIMIT {STEP}) AS i"
-        rows = db.rows(f"{SMALL}, size", first, small=STEP_BYTES // STEP)
-        if not rows:
+        # An id that was pushed twice must not fail every filing, so it counts as a twin too.
+        twin = """CASE WHEN digest <> '' THEN 1
+            ELSE (SELECT 1 FROM glasspool_jobs AS j WHERE j.id = i.id AND j.pool = :pool) END"""
+        if not (rows := sorted(db.rows(f"seq, size, id, {twin}", first))):
             return False
-        rows.sort(key=itemgetter(10))
-        jobs = self.fill(rows, STEP_BYTES, "glasspool_inbox")
+        seqs, sizes, ids, twins = zip(*rows, strict=True)
+        seqs = seqs[: _within(sizes, STEP_BYTES)]
+        filed = f"glasspool_inbox WHERE {db.among('seq')}"
+        if any(twins) or len(set(ids)) < len(ids):
+            self.add_missing(sorted(self.select(filed, batch=seqs), key=_seq))
+        else:  # Jobs that merge with no other are copied by the database alone.
+            lines = f"""(SELECT task, key, rank, state, min(seq) AS head, count(*) AS n
+                FROM {filed} GROUP BY task, key, rank, state) AS lines"""
+            groups = db.rows("task, key, state, n, rank, head", lines, batch=seqs)
+            db.run(f"INSERT INTO glasspool_jobs SELECT * FROM {filed}", batch=seqs)
+            self._account([], groups)
         db.reserve(0)  # SQLite counts on from the inbox's last row, which is about to go.
-        filed = f"pool = :pool AND {db.among('seq')}"
-        db.run(f"DELETE FROM glasspool_inbox WHERE {filed}", batch=[job.seq for job in jobs])
-        self.add_missing(jobs)  # An id that was pushed twice must not fail every filing.
-        return len(rows) == STEP or len(jobs) < len(rows)
+        db.run(f"DELETE FROM {filed}", batch=seqs)
+        return len(rows) == STEP or len(seqs) < len(rows)
 
     def add_missing(self, jobs: list[StoredJob]) -> None:
         source = f"glasspool_jobs WHERE {self.db.among('id')} AND pool = :pool"
         known = {id for (id,) in self.db.rows("id", source, batch=[job.id for job in jobs])}
-        self._add([job for job in jobs if job.id not in known])
+        self._add(list({job.id: job for job in jobs if job.id not in known}.values()))
 
     def push(self, jobs: Sequence[NewJob], limit: int | None = None) -> list[str]:
         now, room = self.db.now, math.inf
@@ -216,7 +243,7 @@ class Tables:
             ids.append(job.id)
         self._rewrite(list(rewritten.values()), "label, notes, payload, size")
         self.db.insert(added := list(new.values()))
-        self._account([], added)
+        self._account([], _groups(added))
         return ids
 
     def _twins(self, jobs: Iterable[StoredJob]) -> dict[tuple[str, str], StoredJob]:
@@ -263,7 +290,7 @@ class Tables:
         if gone:
             db.run(f"DELETE FROM {source}", batch=gone)
         self._rewrite(after, "seq, at, state, owner, key, notes")
-        self._account(before, after)
+        self._account(_groups(before), _groups(after))
         return len(before)
 
     def overdue(self, task: str, state: str) -> list[StoredJob]:
@@ -282,30 +309,29 @@ class Tables:
             for job, seq in zip(due, self.db.reserve(len(due)), strict=True)
         ]
         self._rewrite(ready, "seq, state")
-        self._account(due, ready)
+        self._account(_groups(due), _groups(ready))
 
-    def move(self, jobs: list[StoredJob], state: str | None, owner: str = "") -> list[StoredJob]:
-        """Give jobs another state in their old places, or delete them. Return them as they are."""
-        if not jobs:
-            return []
-        these, seqs = self.db.among("seq"), [job.seq for job in jobs]
-        moved = [_as_job((*job[:9], state, job[10], owner)) for job in jobs] if state else []
-        verb = "UPDATE glasspool_jobs SET state = :state, owner = :owner"
-        verb = verb if state else "DELETE FROM glasspool_jobs"
-        self.db.run(f"{verb} WHERE {these}", batch=seqs, state=state, owner=owner)
-        self._account(jobs, [] if state == "taken" else moved)
-        return moved
+    def take(self, jobs: list[StoredJob], owner: str) -> list[StoredJob]:
+        """Give ready jobs to an owner, and return them as they now are."""
+        self._leave(jobs, "UPDATE glasspool_jobs SET state = 'taken', owner = :owner", owner=owner)
+        return [_as_job((*job[:9], "taken", job[10], owner)) for job in jobs]
 
-    def _account(self, left: Sequence[StoredJob], entered: Sequence[StoredJob]) -> None:
+    def delete(self, jobs: list[StoredJob]) -> None:
+        self._leave(jobs, "DELETE FROM glasspool_jobs")
+
+    def _leave(self, jobs: list[StoredJob], verb: str, **values: Any) -> None:
+        if jobs:
+            seqs = list(map(_seq, jobs))
+            self.db.run(f"{verb} WHERE {self.db.among('seq')}", batch=seqs, **values)
+            self._account(_groups(jobs), [])
+
+    def _account(self, left: list[Group], entered: list[Group]) -> None:
         """Bring the counts and the lines up to date, once jobs have left and entered states."""
-        db, counts = self.db, Counter[tuple[str, str]]()
-        shortened = []
-        for (task, key, state), count in Counter(map(_where, left)).items():
-            counts[task, state] -= count
-            if state == "ready":
-                shortened.append((task, key))
-        for (task, _, state), count in Counter(map(_where, entered)).items():
-            counts[task, state] += count
+        db, counts = self.db, defaultdict[tuple[str, str], int](int)
+        for sign, groups in (-1, left), (1, entered):
+            for task, _, state, count, _, _ in groups:
+                counts[task, state] += sign * count
+        shortened = {group[:2] for group in left if group[2] == "ready"}
         if changed := [(*place, n) for place, n in counts.items() if n and place[1] != "taken"]:
             db.run(
                 f"""INSERT INTO glasspool_counts SELECT :pool, t, s, n FROM {db.batch("t, s, n")}
@@ -313,16 +339,17 @@ class Tables:
                 DO UPDATE SET jobs = glasspool_counts.jobs + excluded.jobs""",
                 batch=changed,
             )
-        ready = sorted([job for job in entered if job.state == "ready"], key=_place, reverse=True)
-        if firsts := {job[1:3]: job for job in ready}:
+        ready = [group for group in entered if group[2] == "ready"]
+        ready.sort(key=itemgetter(4, 5), reverse=True)
+        if firsts := {group[:2]: group[4:] for group in ready}:
             db.run(
                 f"""INSERT INTO glasspool_lines AS line (pool, task, key, rank, head)
                 SELECT :pool, t, k, r, n FROM {db.batch("t, k, r, n")} WHERE true
-                ON CONFLICT (pool, task, key)
+                ON CONFLICT (key, task, pool)
                 DO UPDATE SET rank = excluded.rank, head = excluded.head
                 WHERE line.head IS NULL
                 OR (excluded.rank, excluded.head) < (line.rank, line.head)""",
-                batch=[(*line, *_place(job)) for line, job in firsts.items()],
+                batch=[line + place for line, place in firsts.items()],
             )
         for these, values in self.by_task(shortened):
             # Starting at the old head skips the index entries that PostgreSQL has yet to drop.
@@ -357,7 +384,7 @@ class Tables:
             self.db.run(
                 f"""INSERT INTO glasspool_lines (pool, task, key, gate, opens, expires)
                 SELECT :pool, t, k, s, n, m FROM {self.db.batch("t, k, s, n, m")} WHERE true
-                ON CONFLICT (pool, task, key) DO UPDATE
+                ON CONFLICT (key, task, pool) DO UPDATE
                 SET gate = excluded.gate, opens = excluded.opens, expires = excluded.expires""",
                 batch=rows,
             )
@@ -382,27 +409,27 @@ class Tables:
         rows = self._merge(sorted(starts)[: turn.limit], turn)
         return self.fill(rows, turn.max_bytes, "glasspool_jobs"), gates
 
-    def _merge(self, starts: list[Any], turn: Turn) -> list[Any]:
+    def _merge(self, starts: list[Any], turn: Turn) -> list[StoredJob]:
         """Read the best jobs of some lines, each given as a rank, seq, task, key and room.
 
         Each round reads a little of every line, and the next goes deeper only into those whose
         last job is still among the best. So a turn reads a few times its limit at most.
         """
         limit, depth = turn.limit, 0
-        found: list[Any] = []
+        found: list[StoredJob] = []
         line = """state = 'ready' AND pool = :pool AND task = batch.t AND key = batch.k
             AND (rank, seq) >= (batch.r, batch.n) ORDER BY rank, seq LIMIT :depth"""
         source = f"{self.db.batch('r, n, t, k')} {self.db.join_jobs(line)}"
         while starts:
             depth = max(2 * depth, limit // len(starts) + 1)
             depth = min(depth, limit, max(start[-1] for start in starts))
-            read: dict[Line, list[Any]] = {}
             values = {"batch": starts, "depth": depth, "small": turn.max_bytes // limit}
-            for row in sorted(self.db.rows(f"{SMALL}, size", source, **values), key=_place):
-                read.setdefault(row[1:3], []).append(row)
+            read: dict[Line, list[StoredJob]] = defaultdict(list)
+            for name, run in groupby(self.select(source, SMALL, **values), _line):
+                read[name] += run
             deeper = []
             for _, _, task, key, room in starts:
-                found += (rows := read.get((task, key), [])[:room])
+                found += (rows := sorted(read[task, key], key=_place)[:room])
                 if len(rows) == depth < room:
                     rank, seq = _place(rows[-1])
                     deeper.append((rank, seq + 1, task, key, room - depth))
