@@ -5,7 +5,9 @@ from statistics import mean
 
 import pytest
 
+from glasspool import Breaker
 from glasspool.rules.auto import START, AutoConcurrency
+from glasspool.rules.breaker import CircuitBreaker
 from tests.rules.services import KINDS, SIZES, score, service_for
 from tests.rules.simulator import Paced, Service, Simulation
 
@@ -103,7 +105,7 @@ class Meeting(Simulation):
                 self.at(self.now + 0.05, self.end, self.arrived.pop())
 
 
-@pytest.mark.parametrize(("parties", "seconds"), [(5, 2), (16, 15), (256, math.inf)])
+@pytest.mark.parametrize(("parties", "seconds"), [(5, 2), (20, 3), (32, 90), (256, math.inf)])
 def test_jobs_that_wait_for_each_other_all_start(parties, seconds):
     run = Meeting(parties).run(parties)
     assert run.succeeded == parties
@@ -137,3 +139,49 @@ def test_slow_refusals_do_not_come_to_look_usual(seed):
     run = simulation(service, seed=seed).run(2000)
     assert run.dead == []
     assert run.attempts < 2000 * 1.25
+
+
+@pytest.mark.parametrize(("before", "after"), [(60, 10), (12, 3)])
+def test_a_service_that_shrinks_and_answers_503_is_not_taken_to_be_down(before, after):
+    full = {"refuses": lambda load: load > 1, "kind": "unreachable"}
+    service = Service(before, 0.1, SIZES["varied"], changes=((3, after),), **full)
+    run = simulation(service).run(10**6, until=12)
+    assert run.dead == []
+    assert run.attempts < 1.3 * run.succeeded
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_batch_under_a_quota_starts_quickly_and_is_back_soon_after_an_outage(seed):
+    bad_day = {"timeout": 10, "hangs": 0.005, "down": lambda now: 10 <= now < 20}
+    service = Service(1000, 1, lambda rng: 0.1 * 50 ** rng.random(), refusal=0.015, **bad_day)
+    rules = [AutoConcurrency(95), Paced(95, 1), CircuitBreaker(Breaker())]
+    run = Simulation(service, rules, seed).run(10**6, until=5)
+    assert run.attempts > 0.85 * 95 * 5
+    before = run.run(until=27).succeeded
+    assert run.run(until=37).succeeded - before > 0.85 * 95 * 10
+    assert run.attempts - run.succeeded - run.running < 130
+
+
+def test_long_jobs_do_not_wait_for_the_first_to_end():
+    run = simulation(Service(256, 20)).run(200, until=3)
+    assert run.running >= 24
+    assert run.run().finished_at < 90
+
+
+def test_refusals_under_a_rate_limit_make_it_space_out_its_starts():
+    service = Service(5, 0.01, quota=22)  # It takes five at once, and then 22 a second.
+    run = Simulation(service, [AutoConcurrency(20), Paced(20, 1)]).run(600)
+    assert (run.dead, run.attempts < 630, run.finished_at < 33) == ([], True, True)
+
+
+@pytest.mark.parametrize("hit", [lambda row, rng: rng.random() < 0.9, lambda row, rng: row < 9000])
+def test_cache_hits_neither_swamp_the_service_nor_pin_the_limit(hit):
+    class Cached(Simulation):
+        def call(self, attempt):
+            if hit(attempt[0].id, self.luck):
+                self.at(self.now + 1e-5, self.end, attempt)
+            else:
+                super().call(attempt)
+
+    run = Cached(Service(16, 0.05, SIZES["varied"]), [AutoConcurrency()]).run(10**6, until=4)
+    assert 0.8 * 16 < run.busy / run.now < 2 * 16

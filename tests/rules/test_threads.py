@@ -167,3 +167,27 @@ def test_workers_do_not_pile_up_behind_a_rate_limit():
     with Pool(200, initializer=lambda: started.append(1)) as pool:
         assert len(list(pool.task(abs, rate_limit=RateLimit(2, 0.005)).imap(range(200)))) == 200
     assert len(started) < 20
+
+
+def test_tasks_that_share_a_few_connections_give_way_to_each_other():
+    connections = threading.Semaphore(5)
+
+    def query(_):
+        if not connections.acquire(blocking=False):
+            raise ConnectionError("no connection is free")
+        threading.Event().wait(0.005)
+        connections.release()
+
+    with Pool("auto", retries=3) as pool:
+        for name in "abcd":
+            pool.task(query, name=name).push_many(range(200))
+    assert pool.stats().dead == 0
+
+
+def test_jobs_that_wait_for_inner_jobs_leave_workers_for_them():
+    pool = Pool("auto")
+    inner = pool.task(lambda n: threading.Event().wait(0.005), name="inner")
+    middle = pool.task(inner.call, name="middle")
+    with pool:
+        pool.task(middle.call, name="outer").push_many(range(1500))
+    assert (pool.stats().succeeded, pool.stats().dead) == (4500, 0)

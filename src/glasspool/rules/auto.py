@@ -57,9 +57,10 @@ class AutoConcurrency(Rule):
         self._spread = self._spread_count = 0.0  # of the lengths of attempts, in recent rounds
         self._length = self._usual = 0.0  # near the longest of recent attempts, and their mean
         self._active_at = self._needed_until = self._announced_at = -math.inf
-        self._rests_until = -math.inf  # This pause is the only way below a limit of 1.
+        self._rests_until = self._paced_at = self._paced_until = -math.inf  # for spacing starts
         self._counted_at = 0.0  # when `_busy` was last added to
-        self._opening, self._widened_at = START, math.inf  # the first jobs that have not ended
+        self._opening = START  # how many of the first jobs have yet to end
+        self._first_until = math.inf  # The first jobs are those that start before this.
         self._let_in = 0  # in the present stall
         self._stall: Stall | None = None
         self._needed = 1  # the concurrency that ended the last stall
@@ -74,15 +75,18 @@ class AutoConcurrency(Rule):
     def opens_at(self, job: JobView, load: Load, now: float) -> float:
         if load.running - load.blocked < self.limit and (not load.blocked or _may_wait(load)):
             return self._rests_until
-        if self._opening and self._rate and not load.blocked:  # The service takes this pace.
-            return self._active_at + STALL_TIMEOUT / 10 + self._let_in / self._rate
         # At a service that thrashes, lengths grow as the square of the load. So past a crowd the
         # pause must grow faster still, or no job would ever finish.
         crowded = min(max(load.running + 1 - CROWD, 0), self._let_in)
         pause = self._let_in / PACE + (crowded / 2) ** 3
-        return self._active_at + STALL_TIMEOUT + pause + (0 if self._opening else 4 * self._length)
+        pause += STALL_TIMEOUT + (0 if self._opening else 4 * self._length)
+        if self._opening and self._rate and not load.blocked:  # The service takes this pace.
+            pause = min(pause, STALL_TIMEOUT / 10 + self._let_in / self._rate)
+        return self._active_at + pause
 
     def started(self, job: JobView, load: Load, now: float) -> None:
+        if now < self._paced_until:
+            self._rests_until = max(self._rests_until, now - LEAST_WORK) + 1 / self._rate
         working = load.running - load.blocked
         if working > 1:
             self._busy += (working - 1) * (now - self._counted_at)
@@ -93,11 +97,13 @@ class AutoConcurrency(Rule):
             if self._opening:
                 self.limit = max(working, self.limit)
                 self._size = self.limit if self._rate else min(self.limit, CROWD)
-                self._widened_at = min(self._widened_at, now)
+                self._first_until = min(self._first_until, now + (0.25 if self._rate else -0.01))
             else:
                 self._stall = Stall(job.id, max(working, 1), now - self._active_at)
         elif not self._let_in:
             self._active_at = now
+        if self._opening and now < self._first_until < math.inf:
+            self._opening += 1
 
     def ended(
         self, job: JobView, load: Load, now: float, seconds: float, fault: Fault | None
@@ -110,7 +116,7 @@ class AutoConcurrency(Rule):
             self._usual -= seconds / 8  # A cache has answered, which says nothing of the service.
             return False
         if self._opening:
-            self._opening -= now - seconds < self._widened_at - 0.01
+            self._opening -= now - seconds < self._first_until
             if seconds > SWAMPED and not self._rate:  # The crowd may be what made it so long.
                 self._opening = 0
                 self._begin_round(START)
@@ -126,13 +132,14 @@ class AutoConcurrency(Rule):
             return fault.kind != "rejected" and self._failed(job, load, now, seconds, fault)
         if seconds > LEAST_WORK / 4 > self._usual * UNLIKE / 4 > 0:  # Only a cache was measured.
             self._curve = None
-            self._begin_round(max(self.limit, START))
+            self._begin_round(START)
         self._usual += (seconds - self._usual) * 0.1
-        if self._brake is not None and (limit := self._brake.succeeded(self.limit)) > self.limit:
+        brake = self._brake
+        if brake is not None and (limit := brake.succeeded(self.limit, now - seconds)) > self.limit:
             self._why = "jobs are succeeding again"
             self._begin_round(limit)
             return False
-        if working > self.limit:  # A lowered limit has not yet taken effect.
+        if working > self.limit or (brake and brake.down):  # This is no measure of the limit.
             self._begin_round(self.limit)
             return False
         if working == self.limit and load.waiting:
@@ -155,16 +162,22 @@ class AutoConcurrency(Rule):
             self._begin_round(max(self.limit, stall.running))
 
     def _failed(self, job: JobView, load: Load, now: float, seconds: float, fault: Fault) -> bool:
+        if self._rate and fault.kind == "overloaded":
+            # A rate limit lets its whole allowance go at once, so even starts are tried first.
+            self._paced_at = self._paced_at if now < self._paced_until else now
+            self._paced_until = now + REMEMBER
+            if now - seconds < self._paced_at + min(self._length, 1):
+                return fault.retries > 0
         brake = self._brake = self._brake or Brake()
         counts = job.failed < 2  # A job that keeps failing says more of itself than of the load.
         self._failures += counts
         probing = counts and self.limit > self._proven
-        refused = fault.kind in ("overloaded", "unreachable")
+        start, unreachable = now - seconds, fault.kind == "unreachable"
         # Other tasks may be using up the service, and then each must give way.
-        shared = refused and load.pool.running > load.running
+        shared = (unreachable or fault.kind == "overloaded") and load.pool.running > load.running
         if shared and self.limit == 1:
             self._rests_until = now + LEAST_WORK
-        if (counts or shared) and brake.overloaded(self.limit, now - seconds, fault.kind, shared):
+        if (counts or shared) and brake.overloaded(self.limit, start, now, unreachable, shared):
             if self._curve and self._done > 1 and self._seconds:
                 # Otherwise the curve would see only the lucky rounds at a limit that is too high.
                 self._curve.learn(self.limit, *self._measure())
@@ -172,10 +185,12 @@ class AutoConcurrency(Rule):
             self._proven, self._needed = limit, 1
             self._why = f"lowered because jobs were failing: {fault.summary}"
             self._begin_round(limit)
+        if unreachable and brake.down:  # A few hung calls must not keep out one that would succeed.
+            self._begin_round(min(START, load.running + 2))
         if not fault.retries or (fault.kind == "failed" and fault.retries_left):
             return False  # The job itself may be to blame, so it spends what retries it has.
         # The search has caused this failure. It needs successes to go on, so such excuses end.
-        if probing or now - seconds <= brake.quiet_at:
+        if probing or start <= brake.quiet_at:
             return True
         if shared:
             return job.failed < MOST_EXCUSES
@@ -256,6 +271,8 @@ class AutoConcurrency(Rule):
         return self._active_at + REMEMBER if learned else -math.inf
 
     def holding(self, load: Load, now: float) -> str:
+        if load.running < self.limit and now < self._rests_until:
+            return "its automatic limit, which spaces out its starts since calls were refused"
         return f"its automatic limit of {self.limit} at once"
 
     def status(self, load: Load, now: float) -> Status:

@@ -18,7 +18,9 @@ class Brake:
         self._after_failure = False
         self._excess = 0.0  # recent failures, less an allowance for each attempt
         self._failing_limit = 0  # where the present overload began, if there is one
-        self._down = False  # An attempt has failed even when it was the only one.
+        self._failing_since = math.inf  # No attempt that started after this has succeeded.
+        self.down = False  # Attempts fail however few there are.
+        self._on_trial = 0  # the successes that must follow an outage before another is believed
         self._cut_at = -math.inf
         self._floor = 1
         self._cap = 0  # There is none until the first overload.
@@ -29,15 +31,19 @@ class Brake:
     def _allowance(self) -> float:
         return min(0.9, 1.3 * self._usual + 0.03)
 
-    def succeeded(self, limit: int) -> int:
+    def succeeded(self, limit: int, start: float) -> int:
         """Count a success. Returns the limit, which goes back up after an outage."""
         self._learn_usual(limit)
+        self._on_trial -= 1
         if self._excess:
             self._excess = max(0, self._excess - self._allowance)
-        if not self._down:
+        if start < self._failing_since:  # The attempt is too old to show that the service is back.
             return limit
-        self._down, self._failing_limit, self._excess = False, 0, 0
-        self._rest, self._step = 0, 0.2
+        self._failing_since = math.inf
+        if not self.down:
+            return limit
+        self.down, self._failing_limit, self._excess = False, 0, 0
+        self._rest, self._step, self._on_trial = 0, 0.2, self._cap
         return max(limit, self._cap)
 
     def _learn_usual(self, limit: int) -> None:
@@ -54,16 +60,23 @@ class Brake:
             self._believable = usual + 0.15
         self._usual = usual if usual < self._believable else self._believable
 
-    def overloaded(self, limit: int, start: float, kind: str, shared: bool) -> bool:
-        """Count a failure, and say whether there have been more lately than chance explains."""
+    def overloaded(
+        self, limit: int, start: float, now: float, unreachable: bool, shared: bool
+    ) -> bool:
+        """Count a failure, and say whether there have been more lately than chance explains.
+
+        Refusals by a service that other tasks may have `shared` never come to look usual.
+        """
         alarm = ALARM + 15 * self._usual
         self._after_failure = not shared
         self._excess = min(alarm, self._excess + 1 - self._allowance)
-        if limit == 1 and self._failing_limit and start >= self._cut_at and not shared:
-            self._down = True
-            if kind == "unreachable":  # It is an outage, which the limit did not cause.
-                self._cap = self._failing_limit
-        return self._excess >= alarm and limit > 1
+        self._failing_since = min(self._failing_since, now)
+        if self._failing_limit and not (self.down or shared):
+            # Unlike a service that is down, a full one takes calls again once a few have left it.
+            if unreachable and 3 * limit <= self._failing_limit and self._on_trial <= 0:
+                self.down, self._failing_since, self._cap = True, start, self._failing_limit
+            self.down |= limit == 1 and start >= self._cut_at
+        return self._excess >= alarm and limit > 1 and not self.down
 
     def cut(self, limit: int, running: int, now: float, seconds: float, retried: bool) -> int:
         """Take the failed attempt's place away, which leaves as many as the service accepts."""
@@ -81,7 +94,8 @@ class Brake:
 
     def ease(self, limit: int, successes: int, ceiling: int) -> int:
         """The highest limit after a good round. The cap rests, and then rises ever faster."""
-        self._failing_limit = 0
+        if self._failing_since == math.inf:
+            self._failing_limit = 0
         self._rest -= successes
         if self._rest < 0 < self._cap <= limit:
             self._cap = max(limit + 1, round(limit * (1 + self._step)))

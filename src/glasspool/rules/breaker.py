@@ -10,7 +10,9 @@ from glasspool.rules.rule import Fault, JobView, Load, Rule, Status
 # The pause between probes is a small share of the outage so far. A probe is whichever job is first
 # in line, so sixty bad jobs in a row are behind it in about five seconds.
 FIRST_PAUSE, PAUSE_SHARE, LONGEST_PAUSE = 0.01, 0.06, 5.0
-PROBE_TIMEOUT = 60.0  # A probe that has not ended by then no longer holds up the next.
+# A probe holds up the next one for this long, or ten times as long as the last failure took.
+PROBE_TIMEOUT = 2.0
+LONGEST_STEP = 0.2  # After an outage, the jobs at once double at least this often.
 GRACE = 5.0  # how long a streak that is too short to open the breaker waits for one more job
 MEMORY = 600.0  # how long jobs that failed while others got answers stay under suspicion
 MOST_MARKS = 32
@@ -35,7 +37,7 @@ class CircuitBreaker(Rule):
         self.marks: list[int] = []  # short hashes of the ids of its latest jobs
         self.streak_start = inf  # when the earliest of its attempts started
         self.grew_at = self.grace_ends = self.failed_at = self.cleared_at = -inf
-        self.error = ""
+        self.error, self.failure_took = "", 0.0
         self.opened_at: float | None = None
         self.gave_up = False
         self.probe_at = self.probe_expires = -inf
@@ -48,12 +50,11 @@ class CircuitBreaker(Rule):
             return min(probe_at, self._gives_up_at)
         if load.running < self.ramp_from:
             return -inf
-        # After an outage, the jobs that may run at once double in each step.
         return self.closed_at + self.ramp_step * log2((load.running + 1) / self.ramp_from)
 
     def started(self, job: JobView, load: Load, now: float) -> None:
         if self._is_open(load, now):
-            self.probe_expires = now + PROBE_TIMEOUT
+            self.probe_expires = now + max(PROBE_TIMEOUT, 10 * self.failure_took)
 
     def ended(
         self, job: JobView, load: Load, now: float, seconds: float, fault: Fault | None
@@ -71,20 +72,20 @@ class CircuitBreaker(Rule):
             return fault.outage and self._count(job, load, now, start, fault)
         if start >= self.opened_at - FIRST_PAUSE / 2:  # It was a probe, give or take rounding.
             pause = min(FIRST_PAUSE + PAUSE_SHARE * (now - self.opened_at), LONGEST_PAUSE)
-            self.probe_at, self.probe_expires = now + pause, -inf
+            self.probe_at, self.probe_expires, self.failure_took = now + pause, -inf, seconds
         return self._is_open(load, now) and (fault.outage or fault.kind == "overloaded")
 
     def _answered(self, load: Load, now: float, start: float) -> None:
         """End the streak, unless the attempt that got the answer is older than the streak."""
         if start < self.streak_start:
             # The service may be full and not down, so the place that this job leaves is refilled.
-            self.probe_at = self.probe_expires = -inf
+            self.probe_expires = -inf
             return
         if self.opened_at is not None:
             outage = now - self.opened_at
             load.announce("breaker.closed", logging.INFO, f"a job got through after {outage:.1f} s")
             self.closed_at, self.ramp_from = now, load.running + 2
-            self.ramp_step = min(now - start, outage / 8, 1.0)
+            self.ramp_step = min(now - start, outage / 8, LONGEST_STEP)
             self.opened_at, self.gave_up, self.unproven = None, False, True
         self.streak, self.marks, self.streak_start, self.cleared_at = 0, [], inf, now
 
@@ -104,6 +105,7 @@ class CircuitBreaker(Rule):
         down = fault.kind == "unreachable" and (again or not load.running)
         if down or self.streak >= self.options.failures:
             self.opened_at, self.probe_at, self.probe_expires = now, now + FIRST_PAUSE, -inf
+            self.streak_start, self.failure_took = start, now - start
             jobs = "a job" if self.streak == 1 else f"{self.streak} jobs in a row"
             load.announce("breaker.opened", logging.WARNING, f"{jobs} failed: {self.error}")
         # A job that has a retry spends it, which marks the job as a suspect if others succeed.
