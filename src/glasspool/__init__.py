@@ -23,9 +23,12 @@ from glasspool.model.options import Backoff, Breaker, RateLimit
 from glasspool.model.outcomes import DeadLetter, JobRecord, ShutdownReport
 from glasspool.pool import Pool
 from glasspool.task import Task
+from glasspool.threads.hooks import no_fork
 
 # A program imports these only if it uses them.
 _ON_DEMAND = {
+    "Cron": "glasspool.model.schedules",
+    "JobInfo": "glasspool.model.jobs",
     "DeadLetterFile": "glasspool.durable.letterfile",
     "ReplayReport": "glasspool.durable.letterfile",
     "RunningJob": "glasspool.model.stats",
@@ -39,6 +42,8 @@ _ON_DEMAND = {
 if TYPE_CHECKING:
     from glasspool.durable.letterfile import DeadLetterFile, ReplayReport
     from glasspool.durable.store import Store, StoreError
+    from glasspool.model.jobs import JobInfo
+    from glasspool.model.schedules import Cron
     from glasspool.model.stats import RunningJob, Stats, TaskStats
     from glasspool.observe.serve import serve_metrics
 else:
@@ -46,13 +51,15 @@ else:
     def __getattr__(name):
         if name not in _ON_DEMAND:
             raise AttributeError(f"module 'glasspool' has no attribute {name!r}")
-        return getattr(import_module(_ON_DEMAND[name]), name)
+        with no_fork():
+            return getattr(import_module(_ON_DEMAND[name]), name)
 
 
 __all__ = [
     "Backoff",
     "Breaker",
     "CheckpointError",
+    "Cron",
     "DeadLetter",
     "DeadLetterFile",
     "Event",
@@ -60,6 +67,7 @@ __all__ = [
     "JobCancelled",
     "JobContext",
     "JobCrashed",
+    "JobInfo",
     "JobRecord",
     "JobTimeout",
     "Pool",

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, Self, TypeV
 
 from glasspool.compat.executor import ExecutorInsides, Live
 from glasspool.engine import process
-from glasspool.engine.engine import Engine
+from glasspool.engine.engine import Engine, needs_a_store
 from glasspool.engine.future import Job
 from glasspool.engine.settings import AUTO_CEILING, Settings, ShutdownMode
 from glasspool.engine.tasks import MAX_NAME
@@ -33,7 +33,6 @@ from glasspool.model.options import (
     check_rate_limits,
 )
 from glasspool.model.outcomes import DeadLetter, JobRecord, ShutdownReport
-from glasspool.model.protocols import Host, Ids, JobStore
 from glasspool.model.text import clean
 from glasspool.observe.logs import EventLog
 from glasspool.rules.limits import Limits
@@ -47,11 +46,15 @@ if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
     from glasspool.durable.store import Store
+    from glasspool.model.jobs import JobInfo, JobState, Selection
+    from glasspool.model.sourcing import Host, JobStore
     from glasspool.model.stats import RunningJob, Stats
     from glasspool.task import AsyncTask, TaskDecorator
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+Ids = Iterable[int | str] | int | str | None
 
 _DEFAULT: Any = object()
 _numbers = count()
@@ -127,12 +130,10 @@ class Pool(ExecutorInsides):
         )
         if store is not None:
             with hooks.no_fork():
-                from glasspool.durable.store import attach as attach_store
+                from glasspool.durable.store import PoolStore
 
-            max_queue = settings.max_queue
-            engine.store = attach_store(
-                engine, store, produce_only=produce_only, max_queue=max_queue
-            )
+            engine.use_store(PoolStore(engine, store, produce_only))
+        engine.policy_with(engine.tasks.policy, {})
         process.engines.add(engine)
         if handle_signals:
             process.sigterm.install()
@@ -242,6 +243,19 @@ class Pool(ExecutorInsides):
         rates = check_rate_limits(options.pop("rate_limit", None))
         rules = check_functions("rules", options.pop("rules", None))
         concurrency = options.pop("max_concurrency", None)
+        fifo = checks.check_flag("fifo", options.pop("fifo", False))
+        unique, schedule = options.pop("unique", None), options.pop("schedule", None)
+        if fifo and concurrency not in (None, 1):
+            raise ValueError("fifo=True runs a key's jobs one at a time: leave out max_concurrency")
+        if self._engine.store is None and (unique is not None or schedule is not None):
+            raise needs_a_store("unique" if schedule is None else "schedule")
+        if unique is not None:
+            check_not_async("unique", unique)
+        if schedule is not None:
+            with hooks.no_fork():
+                from glasspool.model.schedules import check_schedule
+
+            schedule = check_schedule(schedule)
         for make in rules:  # A mistake must raise here, and not later under the scheduler's lock.
             if not isinstance(rule := make(), Rule):
                 raise checks.refuse(TypeError, "rules", "functions that make a Rule", rule)
@@ -252,15 +266,16 @@ class Pool(ExecutorInsides):
         if concurrency is not None:
             concurrency = check_concurrency("max_concurrency", concurrency)
         engine, tasks, store = self._engine, self._engine.tasks, self._engine.store
-        policy = tasks.policy.with_options(options)
+        policy = engine.policy_with(tasks.policy, options)
 
         def bind(fn: Callable[P, R]) -> Task[P, R]:
             check_task_function(fn)
-            limits = Limits(rates=rates, concurrency=concurrency, key=key, custom=rules)
+            limits = Limits(rates=rates, concurrency=concurrency, key=key, custom=rules, fifo=fifo)
             spec = tasks.declare(name or name_of(innermost(fn, ())), policy, limits, fn)
             task = (Task if store is None else StoredTask)(self, engine, fn, spec, name is not None)
             if store is not None:
-                store.declare(task.port())
+                limits.permits = store.permits
+                store.declare(task.port(), unique, schedule)
             return task
 
         return bind if fn is None else bind(fn)
@@ -297,7 +312,7 @@ class Pool(ExecutorInsides):
 
     def resize(self, n: int | Literal["auto"]) -> None:
         """Change `max_workers`, or let tasks find their own. Surplus workers leave as jobs end."""
-        self._engine.resize(n)
+        self._engine.set_size(check_concurrency("max_workers", n))
 
     def set_rate_limit(self, limit: RateLimits) -> None:
         """Replace the pool's own limits. The recent starts count against the new ones too."""
@@ -314,9 +329,9 @@ class Pool(ExecutorInsides):
     #: Whether a shutdown has begun.
     closed = Live(lambda engine: engine.closed)
     #: The pool as sources and observers see it.
-    host: Live[Host] = Live(lambda engine: engine)
+    host: "Live[Host]" = Live(lambda engine: engine)
     #: Its store, if it has one.
-    store: Live[JobStore | None] = Live(lambda engine: engine.store)
+    store: "Live[JobStore | None]" = Live(lambda engine: engine.store)
 
     def stats(self) -> "Stats":
         return self._engine.stats()
@@ -330,17 +345,48 @@ class Pool(ExecutorInsides):
         check_not_async("a subscriber", fn)
         return self._engine.events.subscribe(fn)
 
+    # Jobs and dead letters, in memory and in every store and stream that feeds the pool.
+
+    def job(self, id: int | str) -> "JobInfo | None":
+        """The job of this id. One that has succeeded is known only for as long as `keep` says."""
+        return next(self._find(_select(id, whole=True)), None)
+
+    def jobs(
+        self, *, task: Any = None, state: "JobState | None" = None, label: str | None = None
+    ) -> "Iterator[JobInfo]":
+        """All the jobs that match, read a page at a time. `task` is a task or its name."""
+        return self._find(_select(task=task, state=state, label=label, whole=True))
+
+    def _find(self, selection: "Selection") -> "Iterator[JobInfo]":
+        return selection.every_job(self._engine.jobs)
+
+    def cancel(self, id: Ids = None, *, task: Any = None, label: str | None = None) -> int:
+        """Withdraw waiting jobs that match, and ask running ones to end. Returns how many."""
+        if id is None and task is None and label is None:
+            raise TypeError("cancel needs an id, a task= or a label=")
+        return self._engine.jobs.cancel(_select(id, task=task, label=label), bury=False)
+
     def dead_letters(self) -> list[DeadLetter]:
         """The kept dead letters, oldest first."""
-        return self._engine.dead_letters()
+        outside = [
+            job.letter() for job in self._find(_select(state="dead", whole=True)) if job.source
+        ]
+        return sorted([*self._engine.letters_in_memory(), *outside[::-1]], key=lambda one: one.time)
 
     def replay(self, ids: Ids = None) -> int:
         """Push the replayable dead letters again, all or those of `ids`. Returns how many."""
-        return self._engine.replay(ids)
+        return self._engine.jobs.replay(_select(ids))
 
     def purge(self, ids: Ids = None) -> int:
         """Forget dead letters, all or those of `ids`. Returns how many."""
-        return self._engine.purge(ids)
+        return self._engine.jobs.purge(_select(ids))
+
+
+def _select(ids: Ids = None, **given: Any) -> "Selection":
+    with hooks.no_fork():
+        from glasspool.model.jobs import select
+
+    return select(ids, **given)
 
 
 def _size(max_workers: object) -> int | Literal["auto"]:

@@ -25,7 +25,6 @@ from glasspool import batches
 from glasspool.engine.engine import Engine
 from glasspool.engine.future import Job
 from glasspool.engine.job import TaskSpec
-from glasspool.engine.port import TaskPort
 from glasspool.model.naming import is_method
 from glasspool.model.options import (
     Concurrency,
@@ -34,11 +33,11 @@ from glasspool.model.options import (
     check_concurrency,
     check_rate_limits,
 )
-from glasspool.model.protocols import JobStore, Port
 from glasspool.threads.hooks import no_fork
 
 if TYPE_CHECKING:
     from glasspool.durable.letterfile import ReplayReport
+    from glasspool.model.sourcing import JobStore, Port
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -165,8 +164,8 @@ class Task(Generic[P, R]):
         finally:
             del job
 
-    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Queue a job that nobody waits for. Waits for room in a full queue."""
+    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        """Queue a job that nobody waits for. Waits for room. With a store, returns the job's id."""
         self._admit(self._spec, self._fn, args, kwargs)
 
     async def apush(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
@@ -180,7 +179,7 @@ class Task(Generic[P, R]):
         job = self._admit(self._spec, self._fn, args, kwargs, None, "defer")
         return await admission_of(engine.runtime.scheduler, job)
 
-    def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+    def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """As `push`, but raises `QueueFull` instead of waiting."""
         self._admit(self._spec, self._fn, args, kwargs, None, "refuse")
 
@@ -264,8 +263,18 @@ class Task(Generic[P, R]):
         size = None if n is None else check_concurrency("max_concurrency", n)
         self._engine.set_concurrency(self._spec.limits, size)
 
-    def port(self, **policy: Unpack[PolicyOptions]) -> Port:
+    def pause(self) -> None:
+        """Start none of this task's jobs until `resume`, while other tasks run."""
+        self._engine.pause(self.name)
+
+    def resume(self) -> None:
+        self._engine.resume(self.name)
+
+    def port(self, **policy: Unpack[PolicyOptions]) -> "Port":
         """The way in for a source that keeps this task's jobs outside the pool."""
+        with no_fork():
+            from glasspool.engine.port import TaskPort
+
         return TaskPort(self._engine, self._fn, self._engine.view(self._spec, policy))
 
 
@@ -288,37 +297,31 @@ if TYPE_CHECKING:
 class StoredTask(Task[P, R]):
     """A task of a pool that has a store. Its pushes go there, and come back through its port."""
 
-    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._push(args, kwargs, block=not self._spec.loop.would_block())
+    def push(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        store, port = self._way_in()
+        return store.push(port, args, kwargs, not self._spec.loop.would_block())
 
-    def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        self._push(args, kwargs, block=False)
+    def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> str:
+        store, port = self._way_in()
+        return store.push(port, args, kwargs, False)
 
     def push_many(self, items: Iterable[Any], *, total: int | None = None) -> int:
         store, port = self._way_in()
         total = batches.total_of(items, total)
-        if self._engine.inline:
-            count = 0
-            for item in items:
-                self._push((item,), {}, block=True)
-                count += 1
-            return count
         if self._engine.settings.max_queue is not None:
             self._spec.loop.refuse_to_block()
         return store.push_many(port, items, batches.StoredMeter(self._target(), total))
 
-    def _push(self, args: tuple[Any, ...], kwargs: dict[str, Any], block: bool) -> None:
-        store, port = self._way_in()
-        if self._engine.inline:  # No job touches the store, but arguments must still suit it.
-            with no_fork():
-                from glasspool.durable.codec import CallCodec
+    def pause(self) -> None:
+        """Pause the task in every process of the pool's name, through restarts, until `resume`."""
+        super().pause()
+        self.pool.store.order(self.name, paused=True)
 
-            codec = CallCodec(self._fn)
-            self._admit(self._spec, self._fn, *codec.decode(codec.encode(args, kwargs)))
-        else:
-            store.push(port, args, kwargs, block)
+    def resume(self) -> None:
+        self.pool.store.order(self.name, paused=False)
+        super().resume()
 
-    def _way_in(self) -> tuple[JobStore, Port]:
+    def _way_in(self) -> "tuple[JobStore, Port]":
         if self._spec.instance:
             raise TypeError(
                 f"{self.name} is a method, and its self cannot be stored: use a function"

@@ -36,9 +36,10 @@ def inline(*, run: bool = True) -> Iterator[list[JobRecord]]:
     def detour(scheduler: Scheduler, job: Entry) -> None:
         job.id = job.id or next(scheduler.ids)
         records.append(job.record())
-        pushed = job.sink is None
+        pushed = job.pushed
         if not run:
-            _succeed(job, None)
+            if not pushed:  # A stored job stays in the scratch store, for the test to find.
+                _succeed(job, None)
         elif (error := _run(job, scheduler.events)) is not None and pushed:
             unheard.append(error)
 
@@ -87,6 +88,9 @@ def _run(job: Entry, events: Events) -> BaseException | None:
 
 def _die(job: Entry, failure: Failure, attempts: int, events: Events) -> BaseException:
     job.state = DEAD
+    if job.receipt is not None:
+        job.detail().failed = attempts
+        job.receipt.report(job, "dead", failure, 0, 0)
     Completion(events, set()).conclude([Ending(job, failure.error, Death(job, failure, attempts))])
     return failure.error
 

@@ -8,7 +8,7 @@ import threading
 import pytest
 
 from glasspool import DeadLetterFile, PoolDeadlock, RateLimit, ReplayReport, current_job
-from glasspool.durable.letterfile import replay
+from glasspool.durable import feeder, pace
 from tests.batch.helpers import Hold, events, fill, letter, line_of, records, saved
 from tests.support import PATIENCE
 
@@ -242,7 +242,7 @@ def test_a_job_cannot_wait_for_a_replay_on_its_own_pool(make_pool, path):
 
 
 def test_a_slow_job_does_not_hold_up_the_rest(make_pool, path, monkeypatch):
-    monkeypatch.setattr(replay, "WINDOW", 8)
+    monkeypatch.setattr(pace, "MAX_AHEAD", 4)
     fill(path, range(100))
     hold, held = Hold(), []
 
@@ -257,7 +257,7 @@ def test_a_slow_job_does_not_hold_up_the_rest(make_pool, path, monkeypatch):
 
 
 def test_large_records_narrow_the_window(make_pool, path, monkeypatch):
-    monkeypatch.setattr(replay, "WINDOW_BYTES", 50_000)
+    monkeypatch.setattr(feeder, "MAX_BYTES", 1)
     for _ in range(40):
         DeadLetterFile(path)(letter("x" * 10_000))
     pool, queued = make_pool(1), []

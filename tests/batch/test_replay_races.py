@@ -8,6 +8,7 @@ from collections import Counter
 import pytest
 
 from glasspool import DeadLetterFile, PoolClosed, ReplayReport, current_job
+from glasspool.durable import pace
 from glasspool.durable.letterfile import replay
 from tests.batch.helpers import Hold, events, fill, line_of, records, saved
 from tests.support import PATIENCE, python, run_python, until
@@ -48,6 +49,10 @@ def test_a_replay_ended_by_a_signal_resumes_where_it_was(signum, status, path):
     assert first.returncode == status, first.stderr
     done = {n for n in numbers(first.stdout) if n % 3}
     assert len(done) >= 66
+    if signum == signal.SIGKILL:  # The last few milliseconds of successes may not be erased yet.
+        erased = set(everything) - set(saved(path))
+        assert erased <= done
+        done = erased
     assert saved(path) == [n for n in everything if n not in done]
     second = run_python(REPLAYER, path, 4, -1, 0)
     assert sorted(numbers(second.stdout)) == [n for n in everything if n not in done]
@@ -92,7 +97,8 @@ def test_no_append_is_lost_to_the_rewrite(make_pool, path):
 @pytest.fixture
 def held(make_pool, path, monkeypatch):
     """A replay of 0 to 19 on one worker, held in job 5 with three more in the queue."""
-    monkeypatch.setattr(replay, "WINDOW", 4)
+    monkeypatch.setattr(replay.Replay, "width", lambda _: 4)
+    monkeypatch.setattr(pace, "MAX_AHEAD", 0)
     fill(path, range(20))
     hold, pool = Hold(), make_pool(1)
     task = pool.task(lambda n: hold() if n == 5 else None, name="load")
@@ -109,7 +115,7 @@ def test_a_record_leaves_as_its_job_succeeds_and_no_sooner(held, path):
 
 def test_a_job_that_an_operator_cancels_keeps_its_record_and_the_rest_go_on(held, path):
     pool, hold, call = held
-    assert pool.host.cancel(pool.running()[0].id + 1)
+    assert pool.cancel(next(pool.jobs(state="ready")).id)
     hold.release()
     report = call.result(PATIENCE)
     assert (report.succeeded, report.cancelled, saved(path)) == (19, 1, [6])

@@ -144,8 +144,8 @@ def test_snapshots_show_what_runs_and_what_waits(make_pool, latch):
     assert 0 < stats.stalled_for <= stats.oldest_queued_age
     waiting = pool._engine.waiting(3)
     assert [each.reason for each in waiting] == ["queued", "queued", "queued", "delay"]
-    assert pool._engine.cancel(waiting[1].id)
-    assert not pool._engine.cancel(waiting[1].id)
+    assert pool.cancel(waiting[1].id)
+    assert not pool.cancel(waiting[1].id)
     assert [pool.pop().args for _ in range(3)] == [(0,), (2,), (3,)]
 
 
@@ -178,10 +178,10 @@ def test_cancelling_by_id_is_as_cancelling_the_future(make_pool):
     until(running.running)
     for job in (queued, delayed):
         job.add_done_callback(heard.append)
-        assert pool._engine.cancel(job.id)
+        assert pool.cancel(job.id)
         assert not job.running()
     assert queued.cancel()
-    assert pool._engine.cancel(running.id)
+    assert pool.cancel(running.id)
     assert pool.wait_idle(PATIENCE)
     assert delayed.cancelled()
     assert sorted(job.id for job in heard) == [queued.id, delayed.id]

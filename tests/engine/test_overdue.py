@@ -162,12 +162,6 @@ def test_a_timeout_that_retry_on_refuses_says_so(make_pool, latch):
     assert "retry_on does not accept JobTimeout" in str(pool.submit(latch).exception(PATIENCE))
 
 
-def test_a_job_that_comes_with_less_time_than_those_before_it_runs_out_first(make_pool):
-    port = make_pool(1, paused=True).task(same, total_timeout=600).port()
-    port.submit((1,))
-    assert type(port.submit((2,), time_left=SOON).exception(PATIENCE)) is JobTimeout
-
-
 def test_a_job_knows_itself_at_the_moment_when_it_is_given_up(make_pool, latch):
     seen = []
 

@@ -6,13 +6,14 @@ import pytest
 
 from glasspool import RateLimit
 from glasspool.engine.job import CANCELLED, QUEUED, RUNNING, Entry, TaskSpec
+from glasspool.engine.loop import SharedLoop
 from glasspool.engine.ready_queue import ReadyQueue
 from glasspool.engine.tally import Tally
 from glasspool.model.options import Policy
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Fault
 
-HOLD = Fault("refused", "RetryAfter", False, False, 0, 0, hold=10)
+HOLD = Fault("overloaded", "RetryAfter", False, False, 0, 0, hold=10)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -25,7 +26,7 @@ def test_the_next_job_is_the_most_urgent_that_its_limits_allow(seed):
         Limits(rates=(RateLimit(2, 20.5),), concurrency=3, key=str),
     ]
     specs = [
-        TaskSpec("task", Tally("task"), Policy(priority=priority), limits)
+        TaskSpec("task", Tally("task"), Policy(priority=priority), limits, SharedLoop())
         for limits in tasks
         for priority in (-1, 0, 0, 2)
     ]

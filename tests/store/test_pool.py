@@ -17,7 +17,8 @@ from glasspool import (
     RetryAfter,
     current_job,
 )
-from glasspool.durable.store import Store, StoreError, feeder, letters
+from glasspool.durable import feeder
+from glasspool.durable.store import Store, StoreError, backlog
 from glasspool.testing import inline
 from tests.support import PATIENCE, until
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import click
 
 from glasspool import Pool, PoolClosed, PoolError, Task, serve_metrics
-from glasspool.model.protocols import Host, Port
+from glasspool.model.sourcing import Host, Port
 from glasspool.model.text import describe
 from glasspool.threads.hooks import no_fork
 

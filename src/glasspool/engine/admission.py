@@ -20,9 +20,6 @@ from glasspool.engine.job import Entry
 from glasspool.engine.workers import Worker
 from glasspool.model.errors import PoolClosed, PoolDraining, QueueFull
 
-#: The sender of a job from a source that a drain is waiting for.
-BUSY_SOURCE = object()
-
 
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Offer:
@@ -80,10 +77,10 @@ class Admission:
         """Why the closed pool refuses a job from a thread of the pool `sender`, or None."""
         if self.broken is not None:
             return self.unrun_error()
-        if self.stopping or self.sealed or (self.strict and sender is not BUSY_SOURCE):
+        if self.stopping or self.sealed or self.strict:
             kind = PoolClosed if self.stopping or self.sealed else PoolDraining
             return kind(f"cannot schedule new futures after shutdown of pool {self._name!r}")
-        if sender is self._pool or sender is BUSY_SOURCE or (sender is not None and self.lingering):
+        if sender is self._pool or (sender is not None and self.lingering):
             return None
         return PoolDraining(
             f"cannot schedule new futures after shutdown: pool {self._name!r} is draining"

@@ -34,8 +34,8 @@ class Completion:
             job, error, death = ending.job, ending.error, ending.death
             sink, unread = job.sink, None
             if death is not None and error is not None:
-                ending.event = event = death.record_in(events, ERROR if sink is None else DEBUG)
-                if sink is not None and not (ending.expected or job.spec.outside):
+                ending.event = event = death.record_in(events, ERROR if job.pushed else DEBUG)
+                if not (job.pushed or ending.expected):
                     unread = Unread(events, event, error, job.from_log, job.carrier)
             if sink is not None and error is not None:
                 sink._fail(job, error, unread)

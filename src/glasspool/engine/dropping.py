@@ -8,8 +8,7 @@ from typing import Any
 
 from glasspool.engine.completion import Completion
 from glasspool.engine.deadlines import SLICE
-from glasspool.engine.failures import hand_back
-from glasspool.engine.job import CANCELLED, DISCARDED, Entry
+from glasspool.engine.job import CANCELLED, DISCARDED, RETURNED, Entry
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.model.events import INFO, WARNING
@@ -71,8 +70,8 @@ class Dropper:
         """Unstarted jobs are discarded, and those between attempts die of their last error."""
         scheduler, outbox, dropped, dead = self._scheduler, self._scheduler.outbox, [], 0
         for job in jobs:
-            if job.spec.outside:
-                outbox.conclude(hand_back(scheduler, job))
+            if job.fate is RETURNED:
+                scheduler.withdraw(job)
             elif job.details is not None and (failure := job.details.failure) is not None:
                 dead += 1
                 outbox.conclude(scheduler.kill(job, failure.error, failure, job.failed, True))
@@ -109,7 +108,7 @@ class Dropper:
             retried = job.failed and job.spec.policy.breaker is None
             if retried and (job.sink is None or job.sink._unclaim()):
                 continue  # It has started, so it is finished with its retries.
-            if job.sink is None or job.spec.outside or (job.failed and not retried):
+            if job.pushed or (job.failed and not retried):
                 dropped.append(job)  # It has no future to cancel, or has an error to die of.
             else:
                 scheduler.finish(job, CANCELLED)

@@ -2,13 +2,13 @@
 
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from glasspool.engine import replay, steering
+from glasspool.engine import steering
 from glasspool.engine.context import calling_worker
 from glasspool.engine.intake import Intake, detours
 from glasspool.engine.job import TaskSpec
@@ -23,7 +23,6 @@ from glasspool.model.errors import PoolClosed, PoolDeadlock
 from glasspool.model.events import INFO, Events, Log
 from glasspool.model.options import Policy, RateLimit, check_concurrency, check_rate_limits
 from glasspool.model.outcomes import DeadLetter, JobRecord, ShutdownReport, State
-from glasspool.model.protocols import Ids, JobStore, Request, Source
 from glasspool.rules.limits import Limits
 from glasspool.threads import hooks
 from glasspool.threads.clock import clock
@@ -32,6 +31,8 @@ from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
 
 if TYPE_CHECKING:
+    from glasspool.model.jobs import Home
+    from glasspool.model.sourcing import Delivery, Fate, JobStore, Request, Source
     from glasspool.model.stats import RunningJob, Stats, WaitingJob
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ live: set["Engine"] = set()
 
 
 class Engine:
-    """It implements `protocols.Host`, whose docstrings hold for it."""
+    """It implements `sourcing.Host`, whose docstrings hold for it."""
 
     def __init__(
         self,
@@ -52,7 +53,8 @@ class Engine:
         on_start: Callable[["Engine"], object],
     ) -> None:
         # Its records take a sixth of the package's time to import, and need a pool to describe.
-        from glasspool.engine import snapshot
+        with hooks.no_fork():
+            from glasspool.engine import snapshot
 
         self._snapshot = snapshot
         self.name = settings.name
@@ -61,6 +63,8 @@ class Engine:
         self.limits = Limits(rates=rates)
         self._on_start = on_start
         self.store: JobStore | None = None
+        #: By setting and task, what the program had set before an operator changed it.
+        self._defaults: dict[tuple[str, str | None], Any] = {}
         self._reset(settings)
         self.intake = Intake(self.runtime.scheduler, self.wake)
 
@@ -116,6 +120,13 @@ class Engine:
         self.intake.scheduler, self.intake.careful = self.runtime.scheduler, True
         if self.store is not None:
             self.store.after_fork()
+            self.use_store(self.store)
+        self.runtime.scheduler.ready.paused = old.ready.paused
+
+    def use_store(self, store: "JobStore") -> None:
+        """Share the pool's own limits through a store. No thread of the pool has started yet."""
+        self.store, self.limits.permits = store, store.permits
+        self.runtime.scheduler.ready.pool.rules = self.limits.new_rules(False, None)
 
     def on_end(self, fn: Callable[[], object]) -> None:
         self._end_hooks.append(fn)
@@ -134,9 +145,17 @@ class Engine:
             live.discard(self)
             timer.regular.discard(self.events.refresh)
 
+    def policy_with(self, policy: Policy, options: Mapping[str, Any]) -> Policy:
+        policy = policy.with_options(options)
+        if self.store is None and (policy.keep or policy.connection is not None):
+            raise needs_a_store("keep" if policy.keep else "connection")
+        return policy
+
     def view(self, spec: TaskSpec, options: Mapping[str, Any]) -> TaskSpec:
         """The same task under other options. A breaker that a view brings guards the whole task."""
-        policy = spec.policy.with_options(options)
+        policy = self.policy_with(spec.policy, options)
+        if spec.limits.fifo and policy.priority != spec.policy.priority:
+            raise ValueError(f"{spec.name} is fifo, so none of its jobs may have its own priority")
         if policy.breaker is not None and spec.limits.breaker is None:
             self.change_limits(spec.limits, breaker=policy.breaker)
         return replace(spec, policy=policy)
@@ -160,15 +179,37 @@ class Engine:
         return self.runtime.scheduler.workers.size
 
     @property
-    def inline(self) -> bool:
-        return bool(detours)
+    def inline(self) -> object:
+        return detours[-1] if detours else None
+
+    @property
+    def auto(self) -> bool:
+        return self.runtime.scheduler.ready.auto
+
+    @property
+    def max_queue(self) -> int | None:
+        return self.settings.max_queue
+
+    @property
+    def usable_workers(self) -> int:
+        workers = self.runtime.scheduler.workers
+        return workers.size - workers.unreplaced
+
+    @property
+    def has_overdue(self) -> bool:
+        return self.runtime.scheduler.workers.overdue > 0
+
+    @property
+    def parks_jobs(self) -> bool:
+        scheduler = self.runtime.scheduler
+        return bool(scheduler.scheduled or scheduler.ready.held)
 
     def stats(self) -> "Stats":
         lock, tallies, max_queue = self._awake().lock, self.tasks.tallies, self.settings.max_queue
-        outside, intruding = [source.stats() for source in list(self.sources)], lock.held_here()
+        intruding = lock.held_here()
         read = partial(self._snapshot.stats, self.runtime)
         stats = lock.call(lambda: read(list(tallies.values()), max_queue, intruding), reading=True)
-        return self._snapshot.with_sources(stats, outside)
+        return self._snapshot.with_sources(stats, list(self.sources))
 
     def running(self) -> "list[RunningJob]":
         scheduler = self._awake()
@@ -181,21 +222,40 @@ class Engine:
         scheduler = self._awake()
         return scheduler.lock.call(partial(command, scheduler, *args))
 
-    # Dead letters.
+    @property
+    def jobs(self) -> "Home":
+        with hooks.no_fork():
+            from glasspool.engine.homes import AllHomes
 
-    def dead_letters(self) -> list[DeadLetter]:
-        return replay.dead_letters(self._awake())
+        return AllHomes(self._awake(), self.intake)
 
-    def replay(self, ids: Ids = None, *, block: bool = True) -> int:
-        return replay.replay(self._awake(), self.intake, ids, "block" if block else "refuse")
+    def letters_in_memory(self) -> list[DeadLetter]:
+        scheduler = self._awake()
+        return [
+            death.letter() for death in scheduler.lock.call(scheduler.letters.all, reading=True)
+        ]
 
-    def purge(self, ids: Ids = None) -> int:
-        return replay.purge(self._awake(), ids)
+    # For sources.
+
+    def deliver(self, deliveries: "Sequence[Delivery]") -> None:
+        if self.events.verbose:
+            for each in [each for each in deliveries if not each.collector.is_store]:  # type: ignore[attr-defined]
+                each.job.trace(self.events, "job.submitted")  # type: ignore[attr-defined]
+        self._call(Scheduler.deliver, deliveries)
+
+    def recall(
+        self, deliveries: "Iterable[Delivery]", fate: "Fate" = "unrun", running: bool = False
+    ) -> None:
+        if receipts := list(deliveries):
+            self._call(steering.recall, receipts, fate, running)
+
+    def run_inline(self, delivery: Any) -> None:
+        detours[-1](self._awake(), delivery.job)
+
+    def locked(self, fn: Callable[[], T]) -> T:
+        return self._awake().lock.call(fn)
 
     # Steering.
-
-    def cancel(self, job_id: int) -> bool:
-        return bool(self._call(steering.cancel_by_id, job_id))
 
     def pop(self) -> JobRecord | None:
         scheduler = self._awake()
@@ -218,35 +278,68 @@ class Engine:
                 scheduler.lock.post(loan.close)
                 raise
 
-    def pause(self) -> None:
+    def pause(self, task: str | None = None) -> None:
         if self.closed:
             raise PoolClosed(f"pool {self.name!r} is {self.state}, and cannot be paused")
-        if self._call(steering.set_paused, True):
-            self.events.emit("pool.paused", INFO)
+        self._set_paused(task, True)
 
-    def resume(self) -> None:
-        if self._call(steering.set_paused, False):
-            self.events.emit("pool.resumed", INFO)
+    def resume(self, task: str | None = None) -> None:
+        self._set_paused(task, False)
 
-    def resize(self, max_workers: int | Literal["auto"], task: str | None = None) -> None:
-        size = check_concurrency("max_concurrency" if task else "max_workers", max_workers)
+    def _set_paused(self, task: str | None, paused: bool) -> None:
         if task is None:
-            self._call(steering.resize, self.settings, size)
-            detail = "auto" if size == "auto" else None
-            self.events.emit("pool.resized", INFO, max_workers=self.max_workers, detail=detail)
+            changed = self._call(steering.set_paused, paused)
         else:
-            for limits in self.tasks.limits_of(task):
+            differing = [limits for limits in self.tasks.limits_of(task) if limits.paused != paused]
+            for limits in differing:
+                self.change_limits(limits, paused=paused)
+            changed = bool(differing)
+        if changed:
+            self.events.emit("pool.paused" if paused else "pool.resumed", INFO, task=task)
+
+    def _override(self, setting: str, task: str | None, present: Any, wanted: Any) -> Any:
+        """The value that an operator means, remembering the program's own for "default"."""
+        if wanted == "default":
+            return self._defaults.pop((setting, task), present)
+        self._defaults.setdefault((setting, task), present)
+        return wanted
+
+    def resize(
+        self, max_workers: int | Literal["auto", "default"], task: str | None = None
+    ) -> None:
+        if max_workers != "default":
+            max_workers = check_concurrency(
+                "max_concurrency" if task else "max_workers", max_workers
+            )
+        if task is None:
+            present = "auto" if self.auto else self.max_workers
+            self.set_size(self._override("size", None, present, max_workers))
+        else:
+            each = self.tasks.limits_of(task)
+            size = self._override("size", task, each[0].concurrency, max_workers)
+            for limits in each:
                 self.set_concurrency(limits, size)
+
+    def set_size(self, size: int | Literal["auto"]) -> None:
+        self._call(steering.resize, self.settings, size)
+        detail = "auto" if size == "auto" else None
+        self.events.emit("pool.resized", INFO, max_workers=self.max_workers, detail=detail)
 
     def set_concurrency(self, limits: Limits, size: int | Literal["auto"] | None) -> None:
         self.change_limits(limits, concurrency=size)
         detail = f"max_concurrency is {size or 'unlimited'}"
         self.events.emit("pool.resized", INFO, task=limits.task, detail=detail)
 
-    def set_rate_limit(self, limit: RateLimit | None, task: str | None = None) -> None:
-        rates = check_rate_limits(limit)
-        for limits in [self.limits] if task is None else self.tasks.limits_of(task):
-            self.set_rates(limits, (*rates, *(each for each in limits.rates if each.cost)))
+    def set_rate_limit(
+        self, limit: RateLimit | Literal["default"] | None, task: str | None = None
+    ) -> None:
+        each = [self.limits] if task is None else self.tasks.limits_of(task)
+        present = tuple(rate for rate in each[0].rates if rate.cost is None)
+        rates = self._override(
+            "rate", task, present, limit if limit == "default" else check_rate_limits(limit)
+        )
+        for limits in each:
+            self.set_rates(limits, (*rates, *(rate for rate in limits.rates if rate.cost)))
 
     def set_rates(self, limits: Limits, rates: tuple[RateLimit, ...]) -> None:
         self.change_limits(limits, rates=rates)
@@ -270,7 +363,7 @@ class Engine:
         own = own or any(worker.thread.ident == me for worker in list(scheduler.workers.all))
         return not (own or must_not_wait() or sys.is_finalizing())
 
-    def notify(self, request: Request) -> None:
+    def notify(self, request: "Request") -> None:
         self.wake()
         for source in list(self.sources):
             source.notify(request)
@@ -296,7 +389,7 @@ class Engine:
     def stop(self, timeout: float | None = None, wait: bool = True) -> ShutdownReport:
         return self._end("stop", _seconds(timeout), wait)
 
-    def _end(self, request: Request, timeout: float | None, wait: bool) -> ShutdownReport:
+    def _end(self, request: "Request", timeout: float | None, wait: bool) -> ShutdownReport:
         self.notify(request)
         self.runtime.shutdown.request(request == "stop", timeout)
         return self._report(wait, inf if timeout is None else clock() + timeout)
@@ -359,6 +452,10 @@ class Engine:
             shutdown.abandon()
         self.interrupt()
         return not shutdown.abandoned
+
+
+def needs_a_store(option: str) -> TypeError:
+    return TypeError(f"{option} needs a store: give the pool store= and name=")
 
 
 def _seconds(timeout: float | None) -> float | None:

@@ -3,10 +3,9 @@
 All of it runs under the lock, and acts on a `Verdict` through the scheduler's operations.
 """
 
-from math import inf
 from typing import Any, NamedTuple
 
-from glasspool.engine.job import CANCELLED, RETURNED, RUNNING, SUCCEEDED, Entry
+from glasspool.engine.job import RETURNED, RUNNING, SUCCEEDED
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.unread import Carrier
@@ -15,7 +14,6 @@ from glasspool.engine.workers import Worker
 from glasspool.model.classify import TRANSIENT
 from glasspool.model.errors import JobCancelled, PoolClosed
 from glasspool.model.events import INFO, Events
-from glasspool.model.protocols import Attempts, HandedBack
 from glasspool.threads.clock import clock
 
 #: A failure that a rule excuses waits no longer than this, since the rule now sets the pace.
@@ -52,41 +50,30 @@ def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> End
     excused = scheduler.end_attempt(worker, clock(), fault) and fault.kind in TRANSIENT
     withdrawn = asked == "caller" or job.withdrawn
     obeyed = isinstance(error, JobCancelled)
-    if scheduler.admission.sealed and job.spec.outside and (obeyed or type(error) is PoolClosed):
-        return hand_back(scheduler, job)
-    # A source keeps a job that an operator has cancelled as a dead letter, so that one dies below.
-    if obeyed and (job.withdrawn if job.spec.outside else withdrawn):
-        scheduler.finish(job, CANCELLED)
-        return Ending(job, error)
     admission = scheduler.admission
     ending = admission.sealed or (admission.cancelling and job.spec.policy.breaker is not None)
-    halted = ending and not job.spec.outside
-    wanted = fault.retryable and (excused or job.retries_left) and not (withdrawn or halted)
-    if not wanted or (job.sink is not None and not job.sink._unclaim()):
+    retried = fault.retryable and (excused or job.retries_left) and not withdrawn
+    if job.fate is RETURNED:
+        # A job that a stop may have broken goes back to its source as it was, and does not die.
+        broken_off = obeyed or type(error) is PoolClosed or not retried
+        if withdrawn or (admission.sealed and broken_off):
+            return scheduler.meet_fate(job, error)
+    elif obeyed and withdrawn:
+        return scheduler.meet_fate(job, error)
+    else:
+        retried = retried and not ending
+    if not retried or (job.sink is not None and not job.sink._unclaim()):
         stopped = obeyed and asked == "stop"
-        return scheduler.kill(job, error, verdict.kept, worker.attempt, expected=stopped)
+        return scheduler.kill(job, error, verdict.kept, worker.attempt, stopped, fault.hold)
     delay = verdict.delay
     if excused:
         delay = min(delay * 2 ** min(job.excused, 10), _EXCUSED_BACKOFF)
     delay = max(delay, verdict.retry_after)
-    scheduler.retry(job, verdict.kept, delay, excused)
-    if job.detail().deadline <= clock():
+    scheduler.retry(job, verdict.kept, delay, excused, fault.hold)
+    if job.waiting and job.detail().deadline <= clock():
         scheduler.expire(job)
-    elif delay >= job.detail().hand_back_after and scheduler.claim(job):
-        scheduler.outbox.conclude(hand_back(scheduler, job))
     fields = {"attempt": worker.attempt, "error": verdict.kept.summary, "duration": worker.ran}
     return Retrying({**job.describe(), **fields, "delay": delay}, job.carrier, job.from_log)
-
-
-def hand_back(scheduler: Scheduler, job: Entry) -> Ending:
-    """Return an unfinished job to its source, with what it has used up if the source keeps that."""
-    details = job.detail()
-    scheduler.finish(job, RETURNED)
-    if details.hand_back_after == inf or details.failure is None:
-        return Ending(job, PoolClosed(f"pool {scheduler.events.pool!r} stopped before its end"))
-    retry_in = max(details.due - clock(), 0) if details.due < inf else 0
-    attempts = Attempts(details.failed, details.excused)
-    return Ending(job, HandedBack(retry_in, attempts, details.failure.summary))
 
 
 def give_up(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> Retrying | None:

@@ -72,12 +72,11 @@ class Job(Future[R]):
 
     # Few jobs set these, so they have no slot.
     _asked = False
-    _late: Late | None = None
     _unread: Unread | None = None
     _sleepers: list[Waker] | None = None
 
     def __init__(self) -> None:
-        self.id = 0
+        self.id: int = 0
         self._state = PENDING
         self._decided: str | None = None
         self._result = self._exception = None
@@ -107,17 +106,10 @@ class Job(Future[R]):
 
     def cancel(self) -> bool:
         """Withdraw a waiting job. A running one is asked to cancel, and is not retried."""
-        return self._cancel(True)
-
-    def withdraw(self) -> bool:
-        """As `cancel`, but a running job is left alone."""
-        return self._cancel(False)
-
-    def _cancel(self, even_running: bool) -> bool:
         job, scheduler, won = self._entry, self._scheduler, False
         if job is None or self._decided is FINISHED:
             return self.cancelled()
-        self._asked |= even_running
+        self._asked = True
         try:
             won = _claims.setdefault(self, _CALLER) is _CALLER
             # A signal handler or finalizer that broke into a watcher, or into the pool, must not
@@ -129,8 +121,7 @@ class Job(Future[R]):
                 return self._decided is not FINISHED
             first = won and self._withdraw(job)
         finally:
-            if won or even_running:
-                scheduler.lock.post(partial(scheduler.cancel, job))
+            scheduler.lock.post(partial(scheduler.cancel, job))
         if first:
             carrier = job.carrier
             job.empty()
@@ -139,10 +130,6 @@ class Job(Future[R]):
             if scheduler.events.wanted(DEBUG):
                 carrier(scheduler.events.deliver, event, None, job.from_log)
         return self.cancelled()
-
-    @property
-    def late(self) -> Late | None:
-        return self._late
 
     def cancelled(self) -> bool:
         return self._state is CANCELLED_AND_NOTIFIED
@@ -322,7 +309,7 @@ class Job(Future[R]):
             self._call(fn)
 
     def _note_late(self, late: Late) -> None:
-        self._late = late
+        """A future has its error for good, whatever its overdue thread goes on to do."""
 
     def _asked_to_cancel(self) -> bool:
         return self._asked

@@ -11,6 +11,7 @@ from glasspool.engine.job import QUEUED, Entry
 from glasspool.model.text import redact
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Rule
+from glasspool.threads.clock import clock
 
 #: The rank of a gate's first job, when that job was queued, a tie-break, and the gate.
 Ticket = tuple[float, float, int, "Gate"]
@@ -21,7 +22,10 @@ class Surroundings(Protocol):
 
     ceiling: int
     pool: "Gate"
+    held_jobs: int
     announce: Callable[..., None]
+
+    def review(self, gate: "Gate", now: float) -> None: ...
 
 
 class Gate:
@@ -103,6 +107,14 @@ class Gate:
 
     def key_text(self) -> str | None:
         return None if self.limits.key is None else redact(str(self.key))
+
+    @property
+    def startable(self) -> int:
+        return self.waiting - (self._pool.held_jobs if self is self.pool else 0)
+
+    def wake(self) -> None:
+        if self.held:
+            self._pool.review(self, clock())
 
     @property
     def ceiling(self) -> int:

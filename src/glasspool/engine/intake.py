@@ -8,7 +8,7 @@ from functools import partial
 from math import inf
 from typing import Any, Literal
 
-from glasspool.engine.admission import BUSY_SOURCE, Offer
+from glasspool.engine.admission import Offer
 from glasspool.engine.context import calling_worker
 from glasspool.engine.future import Job
 from glasspool.engine.instrumentation import STANDARD_SUBMIT, capture
@@ -68,7 +68,10 @@ class Intake:
         job.scope = spec.limits
         job.details = details
         if spec.limits.key is not None:
-            job.scope = spec.limits, inert(job.apply(spec.limits.key))
+            job.scope = (
+                spec.limits,
+                inert(job.apply(spec.limits.key), spec.limits.permits is not None),
+            )
         if (
             self.careful
             or spec.detailed
@@ -76,19 +79,25 @@ class Intake:
             or self._events.watchful
             or ThreadPoolExecutor.submit is not STANDARD_SUBMIT
         ):
+            if spec.sourced:  # Its source hands it over later, with others, or stores it.
+                return (
+                    self._apply_options(job)
+                    if spec.has_options or self.careful or spec.limits.weighted
+                    else job
+                )
             self._prepare(job)
         scheduler = self.scheduler
         admission, workers = scheduler.admission, scheduler.workers
         if sink is not None and isinstance(sink, Job):
             sink._entry, sink._scheduler = job, scheduler
-            sink.id = job.id = sink.id or next(scheduler.ids)
+            sink.id = job.id = next(scheduler.ids)
         elif job.details is not None and job.details.announcing is not None:
             job.id = next(scheduler.ids)
-        if detours and not spec.outside:
+        if detours:
             self._announce(job)
             detours[-1](scheduler, job)
             return job
-        if admission.closed and (error := admission.refusal(_sender(scheduler, job))):
+        if admission.closed and (error := admission.refusal(_sender())):
             scheduler.lock.post(partial(scheduler.count_rejected, job))
             raise self._rejected(job, error)
         inbox = admission.inbox
@@ -115,22 +124,27 @@ class Intake:
             self._announce(job)
         return job
 
-    def _prepare(self, job: Entry) -> None:
+    def _apply_options(self, job: Entry) -> Entry:
         """All the user code that a job's options call for runs here, on the producer's thread."""
         if self.careful:
             self._wake()
         spec, events, pool_limits = job.spec, self._events, self.scheduler.ready.pool.limits
         if spec.total_timeout and job.detail().deadline == inf:
             job.detail().deadline = job.queued_at + spec.total_timeout
-        if (label := spec.policy.label) is not None:
+        if (label := spec.policy.label) is not None and job.label is None:
             try:
                 job.detail().label = redact(str(job.apply(label)))
             except Exception as error:
                 events.fault("label", error, task=spec.name)
         if spec.limits.weighted or pool_limits.weighted:
             job.detail().costs = _costs(job, (*spec.limits.rates, *pool_limits.rates))
-        # A replay brings its job's own context, and a source's thread has none worth carrying.
-        if not (spec.outside or (job.details and job.details.carrier)) and (
+        return job
+
+    def _prepare(self, job: Entry) -> None:
+        """Apply a job's options, and note the context in which it is being submitted."""
+        spec, events = self._apply_options(job).spec, self._events
+        # A replay brings its job's own context.
+        if not (job.details and job.details.carrier) and (
             carrier := capture(spec.policy.copy_context, self.follows_patch)
         ):
             job.detail().carrier = carrier
@@ -149,12 +163,11 @@ class Intake:
 
     def _offer(self, job: Entry, mode: Mode) -> bool:
         """Wait for the verdict. False if it will go to the job's future, or to `admitted`."""
-        scheduler, sender = self.scheduler, _sender(self.scheduler, job)
+        scheduler, sender = self.scheduler, _sender()
         loop, worker = job.spec.loop, calling_worker()
-        own = worker if worker and worker.pool is scheduler and not job.spec.outside else None
+        own = worker if worker and worker.pool is scheduler else None
         patience = 0 if mode == "refuse" else job.spec.policy.submit_timeout
         if mode == "defer":
-            patience = None if job.spec.outside else patience
             if job.sink is None:
                 job.detail().admitted = Future()
             offer = Offer(job, partial(self._defer_verdict, job), patience, sender, own)
@@ -197,16 +210,22 @@ class Intake:
         sink._run_callbacks()
 
     def _rejected(self, job: Entry, error: Exception) -> Exception:
-        fields = {"task": job.spec.name, "label": job.label, "error": describe(error)}
-        event = self._events.record("job.rejected", INFO, **fields)
-        self._events.deliver(event, None, job.from_log)
+        return self.announce_refusal(job.spec.name, job.label, error, job.from_log)
+
+    def announce_refusal(
+        self, task: str, label: str | None, error: Exception, from_log: bool = False
+    ) -> Exception:
+        event = self._events.record(
+            "job.rejected", INFO, task=task, label=label, error=describe(error)
+        )
+        self._events.deliver(event, None, from_log)
         return error
 
 
-def _sender(scheduler: Scheduler, job: Entry) -> object:
-    awaited = job.spec.outside and any(source.busy for source in list(scheduler.sources))
+def _sender() -> object:
+    """The pool for which this thread or coroutine is working, if any."""
     worker = calling_worker()
-    return BUSY_SOURCE if awaited else current.pool or (worker and worker.pool)
+    return current.pool or (worker and worker.pool)
 
 
 def _costs(job: Entry, rates: tuple[RateLimit, ...]) -> dict[Callable[..., float], float]:

@@ -25,7 +25,7 @@ class State(IntEnum):
     """Only `Scheduler.accept`, `start`, `retry` and `finish` move a job between these.
 
     OFFERED -> QUEUED <-> RUNNING, with SCHEDULED before QUEUED for a delay or a backoff. From any
-    of the last three a job goes to one of the five ends, and stays there.
+    of the last three a job goes to one of the six ends, and stays there.
     """
 
     SUCCEEDED = 0
@@ -33,13 +33,15 @@ class State(IntEnum):
     CANCELLED = 2  # Its caller withdrew it.
     DISCARDED = 3  # A shutdown dropped it unstarted.
     RETURNED = 4  # It went back, unfinished, to the source that it came from.
-    OFFERED = 5  # The pool has not accepted it yet, and may refuse it.
-    SCHEDULED = 6
-    QUEUED = 7
-    RUNNING = 8
+    DEFERRED = 5  # It went back to its store, to wait for a retry there.
+    OFFERED = 6  # The pool has not accepted it yet, and may refuse it.
+    SCHEDULED = 7
+    QUEUED = 8
+    RUNNING = 9
 
 
-SUCCEEDED, DEAD, CANCELLED, DISCARDED, RETURNED, OFFERED, SCHEDULED, QUEUED, RUNNING = State
+SUCCEEDED, DEAD, CANCELLED, DISCARDED, RETURNED, DEFERRED, *_UNFINISHED = State
+OFFERED, SCHEDULED, QUEUED, RUNNING = _UNFINISHED
 
 #: How the thread of a job that died of a timeout is getting on.
 Late = Literal["running", "succeeded", "failed"]
@@ -59,7 +61,7 @@ class TaskSpec:
     #: A method's `key`, `label` and `cost` get this before a job's arguments, as the method does.
     instance: tuple[object, ...] = ()
     #: Its jobs come through a `Port`, from a source that keeps them until they are done.
-    outside: bool = False
+    sourced: bool = False
     #: Its function is an `async def`, so its `around` is entered on the loop.
     is_async: bool = False
 
@@ -72,7 +74,8 @@ class TaskSpec:
         self.timed = bool(policy.total_timeout or policy.delay)
         self.longest_attempt = policy.attempt_timeout or policy.total_timeout or inf
         #: Each of its jobs has `Details` to work out.
-        self.detailed = bool(self.timed or policy.copy_context or policy.label)
+        self.has_options = bool(self.timed or policy.copy_context or policy.label)
+        self.detailed = self.has_options or self.sourced
 
 
 class Sink(Protocol):
@@ -115,16 +118,16 @@ class Details:
     deadline: float = inf  # This is when `total_timeout` runs out.
     announcing: LockType | None = None  # It is held until `job.submitted` has gone out.
     from_log: bool = False  # A log handler submitted it, so to log its events would start a loop.
-    hand_back_after: float = inf  # A longer backoff is spent in the job's source.
 
     admitted: Future[None] | None = None  # An `apush` that found no room awaits this.
 
     # The scheduler sets these.
-    due: float = inf  # This is when a scheduled job joins the queue.
+    due: float = inf  # This is when its delay or its backoff is over.
     deadline_group: "dict[Entry, None] | None" = None  # See `Timers`.
     failed: int = 0  # This many attempts have ended in an error.
     excused: int = 0  # This many of those spent no retry.
     failure: Failure | None = None  # This is a light copy of the last of them.
+    fate: State | None = None  # Whoever has asked to withdraw the job wants it to end so.
     overdue: int = 0  # This many threads are still in attempts that timed out.
 
 
@@ -142,7 +145,7 @@ class Entry:
     kwargs: dict[str, Any] | None
     sink: Sink | None
     state: State
-    id: int  # It is 0 until something needs it, which saves a queued job the number's memory.
+    id: int | str  # It is 0 until something needs it, which saves a queued job the number's memory.
     queued_at: float  # This is when its present wait began.
     scope: Limits | tuple[Limits, Hashable]  # Jobs of one scope share their rules.
     details: Details | None
@@ -165,6 +168,27 @@ class Entry:
         """Its caller has cancelled it, although the scheduler may not have heard yet."""
         sink = self.sink
         return sink is not None and sink._asked_to_cancel()
+
+    @property
+    def receipt(self) -> Any:
+        """The `port.Receipt` of a job that came from a source, or None."""
+        return self.sink if self.spec.sourced else None
+
+    @property
+    def pushed(self) -> bool:
+        """Whether no caller waits for its result."""
+        return self.sink is None or self.spec.sourced
+
+    @property
+    def fate(self) -> State:
+        """How the job ends if it is withdrawn."""
+        if self.details is not None and self.details.fate is not None:
+            return self.details.fate
+        return RETURNED if self.spec.sourced else CANCELLED
+
+    @property
+    def due(self) -> float:
+        return self.details.due if self.details and self.details.due < inf else -inf
 
     @property
     def label(self) -> str | None:
@@ -210,7 +234,8 @@ class Entry:
         return fn(*args) if self.kwargs is None else fn(*args, **self.kwargs)
 
     def record(self) -> JobRecord:
-        return JobRecord(self.id, self.spec.name, self.args, self.kwargs or {}, self.fn)
+        fn = self.spec.function if self.spec.sourced else self.fn
+        return JobRecord(self.id, self.spec.name, self.args, self.kwargs or {}, fn)
 
     def trace(self, events: Events, name: str, *numbers: float | None) -> None:
         """Emit an event of the success path. The `numbers` are its fields from `attempt` on."""

@@ -21,6 +21,7 @@ class _Token:
     def __init__(self, key: object) -> None:
         # Any other object may have a secret in a field, so only its type is shown.
         plain = isinstance(key, Number | Enum)
+        self.spelling = ""  # A store knows the key by this, which is its `ascii`.
         self._text = redact(str(key) if plain else f"<{type(key).__name__} {next(_serials)}>")
 
     def __repr__(self) -> str:
@@ -31,12 +32,12 @@ _tokens: weakref.WeakValueDictionary[Any, _Token] = weakref.WeakValueDictionary(
 _lock = threading.RLock()
 
 
-def inert(key: Any) -> Hashable:
+def inert(key: Any, spelled: bool = False) -> Hashable:
     """Equal keys give equal results, and no result runs user code."""
     if type(key) in _BUILT_IN:
         return key  # type: ignore[no-any-return]
     if isinstance(key, tuple):
-        return tuple(map(inert, key))
+        return tuple([inert(part, spelled) for part in key])
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, int):
@@ -44,7 +45,10 @@ def inert(key: Any) -> Hashable:
     if not isinstance(key, Hashable):
         raise TypeError(f"key must return a hashable value, got a {type(key).__name__}")
     with _lock:
-        return _tokens.get(key) or _tokens.setdefault(key, _Token(key))
+        token = _tokens.get(key) or _tokens.setdefault(key, _Token(key))
+    if spelled and not token.spelling:
+        token.spelling = ascii(key)
+    return token
 
 
 @after_fork

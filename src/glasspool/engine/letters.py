@@ -55,7 +55,7 @@ class Death:
             id=self.id,
             task=self.spec.name,
             args=call.args if call else None,
-            kwargs=call.kwargs if call else None,
+            kwargs=call.kwargs if call and call.args is not None else None,
             function=(self.spec.function or call.fn) if call else None,
             error=self.error if error is None else error,
             attempts=self.attempts,
@@ -90,18 +90,15 @@ class Letters:
         self.evicted += 1
         return (self._texts or self._pushes).popitem(last=False)[1]
 
-    def select(self, ids: list[int | str] | None) -> list[Death]:
-        """Those of `ids`, or all with the oldest first."""
-        if ids is None:
-            kinds = list(self._pushes.values()), list(self._texts.values())
-            return list(merge(*kinds, key=lambda death: death.number))
-        found = (self._pushes.get(each) or self._texts.get(each) for each in dict.fromkeys(ids))
-        return [death for death in found if death is not None]
+    def all(self) -> list[Death]:
+        """Oldest first."""
+        kinds = list(self._pushes.values()), list(self._texts.values())
+        return list(merge(*kinds, key=lambda death: death.number))
 
-    def reserve(self, ids: list[int | str] | None, into: list[Death]) -> None:
+    def reserve(self, deaths: list[Death], into: list[Death]) -> None:
         """Set letters aside for one replay, so that two replays never push the same one."""
-        for death in self.select(ids):
-            if death.replayable and not death.reserved:
+        for death in deaths:
+            if death.replayable and not death.reserved and death.id in self._pushes:
                 death.reserved = True
                 into.append(death)
 
@@ -109,8 +106,9 @@ class Letters:
         for death in reserved:
             death.reserved = False
 
-    def remove(self, ids: list[int | str] | None) -> list[Death]:
-        removed = self.select(ids)
-        for death in removed:
-            del (self._texts if death.call is None else self._pushes)[death.id]
-        return removed
+    def remove(self, deaths: list[Death]) -> int:
+        """Returns how many of them were still here."""
+        kinds = [self._texts if death.call is None else self._pushes for death in deaths]
+        return sum(
+            bool(kind.pop(death.id, None)) for kind, death in zip(kinds, deaths, strict=True)
+        )

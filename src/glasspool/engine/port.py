@@ -1,88 +1,196 @@
-"""A task's way in for jobs that are kept elsewhere. `protocols.Port` has the docstrings."""
+"""The way in for jobs that are kept elsewhere. `model.sourcing` has the docstrings."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from math import inf
-from typing import Any, TypeVar, Unpack
+from typing import Any, Unpack
 
+from glasspool.engine.coroutines import awaited
 from glasspool.engine.engine import Engine
-from glasspool.engine.future import Job
-from glasspool.engine.job import Details, TaskSpec
-from glasspool.engine.keys import inert
+from glasspool.engine.job import OFFERED, QUEUED, SCHEDULED, Details, Entry, Late, TaskSpec
 from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.unread import Unread
+from glasspool.engine.workers import current
+from glasspool.model.errors import JobCancelled
+from glasspool.model.failure import Failure
+from glasspool.model.lazy import LAZY
 from glasspool.model.options import PolicyOptions
-from glasspool.model.protocols import Attempts
+from glasspool.model.sourcing import Attempts, Checked, Collector, Outcome
 from glasspool.threads.clock import clock
 
-T = TypeVar("T")
+_FRESH, _DONE = Attempts(), Outcome("done")
 
-_FRESH = Attempts()
+
+class Receipt:
+    """A `Delivery` to its source, and to the scheduler the `Sink` of that job."""
+
+    __slots__ = (
+        *("collector", "doom", "id", "job", "outcome", "record", "scheduler", "size", "started"),
+        "suspicion",
+    )
+
+    def __init__(self, scheduler: Scheduler, collector: Collector, id: str, record: Any) -> None:
+        self.scheduler, self.collector, self.id, self.record = scheduler, collector, id, record
+        self.size = self.suspicion = 0
+        self.started = 0.0
+        self.outcome: Outcome | None = None
+        self.doom: Failure | None = None  # The job is to die of this without running.
+        self.job: Entry | None = None
+
+    @property
+    def parked(self) -> bool:
+        if (job := self.job) is None or job.state is not QUEUED:
+            return job is not None and job.state is SCHEDULED
+        gate = self.scheduler.ready.gates.get(job.scope)
+        return gate is not None and gate.held
+
+    def release(self) -> None:
+        self.job = None
+
+    # The rest is the pool's side.
+
+    def report(
+        self, job: Entry, kind: Any, failure: Failure | None, delay: float, hold: float
+    ) -> None:
+        attempts = Attempts(job.failed, job.excused)
+        overdue = kind == "dead" and job.overdue
+        self._end(Outcome(kind, attempts, failure, delay, hold, None, overdue))
+
+    def _end(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+        self.collector.collect(self)
+
+    def _claim(self, starting: bool) -> bool:
+        if starting:
+            if (now := clock()) > self.collector.lease_ends:
+                return False
+            self.started = now
+        return True
+
+    def _unclaim(self) -> bool:
+        return True
+
+    def _succeed(self, job: Entry, value: Any) -> bool:
+        self._end(_DONE if value is None else Outcome("done", value=value))
+        return True
+
+    def _note_late(self, late: Late) -> None:
+        if self.outcome is not None and late != "running":
+            self._end(self.outcome._replace(overdue=False) if late == "failed" else _DONE)
+
+    # A source hears of each end through `report`, and has no caller to wake.
+
+    def _fail(self, job: Entry, error: BaseException, unread: Unread | None) -> None: ...
+    def _notify(self) -> None: ...
+    def _run_callbacks(self) -> None: ...
+
+    def _withdraw(self, job: Entry) -> bool:
+        return True
+
+    def _asked_to_cancel(self) -> bool:
+        return False
+
+    _resolved = _ready = _asked_to_cancel
+
+
+def _to_the_end(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a job's function. If it has seen a cancel and then returns, it has not finished."""
+    value = fn(*args, **kwargs)
+    if type(value) in LAZY:
+        value = awaited(value)
+    if (worker := current.worker) is not None and worker.saw_cancel:
+        raise JobCancelled("the job returned after it had seen that it was cancelled")
+    return value
 
 
 class TaskPort:
     def __init__(self, engine: Engine, fn: Callable[..., Any], spec: TaskSpec) -> None:
-        self._spec = replace(spec, outside=True)
+        self._spec = replace(spec, sourced=True)
+        self._run = partial(_to_the_end, fn)
         self.host, self.function = engine, fn
-        self.name, self.policy, self.key = spec.name, spec.policy, spec.limits.key
+        self.name, self.policy, self.limits = spec.name, spec.policy, spec.limits
 
     def options(self, **policy: Unpack[PolicyOptions]) -> "TaskPort":
         return TaskPort(self.host, self.function, self.host.view(self._spec, policy))
 
     def width(self) -> int:
-        return self._read(self._width)
+        scheduler = self.host.runtime.scheduler
+        return scheduler.lock.call(partial(self._width, scheduler), reading=True)
 
     def _width(self, scheduler: Scheduler) -> int:
         ready, limits, now = scheduler.ready, self._spec.limits, clock()
-        bounds: list[float] = [scheduler.workers.size - scheduler.workers.unreplaced]
+        bounds: list[float] = [self.host.usable_workers]
         bounds += [ready.pool.running + rate.n for rate in ready.pool.limits.rates]
         if limits.key is None:
             gate = ready.gates.get(limits)
             bounds += [(gate.running if gate else 0) + rate.n for rate in limits.rates]
-            if isinstance(limits.concurrency, int):
-                bounds.append(limits.concurrency)
+            bounds.append(limits.places)
             for rule in gate.rules if gate else ():
                 if gate and rule.name == "auto" and (status := rule.status(gate, now)):
                     bounds.append(2 * status.value)  # It grows only while jobs wait for it.
         return int(min(bounds))
 
-    def held(self) -> int:
-        limits = self._spec.limits
-        return self._read(
-            lambda scheduler: sum([g.waiting for g in scheduler.ready.held if g.limits is limits])
-        )
+    def check(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Checked:
+        job = self.host.intake.admit(self._spec, self._run, args, dict(kwargs or {}))
+        return Checked(job.scope[1] if isinstance(job.scope, tuple) else None, job.label, job.costs)
 
-    def opens_in(self, key: Hashable) -> float:
-        limits = self._spec.limits
-        scope = limits if limits.key is None else (limits, inert(key))
-
-        def read(scheduler: Scheduler) -> float:
-            gate, now = scheduler.ready.gates.get(scope), clock()
-            return gate.opens_at(gate.first(), now) - now if gate and gate.waiting else 0.0
-
-        return self._read(read)
-
-    def _read(self, read: Callable[[Scheduler], T]) -> T:
-        scheduler = self.host.runtime.scheduler
-        return scheduler.lock.call(lambda: read(scheduler), reading=True)
-
-    def submit(
+    def prepare(
         self,
+        collector: Collector,
+        id: str,
+        record: Any,
         args: tuple[Any, ...],
-        kwargs: Mapping[str, Any] | None = None,
-        *,
+        kwargs: dict[str, Any] | None = None,
+        label: str | None = None,
+        ready_at: float = inf,
         attempts: Attempts = _FRESH,
-        hand_back_after: float | None = None,
         time_left: float | None = None,
-        job_id: int = 0,
-    ) -> Job[Any]:
-        job: Job[Any] = Job()
-        job.id, details = job_id, None
-        if attempts.failed or hand_back_after is not None or time_left is not None:
-            details = Details()
+    ) -> Receipt:
+        intake, details = self.host.intake, None
+        if label or attempts.failed or time_left is not None:
+            details = Details(label or None)
             details.failed, details.excused = attempts
-            details.hand_back_after = inf if hand_back_after is None else hand_back_after
             details.deadline = inf if time_left is None else clock() + time_left
-            job.attempts = attempts.failed
-        named = dict(kwargs) if kwargs else None
-        self.host.intake.admit(self._spec, self.function, args, named, job, "defer", details)
-        return job
+        receipt = Receipt(intake.scheduler, collector, id, record)
+        receipt.job = job = intake.admit(
+            self._spec, self._run, args, kwargs, receipt, "block", details
+        )
+        job.id = id
+        if ready_at < job.queued_at:
+            job.queued_at = ready_at
+        return receipt
+
+    def condemn(
+        self,
+        collector: Collector,
+        id: str,
+        record: Any,
+        call: tuple[tuple[Any, ...], dict[str, Any]] | None,
+        label: str | None,
+        error: BaseException,
+        attempts: int = 0,
+    ) -> Receipt:
+        receipt = Receipt(self.host.intake.scheduler, collector, id, record)
+        receipt.doom, receipt.job = Failure.of(error).kept(), (job := Entry())
+        job.spec, job.fn, job.sink, job.id = self._spec, self.function, receipt, id
+        job.args, job.kwargs = call or (None, None)  # type: ignore[assignment]
+        job.details, job.state = Details(label or None, failed=attempts), OFFERED
+        return receipt
+
+    def pushed(self, ids: Sequence[str], labels: Iterable[str]) -> None:
+        self._count("submitted", len(ids))
+        if (events := self.host.events).verbose:
+            for id, label in zip(ids, labels, strict=False):
+                events.trace("job.submitted", False, id, self.name, label or None)
+
+    def rejected(self, error: Exception) -> Exception:
+        self._count("rejected", 1)
+        return self.host.intake.announce_refusal(self.name, None, error)
+
+    def ended_outside(self, fate: str, count: int) -> None:
+        self._count(fate, count)
+
+    def _count(self, what: str, count: int) -> None:
+        if (tally := self._spec.tally).note_outside(what, count):
+            self.host.runtime.scheduler.lock.post(tally.fold)

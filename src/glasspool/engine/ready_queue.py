@@ -32,10 +32,11 @@ class ReadyQueue:
         self.ceiling = 1
         self.auto = False
         self.pool = Gate(self, limits, None, 0)
-        self.pool.rules = limits.new_rules(False)
+        self.pool.rules = limits.new_rules(False, None)
         self.gates: dict[object, Gate] = {}
         self.held: dict[Gate, None] = {}
         self.held_jobs = 0
+        self.paused: list[Limits] = []  # These are the limits of the paused tasks.
         self._alarm = alarm
         self._tickets: list[Ticket] = []
         self._outdated: list[Gate] = []  # These still have the rules from before a live change.
@@ -57,6 +58,12 @@ class ReadyQueue:
             self.held_jobs += 1
         if gate.ticket is None or rank < gate.ticket[0]:
             self._issue_ticket(gate)
+
+    def put_first(self, job: Entry) -> None:
+        """Queue a job ahead of the others of its gate and priority."""
+        self.put(job)
+        (gate := self.gates[job.scope]).lanes[job.spec.rank].rotate(1)
+        self._issue_ticket(gate)
 
     def peek(self, now: float, past_pool_rules: bool) -> Gate | None:
         """The gate whose first job may start now. That job is left at the head of its `front`."""
@@ -115,18 +122,18 @@ class ReadyQueue:
             for rule in pool.rules:
                 excused = rule.ended(job, pool, now, seconds, fault) or excused
         if gate.held or not gate.waiting:
-            self._review(gate, now)
+            self.review(gate, now)
         return excused
 
     def count_overdue(self, gate: Gate, change: int, now: float) -> None:
         gate.overdue += change
         self.pool.overdue += change
-        self._review(gate, now)
+        self.review(gate, now)
 
     def count_blocked(self, gate: Gate, change: int, now: float) -> None:
         gate.blocked += change
         self.pool.blocked += change
-        self._review(gate, now)
+        self.review(gate, now)
 
     def remove(self, job: Entry, now: float) -> None:
         """A queued job has ended without starting."""
@@ -135,7 +142,7 @@ class ReadyQueue:
         self.pool.waiting -= 1
         self.held_jobs -= gate.held
         if gate.held or not gate.waiting:
-            self._review(gate, now)
+            self.review(gate, now)
 
     def tick(self, now: float) -> None:
         """Ask the rules of held gates again, and forget gates that are no different from new."""
@@ -143,21 +150,28 @@ class ReadyQueue:
         for gate in self._wakes.pop_due(now):
             gate.wake_at = inf
             if gate.held:
-                self._review(gate, now)
+                self.review(gate, now)
             else:
                 self._forget(gate, now)
 
     def renew_rules(self, changed: Limits | None, now: float) -> None:
         """Apply a live change to the limits of the pool or of a task. None means of every task."""
         if changed is self.pool.limits:
-            self.pool.rules = changed.renew_rules(self.pool.rules, False)
+            self.pool.rules = changed.renew_rules(self.pool.rules, False, None)
         self._outdated += [each for each in self.gates.values() if changed in (None, each.limits)]
         self._renew_slice(now)
+
+    def lift_pauses(self, now: float) -> None:
+        """The pool is shutting down, so the jobs of its paused tasks must run or be dropped."""
+        for limits in self.paused:
+            limits.paused = False
+            self.renew_rules(limits, now)
+        self.paused = []
 
     def _renew_slice(self, now: float) -> None:
         for _ in range(min(len(self._outdated), SLICE)):
             gate = self._outdated.pop()
-            gate.rules = gate.limits.renew_rules(gate.rules, self.auto)
+            gate.rules = gate.limits.renew_rules(gate.rules, self.auto, gate.key)
             if gate.held:
                 self._issue_ticket(gate)
         if self._outdated:
@@ -175,7 +189,7 @@ class ReadyQueue:
     def _add_gate(self, job: Entry) -> Gate:
         key = job.scope[1] if isinstance(job.scope, tuple) else None
         gate = self.gates[job.scope] = Gate(self, job.spec.limits, key, job.spec.rank)
-        gate.rules = gate.limits.new_rules(self.auto)
+        gate.rules = gate.limits.new_rules(self.auto, key)
         return gate
 
     def _issue_ticket(self, gate: Gate) -> None:
@@ -199,7 +213,7 @@ class ReadyQueue:
         self.held_jobs += gate.waiting
         self._wake(gate, until)
 
-    def _review(self, gate: Gate, now: float) -> None:
+    def review(self, gate: Gate, now: float) -> None:
         """After a change, a held gate may open, and an unused one may be forgotten."""
         if gate.held:
             self._issue_ticket(gate)

@@ -7,7 +7,7 @@ Every method runs under the lock, but for `turn`, which takes it, and `nudge`. N
 there: whatever would is returned to the worker, or left in the outbox.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from math import inf
 from typing import Any
@@ -15,8 +15,8 @@ from typing import Any
 from glasspool.engine.admission import Admission, Offer
 from glasspool.engine.deadlock import DeadlockDetector, Wait
 from glasspool.engine.job import (
-    CANCELLED,
     DEAD,
+    DEFERRED,
     OFFERED,
     QUEUED,
     RETURNED,
@@ -35,10 +35,9 @@ from glasspool.engine.settings import Settings
 from glasspool.engine.tally import FOLD_AT
 from glasspool.engine.timers import Timers
 from glasspool.engine.workers import Worker, Workers
-from glasspool.model.errors import JobTimeout
+from glasspool.model.errors import JobCancelled, JobTimeout
 from glasspool.model.events import Events
 from glasspool.model.failure import Failure
-from glasspool.model.protocols import Source
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Fault
 from glasspool.threads.clock import clock
@@ -67,7 +66,7 @@ class Scheduler:
         self.timers = Timers(alarm.set)
         self.letters = Letters(settings.max_dead_letters)
         self.deadlocks = DeadlockDetector(self.workers, self.ready, self.admission.blocked_workers)
-        self.sources: list[Source] = []
+        self.sources: list[Any] = []  # Each is a `sourcing.Source`.
         self.paused = settings.paused
         self.unfinished = self.scheduled = self.dead = 0
 
@@ -116,16 +115,26 @@ class Scheduler:
             self.timers.watch(worker.expires)
         return job
 
-    def retry(self, job: Entry, failure: Failure, delay: float, excused: bool) -> None:
+    def retry(
+        self, job: Entry, failure: Failure, delay: float, excused: bool, hold: float = 0
+    ) -> None:
         """Let a running job wait again. `failure` must be the light copy, since it is kept."""
         details = job.detail()
         details.failed += 1
         details.excused += excused
         details.failure = failure
         job.spec.tally.retries += 1
-        job.queued_at = clock()
-        if delay:
-            self._schedule(job, job.queued_at + delay)
+        job.queued_at = now = clock()
+        receipt = job.receipt
+        # A retry waits in its store, unless it is too late or an earlier attempt's thread runs on.
+        if receipt and receipt.collector.is_store and now < details.deadline and not job.overdue:
+            self.finish(job, DEFERRED)
+            receipt.report(job, "retry", failure, delay, hold)
+        elif job.spec.limits.fifo:
+            job.state, details.due = QUEUED, now + delay
+            self.ready.put_first(job)
+        elif delay:
+            self._schedule(job, now + delay)
         else:
             job.state = QUEUED
             self.ready.put(job)
@@ -310,6 +319,20 @@ class Scheduler:
                 self.accept(job)
             admission.recount()
 
+    def deliver(self, receipts: Sequence[Any]) -> None:
+        """Accept jobs from a source, which takes only what there is room for."""
+        for receipt in receipts:
+            job = receipt.job
+            job.spec.tally.outside["submitted"] -= receipt.collector.is_store
+            if (doom := receipt.doom) is None:
+                self.accept(job)
+                if self.admission.sealed:
+                    self.withdraw(job)
+            else:  # It joins no line, as its key may be what is wrong with it.
+                job.spec.tally.submitted += 1
+                self.unfinished, job.state = self.unfinished + 1, RUNNING
+                self.outbox.conclude(self.kill(job, doom.error, doom, job.failed))
+
     def decide(self, offer: Offer) -> None:
         """Answer a producer that could not be sure of its job, or leave it waiting in line."""
         admission = self.admission
@@ -360,7 +383,13 @@ class Scheduler:
     # Ends other than success.
 
     def kill(
-        self, job: Entry, error: BaseException, kept: Failure, attempts: int, expected: bool = False
+        self,
+        job: Entry,
+        error: BaseException,
+        kept: Failure,
+        attempts: int,
+        expected: bool = False,
+        hold: float = 0,
     ) -> Ending:
         """Finish a job as dead. Its caller is to get `error`, and its letter keeps `kept`."""
         self.finish(job, DEAD)
@@ -373,7 +402,11 @@ class Scheduler:
                     worker.death = death
         ending = Ending(job, error, death)
         ending.expected = expected
-        ending.evicted = None if job.spec.outside else self.letters.add(death)
+        if (receipt := job.receipt) is None:
+            ending.evicted = self.letters.add(death)
+        else:
+            job.detail().failed = attempts
+            receipt.report(job, "dead", kept, 0, hold)
         self.outbox.owe_letter(job)
         return ending
 
@@ -385,9 +418,22 @@ class Scheduler:
         return False
 
     def withdraw(self, job: Entry) -> None:
-        self.finish(job, RETURNED if job.spec.outside else CANCELLED)
+        ending = self.meet_fate(job)
         if job.sink is None or not job.sink._resolved():
-            self.outbox.conclude(Ending(job))
+            self.outbox.conclude(ending)
+
+    def meet_fate(self, job: Entry, error: BaseException | None = None) -> Ending:
+        """End a job that was withdrawn while it waited, or that stopped with `error` when asked."""
+        if (fate := job.fate) is DEAD:
+            attempts, error = (
+                job.failed + (job.state is RUNNING),
+                JobCancelled("the job was cancelled"),
+            )
+            return self.kill(job, error, after_attempts(job, error), attempts)
+        self.finish(job, fate)
+        if (receipt := job.receipt) is not None:
+            receipt.report(job, "unrun" if fate is RETURNED else "cancelled", None, 0, 0)
+        return Ending(job, error)
 
     def cancel(self, job: Entry) -> None:
         """Withdraw a job that waits, or ask one that runs to end."""

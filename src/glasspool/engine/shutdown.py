@@ -92,6 +92,7 @@ class Shutdown:
         self._admission.close(stop, strict)
         scheduler.shut()
         scheduler.paused = False
+        scheduler.ready.lift_pauses(clock())
         if not self.begun:
             self.begun, self._dead_before = True, scheduler.dead
             if not stop:
@@ -154,7 +155,7 @@ class Shutdown:
         return [
             Overrun(worker, job, worker.attempt, PoolClosed(why))
             for worker, job in self._attempts()
-            if self._process_ending or job.sink is None or job.spec.outside
+            if self._process_ending or job.pushed
         ]
 
     def end_with_process(self) -> None:

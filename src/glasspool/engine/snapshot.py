@@ -11,7 +11,7 @@ from heapq import nlargest
 from itertools import chain, islice
 from math import inf
 from operator import attrgetter
-from typing import Literal
+from typing import Any, Literal
 
 from glasspool.engine.gate import Gate
 from glasspool.engine.job import QUEUED, SCHEDULED, Entry
@@ -20,7 +20,6 @@ from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.tally import Tally
 from glasspool.engine.workers import Worker
-from glasspool.model.sources import SourceStats
 from glasspool.model.stats import (
     Counts,
     Hold,
@@ -67,7 +66,9 @@ def stats(runtime: Runtime, tallies: list[Tally], max_queue: int | None, intrudi
         tasks=tasks,
         progress=tuple([each for tally in tallies if (each := _progress(tally, now))]),
     )
-    if intruding or not (ready.pool.waiting or ready.pool.rules or _any_rules(ready)):
+    if intruding or not (
+        ready.pool.waiting or ready.pool.rules or ready.paused or _any_rules(ready)
+    ):
         return counted
     first = ready.peek(now, past_pool_rules=True)
     age = max(now - _oldest(ready), 0.0) if ready.pool.waiting else 0.0
@@ -83,18 +84,37 @@ def stats(runtime: Runtime, tallies: list[Tally], max_queue: int | None, intrudi
     )
 
 
-def with_sources(stats: Stats, sources: list[SourceStats]) -> Stats:
-    return replace(stats, sources=tuple(sources)) if sources else stats
+def with_sources(stats: Stats, sources: list[Any]) -> Stats:
+    """Add what each `Source` says of its backlog, and of the limits that are kept there."""
+    if not sources:
+        return stats
+    holds, limits = {(each.task, each.key): each for each in stats.holds}, [*stats.limits]
+    for source in sources:
+        theirs, more = source.limits()
+        limits += more
+        for hold in theirs:
+            here = holds.get((hold.task, hold.key))
+            holds[hold.task, hold.key] = replace(
+                hold, waiting=hold.waiting + (here.waiting if here else 0)
+            )
+    return replace(
+        stats,
+        sources=tuple(source.stats() for source in sources),
+        holds=tuple(holds.values())[:_MAX_HOLDS],
+        limits=tuple(sorted(limits, key=lambda each: not each.alarming)[:_MAX_LIMITS]),
+    )
 
 
 def _task_stats(tally: Tally, in_flight: int) -> TaskStats:
-    if tally.waits or tally.runs:
+    if tally.waits or tally.runs or tally.unfolded:
         tally.fold()
-    succeeded, dead, cancelled, discarded, returned = tally.ended
+    succeeded, dead, cancelled, discarded, returned, _ = tally.ended
+    outside = tally.outside
     queued = tally.submitted - tally.scheduled - in_flight - sum(tally.ended)
     counts = (  # These are in the order of the fields of `Counts`.
-        *(tally.submitted, queued, tally.scheduled, in_flight, succeeded, dead, cancelled),
-        *(discarded, tally.retries, tally.rejected, tally.timeouts, returned),
+        *(tally.submitted + outside["submitted"], queued, tally.scheduled, in_flight, succeeded),
+        *(dead + outside["dead"], cancelled + outside["cancelled"], discarded, tally.retries),
+        *(tally.rejected + outside["rejected"], tally.timeouts, returned),
     )
     if tally.frozen is None or tally.frozen[0] != counts:
         tally.frozen = counts, TaskStats(*counts, tally.wait, tally.run)
@@ -153,9 +173,13 @@ def _limits(ready: ReadyQueue, now: float) -> tuple[LimitStats, ...]:
         if (status := rule.status(gate, now)) is not None
     ]
     statuses.sort(key=lambda each: (not each[2].alarming, each[0].limits.key is not None))
-    return tuple(
-        LimitStats(gate.limits.task, gate.key_text(), name, *status)
-        for gate, name, status in statuses[:_MAX_LIMITS]
+    paused = [LimitStats(limits.task, None, "paused", 1, "paused") for limits in ready.paused]
+    return (
+        *paused,
+        *(
+            LimitStats(gate.limits.task, gate.key_text(), name, *status)
+            for gate, name, status in statuses[:_MAX_LIMITS]
+        ),
     )
 
 

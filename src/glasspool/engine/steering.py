@@ -1,13 +1,11 @@
 """What people ask of a live pool, as commands that run under the scheduler's lock."""
 
-from itertools import chain
-from typing import Literal
+from typing import Any, Literal
 
-from glasspool.engine.job import CANCELLED, RETURNED, Entry, after_attempts
+from glasspool.engine.job import CANCELLED, DEAD, RUNNING
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import AUTO_CEILING, Settings
-from glasspool.model.errors import JobCancelled
 from glasspool.model.outcomes import JobRecord
 from glasspool.rules.limits import Limits
 from glasspool.threads.clock import clock
@@ -30,27 +28,23 @@ def resize(scheduler: Scheduler, settings: Settings, size: int | Literal["auto"]
 
 
 def change_limits(scheduler: Scheduler, limits: Limits, changes: dict[str, object]) -> None:
+    ready = scheduler.ready
     limits.change(changes)
-    scheduler.ready.renew_rules(limits, clock())
+    limits.paused &= not scheduler.admission.shut
+    ready.paused = [each for each in {*ready.paused, limits} if each.paused]
+    ready.renew_rules(limits, clock())
 
 
-def cancel_by_id(scheduler: Scheduler, job_id: int) -> bool:
-    running = (each.job for each in scheduler.workers.all if each.job and not each.overdue)
-    for job in chain(running, scheduler.timers.scheduled, *scheduler.ready.gates.values()):
-        if job.id == job_id > 0:
-            _cancel(scheduler, job)
-            return True
-    return False
-
-
-def _cancel(scheduler: Scheduler, job: Entry) -> None:
-    """A source keeps a job that an operator has cancelled as a dead letter, so that one dies."""
-    if not (job.spec.outside and job.waiting):
-        scheduler.cancel(job)
-    elif scheduler.claim(job):
-        error = JobCancelled("the job was cancelled")
-        failure = after_attempts(job, error)
-        scheduler.outbox.conclude(scheduler.kill(job, error, failure, job.failed))
+def recall(scheduler: Scheduler, receipts: list[Any], fate: str, running: bool) -> None:
+    """Take a source's jobs back. One whose earlier attempt still has a thread is not given away."""
+    for receipt in reversed(receipts):
+        job = receipt.job
+        if job is None or not (job.waiting or (running and job.state is RUNNING)):
+            continue
+        if fate != "unrun":
+            job.detail().fate = DEAD if fate == "dead" else CANCELLED
+        if fate != "unrun" or not job.overdue:
+            scheduler.cancel(job)
 
 
 def pop(scheduler: Scheduler, into: list[Ending]) -> JobRecord | None:
@@ -58,7 +52,8 @@ def pop(scheduler: Scheduler, into: list[Ending]) -> JobRecord | None:
     ready = scheduler.ready
     while gate := ready.peek(clock(), past_pool_rules=True) or next(iter(ready.held), None):
         if scheduler.claim(job := gate.first()):
-            scheduler.finish(job, RETURNED if job.spec.outside else CANCELLED)
-            into.append(Ending(job))
+            if job.spec.sourced:  # Its source keeps it as a letter, so it cannot come back at once.
+                job.detail().fate = DEAD
+            into.append(scheduler.meet_fate(job))
             return job.record()
     return None

@@ -1,5 +1,6 @@
 """One task name's counters and timings, which the scheduler writes under its lock."""
 
+from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +33,10 @@ class Tally:
 
     def reset(self) -> None:
         self.submitted = self.scheduled = self.retries = self.rejected = self.timeouts = 0
-        self.ended = [0] * 5  # The index is the `State` that the jobs ended in.
+        self.ended = [0] * 6  # The index is the `State` that the jobs ended in.
+        #: What to add to each count, for jobs that were pushed to a store or ended in it.
+        self.outside: Counter[str] = Counter()
+        self.unfolded: deque[tuple[str, int]] = deque()
         self.waits: list[float] = []
         self.runs: list[float] = []
         self.batch: Batch | None = None
@@ -40,7 +44,15 @@ class Tally:
         #: The last snapshot of it, which serves until a count changes.
         self.frozen: tuple[tuple[int, ...], Any] | None = None
 
+    def note_outside(self, what: str, count: int) -> bool:
+        """Any thread may add to `outside` so. Returns whether it is time for a `fold`."""
+        self.unfolded.append((what, count))
+        return len(self.unfolded) % FOLD_AT == 0
+
     def fold(self) -> None:
+        for _ in range(len(self.unfolded)):
+            what, count = self.unfolded.popleft()
+            self.outside[what] += count
         waits, runs, self.waits, self.runs = self.waits, self.runs, [], []
         self.wait, self.run = self.wait.plus(waits), self.run.plus(runs)
         self.frozen = None

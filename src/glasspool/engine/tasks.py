@@ -33,7 +33,7 @@ class Tasks:
         self, name: str, policy: Policy, limits: Limits, fn: Callable[..., Any] | None = None
     ) -> TaskSpec:
         limits.task = name = clean(name, MAX_NAME)
-        limits.breaker = policy.breaker
+        limits.change({"breaker": policy.breaker})
         tallies = self.tallies
         counted = name if name in tallies or len(tallies) < MAX_TASK_NAMES else OTHER
         tally = tallies.get(counted) or tallies.setdefault(counted, Tally(counted))

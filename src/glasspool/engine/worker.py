@@ -159,7 +159,7 @@ def attempt(job: Entry, worker: Worker, events: Events) -> Any:
 
 def refuse_lazy(job: Entry, value: Any) -> None:
     """A coroutine or generator is a body that has not run. It never will if nobody receives it."""
-    if type(value) in LAZY and (job.sink is None or job.spec.outside):
+    if type(value) in LAZY and job.pushed:
         raise Fatal from left_undone("the task", value)
 
 

@@ -107,6 +107,8 @@ class PolicyOptions(TypedDict, total=False):
     idempotent: bool
     breaker: bool | Breaker | None
     around: Around | Sequence[Around] | None
+    keep: float
+    connection: Any
 
 
 class TaskOptions(PolicyOptions, total=False):
@@ -117,6 +119,9 @@ class TaskOptions(PolicyOptions, total=False):
     max_concurrency: Concurrency
     key: Callable[..., Hashable] | None
     rules: Sequence[Callable[[], Any]]
+    fifo: bool
+    unique: Callable[..., Hashable] | None
+    schedule: Any
 
 
 class Policy(NamedTuple):
@@ -135,6 +140,8 @@ class Policy(NamedTuple):
     idempotent: bool = False
     breaker: Breaker | None = None
     around: tuple[Around, ...] = ()
+    keep: float = 0
+    connection: Any = None
 
     def with_options(self, options: Mapping[str, Any]) -> "Policy":
         """Each option replaces this policy's, but an `around` goes inside those that it has."""
@@ -260,4 +267,6 @@ _CHECKS: dict[str, Callable[[str, Any], object]] = {
     "idempotent": checks.check_flag,
     "breaker": _check_breaker,
     "around": _check_around,
+    "keep": checks.check_seconds,
+    "connection": lambda option, value: value,
 }

@@ -10,7 +10,7 @@ State = Literal["running", "paused", "draining", "stopping", "stopped"]
 class JobRecord(NamedTuple):
     """A job that was taken out of the pool or left behind, with what it takes to run it again."""
 
-    id: int
+    id: int | str
     task: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -28,7 +28,7 @@ class DeadLetter:
     record: its `args`, `kwargs` and `error` are None.
     """
 
-    id: int | str  # a string for an entry of an outside stream
+    id: int | str  # a string for a job of a store or a stream
     task: str
     args: tuple[Any, ...] | None = field(repr=False)
     kwargs: dict[str, Any] | None = field(repr=False)

@@ -27,7 +27,10 @@ class TaskTable(dict[str, "TaskStats"]):
 
 @dataclass(frozen=True, slots=True)
 class Counts:
-    """`submitted` equals the sum of the seven fields after it, and `returned`."""
+    """In memory, `submitted` is the sum of the seven fields after it.
+
+    A stored job is submitted in the process that pushes it, and ends in the one that runs it.
+    """
 
     submitted: int = 0
     queued: int = 0
@@ -40,7 +43,7 @@ class Counts:
     retries: int = 0
     rejected: int = 0
     timeouts: int = 0
-    returned: int = 0  # handed back unfinished to the store that they came from
+    returned: int = 0  # handed back unfinished to their store, stream or file
 
     @property
     def unfinished(self) -> int:
@@ -149,7 +152,7 @@ class Stats(Counts):
 class RunningJob:
     """A job that is on a worker."""
 
-    id: int
+    id: int | str
     task: str
     label: str | None
     attempt: int
@@ -165,7 +168,7 @@ class RunningJob:
 class WaitingJob:
     """A job that is queued or scheduled."""
 
-    id: int
+    id: int | str
     task: str
     label: str | None
     attempts: int  # made so far

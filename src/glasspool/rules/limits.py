@@ -4,12 +4,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module
+from math import inf
 from types import ModuleType
 
 from glasspool.model.options import Breaker, Concurrency, RateLimit
 from glasspool.rules.concurrency import MaxConcurrency
 from glasspool.rules.guard import Guard
 from glasspool.rules.hold import RetryAfterHold
+from glasspool.rules.order import Paused, RetryInPlace
 from glasspool.rules.rate import RateWindow
 from glasspool.rules.rule import Rule
 from glasspool.threads.hooks import no_fork
@@ -33,11 +35,26 @@ class Limits:
     key: Callable[..., Hashable] | None = None
     #: Each makes one more rule for the task, or for each of its keys.
     custom: tuple[Callable[[], Rule], ...] = ()
+    fifo: bool = False
+    paused: bool = False
+    #: With a store, this makes the one rule of a key that stands for all its `shared_rules`.
+    permits: "Callable[[Limits, Hashable], Rule] | None" = None
+
+    #: The distinct functions that work out a job's costs.
+    costs: tuple[Callable[..., float], ...] = field(init=False)
+    #: The most jobs of a key that may run at once, unless that adapts.
+    places: float = field(init=False)
+    #: Whether it has any `shared_rules`.
+    is_shared: bool = field(init=False)
     #: Whether a producer must work out what each job costs.
     weighted: bool = field(init=False)
 
     def __post_init__(self) -> None:
-        self.weighted = any(limit.cost for limit in self.rates)
+        self.costs = tuple(dict.fromkeys(limit.cost for limit in self.rates if limit.cost))
+        self.weighted = bool(self.costs)
+        fixed = self.concurrency if isinstance(self.concurrency, int) else inf
+        self.places = 1 if self.fifo else fixed
+        self.is_shared = bool(self.rates or self.places < inf or self.breaker)
 
     def change(self, changes: Mapping[str, object]) -> None:
         for name, value in changes.items():
@@ -46,27 +63,41 @@ class Limits:
 
     def adapts(self, auto: bool) -> bool:
         """Whether the task finds its own concurrency, in a pool that is or is not `"auto"`."""
-        return self.concurrency == "auto" or (auto and self.concurrency is None)
+        return not self.fifo and (self.concurrency == "auto" or (auto and self.concurrency is None))
 
-    def new_rules(self, auto: bool) -> list[Rule]:
-        """Make the rules for one key."""
+    def shared_rules(self) -> list[Rule]:
+        """Make those rules for one key that hold across all the processes of a store."""
         rules: list[Rule] = [RateWindow(limit) for limit in self.rates]
+        if self.places < inf:
+            rules.append(MaxConcurrency(int(self.places)))
+        if self.breaker is not None:
+            rules.append(_load("breaker").CircuitBreaker(self.breaker))
+        return rules
+
+    def describe_shared(self) -> str:
+        """A text that changes when the shared limits do."""
+        rates = [f"{limit}{' of cost' * bool(limit.cost)}" for limit in self.rates]
+        return f"{rates} {self.places} {self.breaker is not None}" if self.is_shared else ""
+
+    def new_rules(self, auto: bool, key: Hashable) -> list[Rule]:
+        """Make all the rules for one key."""
+        rules: list[Rule] = [Paused()] if self.paused else []
+        if self.fifo:
+            rules.append(RetryInPlace())
+        if self.is_shared:
+            rules += [self.permits(self, key)] if self.permits else self.shared_rules()
         if self.adapts(auto):
             rate = min((each.n / each.per for each in self.rates if not each.cost), default=0)
             rules.append(_load("auto").AutoConcurrency(rate))
-        elif isinstance(self.concurrency, int):
-            rules.append(MaxConcurrency(self.concurrency))
-        if self.breaker is not None:
-            rules.append(_load("breaker").CircuitBreaker(self.breaker))
         return rules + [Guard(make) for make in self.custom]
 
-    def renew_rules(self, old: Iterable[Rule], auto: bool) -> list[Rule]:
+    def renew_rules(self, old: Iterable[Rule], auto: bool, key: Hashable) -> list[Rule]:
         """The rules after a live change. Each keeps what its forerunner had counted or learned."""
         old = list(old)
         # The others are made from the options alone, and so are replaced whole.
         spare = [rule for rule in old if not isinstance(rule, MaxConcurrency | RateWindow)]
         rules = []
-        for rule in self.new_rules(auto):
+        for rule in self.new_rules(auto, key):
             if isinstance(rule, RateWindow):
                 rule.carry_on_from([each for each in old if isinstance(each, RateWindow)])
             elif kept := next((each for each in spare if type(each) is type(rule)), None):

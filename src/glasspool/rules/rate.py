@@ -46,11 +46,21 @@ class RateWindow(Rule):
         return self._starts[last_to_leave] + limit.per + _MARGIN
 
     def started(self, job: JobView, load: Load, now: float) -> None:
-        self._starts.append(now)
-        self._spent_before.append(self._spent)
-        self._spent += 1 if self.limit.cost is None else self._cost(job)
+        self.spend(1 if self.limit.cost is None else self._cost(job), now)
+
+    def copy(self) -> "RateWindow":
+        twin = RateWindow(self.limit)
+        twin.carry_on_from([self])
+        return twin
+
+    def spend(self, amount: float, now: float) -> None:
+        """Count starts or units of cost. Those of one moment share an entry."""
+        if not self._starts or now > self._starts[-1]:
+            self._starts.append(now)
+            self._spent_before.append(self._spent)
+        self._spent += amount
         if len(self._starts) > self._trim_at:
-            old = self._first_in_window(now)
+            old = self._first_in_window(now - self.limit.per / 50)  # A store may round `now` up.
             del self._starts[:old], self._spent_before[:old]
             self._trim_at = 2 * len(self._starts) + 8
 

@@ -24,6 +24,10 @@ class JobView(Protocol):
         """How many of its attempts have failed before the present one."""
 
     @property
+    def due(self) -> float:
+        """When its last delay or backoff ends, which is still to come only in a `fifo` task."""
+
+    @property
     def costs(self) -> Mapping[Callable[..., float], float]:
         """What each `RateLimit.cost` function returned for it, worked out by its producer."""
 
@@ -46,6 +50,16 @@ class Load(Protocol):
     @property
     def waiting(self) -> int:
         """Queued jobs. Those in a delay or a backoff do not count."""
+
+    @property
+    def startable(self) -> int:
+        """`waiting`, less for a pool those that the rules of their tasks hold."""
+
+    def key_text(self) -> str | None:
+        """The key as people read it."""
+
+    def wake(self) -> None:
+        """Have the rules asked again, as one has changed its mind. Only under the lock."""
 
     @property
     def ceiling(self) -> int:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 
 from glasspool.durable.letterfile.report import ReplayReport, SkippedLine
 from glasspool.durable.letterfile.writer import DeadLetterFile, StrPath, absolute
-from glasspool.model.protocols import Port
+from glasspool.model.sourcing import Port
+from glasspool.threads.hooks import no_fork
 
 __all__ = ["DeadLetterFile", "ReplayReport", "SkippedLine", "replay_file"]
 
@@ -23,6 +24,7 @@ def replay_file(
     then vouches for the function.
     """
     path = os.path.realpath(absolute(path))  # It refuses Windows before `fcntl` is imported.
-    from glasspool.durable.letterfile.replay import Replay
+    with no_fork():
+        from glasspool.durable.letterfile.replay import Replay
 
     return Replay(make_port, path, named).run()

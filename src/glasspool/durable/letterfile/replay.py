@@ -1,137 +1,137 @@
-"""A replay: a bounded window of jobs between a file and a task.
-
-It runs on a thread of its own, where no Ctrl-C can fall between starting a job and tracking it.
-A job's record is erased by the thread that ends the job, so a crash repeats only what was running.
-"""
+"""A replay: the feeder of a dead-letter file. It ends when it has been through the file once."""
 
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
-from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Any
 
 from glasspool.durable.codec import CallCodec, function_id
+from glasspool.durable.feeder import Feeder, Phase
+from glasspool.durable.ids import new_ids
 from glasspool.durable.letterfile import record
 from glasspool.durable.letterfile.edit import Edit, Line
 from glasspool.durable.letterfile.late import LateSuccesses, Withdrawals
 from glasspool.durable.letterfile.report import ReplayReport, SkippedLine
 from glasspool.durable.letterfile.writer import DeadLetterFile, ReplayedLetter
-from glasspool.model.errors import JobCancelled, JobTimeout, PoolClosed, PoolDeadlock, PoolError
+from glasspool.model.errors import JobCancelled, PoolClosed, PoolDeadlock
 from glasspool.model.events import ERROR, INFO, WARNING
+from glasspool.model.failure import Failure
 from glasspool.model.outcomes import DeadLetter
-from glasspool.model.protocols import Port, Ticket
-from glasspool.model.text import clean, describe, format_traceback, mask
-from glasspool.threads.identity import PoolThread
+from glasspool.model.sourcing import Delivery, Outcome, Port
+from glasspool.model.text import clean, describe, mask
 from glasspool.threads.timer import timer
-from glasspool.threads.waker import Waker
 
-#: The most jobs, and bytes of their records, in the pool at once, unless workers would go idle.
-WINDOW, WINDOW_BYTES = 2048, 16 << 20
 MAX_PROBLEMS, MAX_LOGGED = 1000, 20
 
-Outcome = Literal["succeeded", "failed", "cancelled"]
 
+class Replay(Feeder):
+    keeps_overdue = False  # Its caller is waiting, and the file can be told of a late success.
+    interval = 0.05
 
-def _launch(serve: Callable[[], object], answer: Waker) -> None:
-    """On the timer, since a Ctrl-C inside `Thread.start` can come out as a `RuntimeError`."""
-    try:
-        PoolThread("glasspool-replay", serve).start()
-    except Exception as error:
-        answer.put(error)
-
-
-class Replay:
     def __init__(self, make_port: Callable[..., Port], path: str, named: bool) -> None:
         self._handler = make_port().policy.on_dead_letter
         self._late = LateSuccesses(self._withdraw)
         self._port = make_port(on_dead_letter=self._late)
-        self._host = self._port.host
+        super().__init__(self._port.host, "glasspool-replay")
         self._codec = CallCodec(self._port.function)
         self._function = None if named else function_id(self._port.function)
         self._path = path
-        self._jobs: dict[Ticket, Line] = {}
-        self._bytes = 0
-        self._ended: SimpleQueue[tuple[Ticket, Outcome, bytes | None]] = SimpleQueue()
+        self._edit: Edit | None = None
+        self._lines: Iterator[Line] = iter(())
         self._counts: Counter[str] = Counter()
         self._others: Counter[str] = Counter()
         self._problems: list[SkippedLine] = []
         self._accepted = 0
-        self._cut_short: BaseException | None = None  # by the pool
-        self._interrupted = self._waited = self._erase_failed = False
+        self._result: ReplayReport | BaseException | None = None
+        self._ids = new_ids()
+        self._unstarted = self._read_all = self._waited = self._erase_failed = False
 
     # The caller's thread.
 
     def run(self) -> ReplayReport:
-        if not self._host.may_wait():
+        if not self.host.may_wait():
             raise PoolDeadlock("replay_file() waits for its jobs: call it from outside the pool")
-        answer = Waker()
         try:
-            timer.soon(partial(_launch, partial(self._serve, answer), answer))
-            result = answer.get()
-        except BaseException:  # such as Ctrl-C
-            self._interrupt()
-            answer.get(1.0)  # a moment to tidy the file. Longer jobs are still seen to.
+            timer.soon(self._launch)
+            while not self.left.wait(0.25):
+                pass
+        except BaseException:  # After a Ctrl-C the file gets a moment to be tidied.
+            self.advance(Phase.CANCELLING)
+            self.finish(wait=False)
+            self.left.wait(1.0)
             raise
-        if isinstance(result, ReplayReport):
-            return result
-        raise result
+        if isinstance(self._result, ReplayReport):
+            return self._result
+        raise self._result or RuntimeError("the replay's thread ended unexpectedly")
 
-    def _interrupt(self) -> None:
-        self._interrupted = True
-        for job in reversed(list(self._jobs)):
-            job.cancel()
-
-    # The replay's thread.
-
-    def _serve(self, answer: Waker) -> None:
+    def _launch(self) -> None:
+        """On the timer, since a Ctrl-C inside `Thread.start` can come out as a `RuntimeError`."""
         try:
-            with closing(Edit(self._path, self._wait_for_file)) as edit:
-                try:
-                    self._feed(edit)
-                finally:
-                    while self._jobs:
-                        self._collect(edit)
-                report = self._finish(edit)
-            if isinstance(self._cut_short, PoolError):
-                self._cut_short.accepted = self._accepted
-            answer.put(self._cut_short or report)
-        except BaseException as error:
-            answer.put(error)
+            self.start()
+        except Exception as error:
+            self._result = error
+            self.left.set()
+
+    # The feeder's thread.
+
+    def width(self) -> int:
+        """No other process could use a job that waits here, and its record is soon read again."""
+        return 2 * super().width()
+
+    def heartbeat(self) -> None:
+        if self._edit is None and self._result is None:
+            self._edit = Edit(self._path, self._wait_for_file)
+            self._lines, self._withdrawals = self._edit.lines(), Withdrawals(self._edit)
 
     def _wait_for_file(self) -> None:
-        if self._interrupted or self._host.closed:
+        if self.phase >= Phase.CLOSING or self.host.closed:
             raise PoolClosed(f"the pool closed while another replay had {self._path}")
         if not self._waited:
             self._waited = True
             self._emit("replay.waiting", WARNING, "waiting for another replay to end")
         time.sleep(0.05)
 
-    def _feed(self, edit: Edit) -> None:
-        withdrawals = Withdrawals(edit)
-        for line in edit.lines():
-            while self._full() or not self._ended.empty():
-                self._collect(edit)
-            if self._interrupted or self._cut_short is not None:
-                edit.keep(line.text)
-                return
-            try:
-                saved = record.read(line.text)
-                if self._is_withdrawn(saved, withdrawals):
-                    self._erase(edit, line)
-                elif not self._start(edit, line, saved):
-                    edit.keep(line.text)
-            except record.Unusable as why:
-                edit.keep(line.text)
-                self._counts["skipped"] += 1
-                if len(self._problems) < MAX_PROBLEMS:
-                    self._problems.append(SkippedLine(line.number, clean(str(why)), edit.kept))
+    def report(self, error: Exception | None) -> None:
+        """A file does not come back as a server does, so its first error ends the replay."""
+        if error is not None:
+            self._result = error
+            self.finish(wait=False)
 
-    def _full(self) -> bool:
-        over = len(self._jobs) >= WINDOW or self._bytes >= WINDOW_BYTES
-        return over and len(self._jobs) >= 2 * self._host.max_workers
+    def exchange(self, room: int) -> list[Delivery]:
+        if (edit := self._edit) is None:
+            return []
+        while self.unsettled:
+            self._settle(edit, self.unsettled.pop(0))
+        taken: list[Delivery] = []
+        while len(taken) < room and not self.host.closed:
+            if (line := next(self._lines, None)) is None:
+                self._read_all = True
+                break
+            taken += self._read(edit, line)
+        self._accepted += len(taken)
+        if self._read_all or self.host.closed:
+            self.finish(wait=False)
+        return taken
+
+    def _read(self, edit: Edit, line: Line) -> list[Delivery]:
+        """Make a job of a line. Any other line is kept in the file, or is no longer needed."""
+        try:
+            saved = record.read(line.text)
+            if self._is_withdrawn(saved, self._withdrawals):
+                self._erase(edit, line)
+                return []
+            if saved["task"] == self._port.name:
+                return [self._prepare(line, saved)]
+            self._others[clean(saved["task"])] += 1
+            edit.keep(line.text)
+        except record.Unusable as why:
+            edit.keep(line.text)
+            self._counts["skipped"] += 1
+            if len(self._problems) < MAX_PROBLEMS:
+                self._problems.append(SkippedLine(line.number, clean(str(why)), edit.kept))
+        return []
 
     def _is_withdrawn(self, saved: record.Record, withdrawals: Withdrawals) -> bool:
         """Whether the line is a job that succeeded late, or the note that says so."""
@@ -140,7 +140,7 @@ class Replay:
         if "timed_out" in saved:
             # A thread is overdue until it has written its note, so the pool is asked first.
             overdue = record.ran_here(saved) and any(
-                job.overdue and job.id == saved.get("id") for job in self._host.running()
+                job.overdue and job.id == saved.get("id") for job in self.host.running()
             )
             if saved["timed_out"] in withdrawals:
                 self._counts["withdrawn"] += 1
@@ -149,11 +149,7 @@ class Replay:
                 raise record.Unusable(f"job {saved['id']} timed out, but is still running")
         return False
 
-    def _start(self, edit: Edit, line: Line, saved: record.Record) -> bool:
-        """Whether the line became a job."""
-        if saved["task"] != self._port.name:
-            self._others[clean(saved["task"])] += 1
-            return False
+    def _prepare(self, line: Line, saved: record.Record) -> Delivery:
         if self._function not in (None, saved.get("function", self._function)):
             raise record.Unusable(
                 f"it is a job of {saved['function']}, and this task runs {self._function}. "
@@ -161,28 +157,21 @@ class Replay:
             )
         args, kwargs = record.arguments(saved, self._codec)
         try:
-            job = self._port.submit(args, kwargs)
+            delivery = self._port.prepare(self, next(self._ids), line, args, kwargs)
         except Exception as error:
-            if not self._host.closed:
-                raise record.Unusable(f"the task's key raised {describe(error)}") from None
-            self._cut_short = error
-            return False
-        self._jobs[job] = line
-        self._bytes += len(line.text)
-        self._accepted += 1
-        job.add_done_callback(partial(self._settle, edit, line))
-        if self._interrupted:
-            job.cancel()
-        return True
+            raise record.Unusable(f"the task's key raised {describe(error)}") from None
+        delivery.size = len(line.text)
+        return delivery
 
-    def _collect(self, edit: Edit) -> None:
-        job, outcome, text = self._ended.get()
-        self._bytes -= len(self._jobs.pop(job).text)
-        self._counts[outcome] += 1
-        if text is not None:
-            edit.keep(text)
-        if outcome == "failed":
-            edit.changed = True
+    def leave(self) -> None:
+        if self._edit is None:
+            return
+        with closing(self._edit) as edit:
+            report = self._finish(edit)
+        if self._result is None and self.host.closed and (self._unstarted or not self._read_all):
+            error = self._result = PoolClosed(f"pool {self.host.name!r} closed during the replay")
+            error.accepted = self._accepted
+        self._result = self._result or report
 
     def _finish(self, edit: Edit) -> ReplayReport:
         rewritten = False
@@ -200,63 +189,58 @@ class Replay:
         report = ReplayReport(**self._counts, problems=tuple(problems), others=dict(self._others))
         counts = ", ".join(f"{count} {name}" for name, count in self._counts.items())
         level = ERROR if report.failed else INFO if report.complete else WARNING
-        if report.others and not (counts or self._cut_short):  # it may have been renamed
+        if report.others and self._read_all and not counts:  # it may have been renamed
             level, counts = WARNING, clean(f"no record of this task, only of {list(report.others)}")
         self._emit("replay.ended", level, counts or "nothing replayed", jobs=self._accepted)
         return report
 
     def _emit(self, name: str, level: int, detail: str, **fields: Any) -> None:
         detail = f"{clean(self._path)}: {detail}"
-        self._host.events.emit(name, level, task=self._port.name, detail=detail, **fields)
+        self.host.events.emit(name, level, task=self._port.name, detail=detail, **fields)
 
-    # Whichever thread ends a job.
-
-    def _settle(self, edit: Edit, line: Line, job: Ticket) -> None:
-        outcome: Outcome = "cancelled"
+    def _settle(self, edit: Edit, delivery: Delivery) -> None:
+        line, outcome = delivery.record, delivery.outcome
+        assert outcome is not None
         text: bytes | None = line.text
-        try:
-            if job.cancelled():
-                return
-            if (error := job.exception()) is None:
-                outcome, text = "succeeded", None
-            elif not (job.attempts or isinstance(error, JobTimeout | JobCancelled)):
-                self._cut_short = error  # a shutdown dropped it
-            elif not self._was_stopped(error):
-                outcome = "failed"
-                text = self._save_again(line, job, error)
-            if text is None:
-                self._erase(edit, line)
-        finally:
-            self._ended.put((job, outcome, text))
+        if outcome.kind == "done":
+            name, text = "succeeded", None
+        elif outcome.failure is None or isinstance(outcome.failure.error, JobCancelled):
+            name = "cancelled"  # It has not failed, so its record keeps the real error.
+            self._unstarted |= outcome.kind == "unrun" and not delivery.started
+        else:
+            name, edit.changed = "failed", True
+            with suppress(record.Unusable):
+                text = self._save_again(delivery, outcome, outcome.failure)
+        self._counts[name] += 1
+        if text is None:
+            self._erase(edit, line)
+        else:
+            edit.keep(text)
 
-    def _was_stopped(self, error: BaseException) -> bool:
-        """A job that a shutdown breaks off has not failed, and its record keeps the real error."""
-        return isinstance(error, JobCancelled) or (type(error) is PoolClosed and self._host.closed)
-
-    def _save_again(self, line: Line, job: Ticket, error: BaseException) -> bytes | None:
+    def _save_again(self, job: Delivery, outcome: Outcome, failure: Failure) -> bytes | None:
         """The record's new text, or None if the task's handler moved it to another file."""
-        saved = record.read(line.text)  # afresh, since the job may have changed its arguments
+        saved = record.read(job.record.text)  # afresh, since the job may have changed its arguments
         args, kwargs = record.arguments(saved, self._codec)
         letter = ReplayedLetter(
             id=job.id,
             task=self._port.name,
             args=args,
             kwargs=kwargs,
-            error=error,
-            attempts=job.attempts,
-            traceback=format_traceback(error),
-            summary=describe(error),
+            error=failure.error,
+            attempts=outcome.attempts.failed,
+            traceback=failure.traceback,
+            summary=failure.summary,
             label=mask(label) if type(label := saved.get("label")) is str else None,
             time=time.time(),
             function=self._port.function,
-            still_running=job.late is not None,
+            still_running=outcome.overdue,
             origin=self._path,
         )
         try:
             if self._handler is not None:
                 self._handler(letter)
         except BaseException as fault:
-            self._host.events.fault("on_dead_letter", fault, job_id=job.id, task=letter.task)
+            self.host.events.fault("on_dead_letter", fault, job_id=job.id, task=letter.task)
         if letter.still_running:
             self._late.saved(replace(letter, args=None, kwargs=None, error=None))
         moved = letter.saved_to and self._path not in letter.saved_to

@@ -9,6 +9,7 @@ from glasspool.model.events import Events
 from glasspool.model.outcomes import DeadLetter
 from glasspool.model.text import clean
 from glasspool.observe.logs import EventLog
+from glasspool.threads.hooks import no_fork
 
 StrPath = str | os.PathLike[str]
 
@@ -36,7 +37,8 @@ class DeadLetterFile:
         self._fsync = fsync
         self._warned: set[tuple[str, str]] = set()
 
-        from glasspool.durable.letterfile import disk, record  # noqa: F401 - so that no handler imports
+        with no_fork():
+            from glasspool.durable.letterfile import disk, record  # noqa: F401 - so that no handler imports
 
         os.close(disk.open_to_append(self.path))
 
@@ -60,12 +62,14 @@ class DeadLetterFile:
 
         This appends a line and leaves the record alone, since a replay may be copying that now.
         """
-        from glasspool.durable.letterfile import record
+        with no_fork():
+            from glasspool.durable.letterfile import record
 
         self._append(record.withdrawal(letter), self._fsync, "this job's late success")
 
     def _save(self, letter: DeadLetter, fsync: bool) -> None:
-        from glasspool.durable.letterfile import record
+        with no_fork():
+            from glasspool.durable.letterfile import record
 
         line, problem = record.write(letter)
         self._append(line, fsync, "this dead letter")
@@ -79,7 +83,8 @@ class DeadLetterFile:
             )
 
     def _append(self, line: bytes, fsync: bool, what: str) -> None:
-        from glasspool.durable.letterfile import disk
+        with no_fork():
+            from glasspool.durable.letterfile import disk
 
         try:
             disk.append(self.path, line, fsync)

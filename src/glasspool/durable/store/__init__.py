@@ -1,26 +1,13 @@
 """Jobs that outlive their process. See docs/store.md.
 
-`attachment` takes a pool's pushes, and `feeder` hands stored jobs to the pool. Both reach SQLite or
-Redis only through `protocol.Backend`.
+`pushing` is what a pool holds: it takes the pushes. `feeder` hands stored jobs to the pool, under
+the limits that `gates` shares between processes. `backlog` finds and steers jobs, with or without
+a pool. All three reach the database only through `backends.protocol.Backend`.
 """
 
-import os
-
+from glasspool.durable.backends.protocol import StoreError
 from glasspool.durable.store.address import Store
-from glasspool.durable.store.attachment import Attachment
-from glasspool.durable.store.protocol import StoreError
-from glasspool.model.protocols import Host
+from glasspool.durable.store.backlog import Backlog
+from glasspool.durable.store.pushing import PoolStore
 
-__all__ = ["Attachment", "Store", "StoreError", "attach"]
-
-
-def attach(
-    host: Host,
-    store: Store | str | os.PathLike[str],
-    *,
-    produce_only: bool = False,
-    max_queue: int | None = None,
-) -> Attachment:
-    """Give a pool its store. This opens nothing and starts no thread."""
-    store = store if isinstance(store, Store) else Store(store)
-    return Attachment(host, store, produce_only, max_queue)
+__all__ = ["Backlog", "PoolStore", "Store", "StoreError"]

@@ -2,40 +2,65 @@
 
 import os
 import re
+from importlib import import_module
+from typing import Any
 
-from glasspool.durable.store.protocol import Backend
+from glasspool.durable.backends.protocol import Backend
 from glasspool.model import checks
 from glasspool.model.text import redact
+from glasspool.threads.hooks import no_fork
 
-_REDIS = ("redis", "rediss", "unix")
+#: By a URL's scheme, the module of its back end. A path has no scheme.
+_MODULES = {
+    "": "sqlite",
+    **dict.fromkeys(["redis", "rediss", "unix"], "redis"),
+    **dict.fromkeys(["postgresql", "postgres"], "postgres"),
+}
+
+#: The module of the one back end that takes each option, and what to do with the others.
+_OPTIONS = {
+    "flush": ("sqlite", "is for SQLite. A server flushes as its own settings say."),
+    "allow_eviction": ("redis", "is for Redis. No other store evicts."),
+}
 
 
 class Store:
-    """A path for SQLite, or a Redis URL. With `flush`, each push waits for the disk."""
+    """A path for SQLite, or the URL of Redis or PostgreSQL. docs/store.md has the options."""
 
-    def __init__(self, address: str | os.PathLike[str], *, flush: bool = False) -> None:
+    def __init__(
+        self, address: str | os.PathLike[str], *, flush: bool = False, allow_eviction: bool = False
+    ) -> None:
         if not isinstance(address, str | os.PathLike):
-            raise checks.refuse(TypeError, "store", "a path, a Redis URL or a Store", address)
-        self._address = address = os.fspath(address)
-        self._flush = checks.check_flag("flush", flush)
-        url = re.match("([A-Za-z][A-Za-z0-9+.-]*)://", address)
-        if address in ("", ":memory:") or (url and url[1] not in _REDIS):
-            bound = "the path of a file, or a URL that starts with redis://, rediss:// or unix://"
+            raise checks.refuse(TypeError, "store", "a path, a URL or a Store", address)
+        address = os.fspath(address)
+        # A driver's name, as in SQLAlchemy's postgresql+psycopg://, is passed over.
+        url = re.match(r"\s*([a-z][a-z0-9.-]*)(?:\+\w+)?://", address, re.IGNORECASE)
+        scheme = url[1].lower() if url else ""
+        if address.strip() in ("", ":memory:") or scheme not in _MODULES:
+            bound = "the path of a file, or a URL that starts with postgresql:// or redis://"
             raise checks.refuse(ValueError, "store", bound, url[0] if url else address)
-        if url and flush:
-            raise ValueError("flush=True is for SQLite. Give Redis `appendfsync always` instead.")
-        #: The file, fixed now so that a later change of folder does not move it. None for Redis.
-        self.path = None if url else os.path.abspath(os.path.expanduser(address))
+        if re.search(r"(^|\s)(dbname|host|password)\s*=", address) and not url:
+            raise ValueError("store must be a URL such as postgresql://USER@HOST/DATABASE")
+        self._module = _MODULES[scheme]
+        # A path is fixed now, so that a later change of folder does not move the store.
+        self._address = (
+            f"{scheme}://{address[url.end() :].strip()}"
+            if url
+            else os.path.abspath(os.path.expanduser(address))
+        )
+        given = {"flush": flush, "allow_eviction": allow_eviction}
+        self._options = {name: True for name, on in given.items() if checks.check_flag(name, on)}
+        for name in self._options:
+            if _OPTIONS[name][0] != self._module:
+                raise ValueError(f"{name}=True {_OPTIONS[name][1]}")
 
     def __repr__(self) -> str:
-        return f"Store({redact(self._address)!r}, flush={self._flush})"
+        return f"Store({redact(self._address)!r}{''.join(f', {n}=True' for n in self._options)})"
 
-    def open(self, pool: str) -> Backend:
-        """A backend for the jobs of this pool name. It connects when it is first used."""
-        if self.path is None:
-            from glasspool.durable.store.redis import RedisBackend
-
-            return RedisBackend(self._address, pool)
-        from glasspool.durable.store.sqlite import SqliteBackend
-
-        return SqliteBackend(self.path, pool, self._flush)
+    def open(self, pool: str, *, create: bool = True) -> Backend:
+        """Make a back end for the jobs of this pool name. It connects when it is first used."""
+        with no_fork():
+            module = import_module(f"glasspool.durable.backends.{self._module}")
+        kind: Any = getattr(module, f"{self._module.title()}Backend")
+        backend: Backend = kind(self._address, pool, create=create, **self._options)
+        return backend

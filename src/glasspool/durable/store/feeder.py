@@ -1,349 +1,303 @@
-"""The feeder: a pool's `Source` for a store. One thread moves jobs between the two."""
+"""The feeder of a store: each turn settles jobs, deals with the shared gates and takes more."""
 
-import math
 import os
-import threading
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from math import inf
 from time import sleep
 
-from glasspool.durable.store import letters
-from glasspool.durable.store.inflight import InFlight
-from glasspool.durable.store.prefetch import MAX_BYTES, HeldLine, Prefetch
-from glasspool.durable.store.progress import Progress
-from glasspool.durable.store.protocol import Backend, StoreError, TaskCount
-from glasspool.durable.store.report import Reporter
-from glasspool.durable.store.tasks import StoredTask
-from glasspool.model.outcomes import DeadLetter
-from glasspool.model.protocols import Host, Request
-from glasspool.model.stores import StoreStats
-from glasspool.threads import suspects
+from glasspool.durable.backends.protocol import Backend, Change, Line, StoredJob, Turn, Want
+from glasspool.durable.feeder import MAX_BYTES, Feeder, Phase
+from glasspool.durable.store.backlog import Backlog
+from glasspool.durable.store.gates import POOL, Gates
+from glasspool.durable.store.rescue import taken_by
+from glasspool.durable.store.tasks import DeclaredTask
+from glasspool.durable.store.upkeep import Upkeep
+from glasspool.durable.store.wants import Hand
+from glasspool.model.jobs import Home
+from glasspool.model.sources import SourceStats
+from glasspool.model.sourcing import Delivery, Host, Request
+from glasspool.model.stats import Hold, LimitStats
+from glasspool.model.text import describe
 from glasspool.threads.clock import clock
 from glasspool.threads.hooks import awaits_secret_fork
-from glasspool.threads.identity import PoolThread
-from glasspool.threads.waker import Waker
+from glasspool.threads.timer import timer
 
-#: How often it renews its place, looks for dead owners, flushes and counts.
-HEARTBEAT = 0.5
-
-#: It rests this long after a short turn, so that quick jobs are taken and removed in batches.
-BATCH_WINDOW = 0.005
-
-#: A wait or a drain finishes the jobs that are due within this time.
+#: A drain finishes the jobs that are due, or whose limits open, within this many seconds.
 DRAIN_HORIZON = 60.0
 
-#: A drain gives up on a store that has failed for this long. Its jobs stay stored.
-PATIENCE = 10.0
-
-#: This many held keys keep a job waiting in memory. The jobs of others are scheduled in the store.
-MAX_HELD = 1000
-
-#: A job that has waited this long for a worker is offered to other processes that have no job.
-OFFER_AFTER = 1.0
+_MAX_UNFIT = 100_000
 
 
-class Feeder:
-    """It belongs to one process. A forked child gets a new one."""
+class StoreFeeder(Feeder):
+    """It implements `Source`. A forked child gets a new one."""
+
+    is_store = True
 
     def __init__(
         self,
         host: Host,
         backend: Backend,
-        tasks: Mapping[str, StoredTask],
-        report: Reporter,
+        tasks: Mapping[str, DeclaredTask],
         consuming: bool,
-        max_queue: int | None,
+        home: Callable[[], Backlog],
     ) -> None:
+        super().__init__(host, "glasspool-store")
         self.pid = os.getpid()
         self.backend = backend
-        #: Each task's latest `push_many`.
-        self.progress: dict[str, Progress] = {}
-        self._host = host
-        self._tasks = tasks
-        self._report = report
-        self._consuming = consuming
-        # Held jobs count against `max_queue` in the pool too, and must leave room for the rest.
-        self._max_held = MAX_HELD if max_queue is None else min(MAX_HELD, max_queue // 4)
-        self._in_flight = InFlight(host, tasks, self.wake)
-        self._prefetch = Prefetch()
-        self._waker = Waker()
+        self.gates = Gates(host, backend.me, tasks, self._wake_for_gates)
+        self.upkeep = Upkeep(self, backend, tasks, consuming)
+        self._tasks, self._consuming, self._home = tasks, consuming, home
         self._unstarted = [True]
-        self._thread: threading.Thread | None = None
+        self.begun = self._awaited = False
+        self.exiting = self._draining = False
 
-        # Other threads set these. Each push and each wait replaces `_idle_request`.
-        self._idle_request = object()
-        self._draining = self.exiting = False
-        self._ending = False
-        self._ended = False
-
-        #: What `_idle_request` was before the last turn that found nothing to wait for.
-        self._idle_confirmed: object = None
-        self._flushed = threading.Event()
-        self._reached = self._left = False
-        self._heartbeat_at = -math.inf
-        self._take_after = -math.inf  # It lets other processes get a job that it has offered.
-        self._due_at = math.inf
-        self._declared: dict[str, StoredTask] = {}
+        self._changes: list[Change] = []  # These jobs never reached the pool.
+        self._unfit: dict[str, str] = {}  # By id, the tasks of jobs that this code cannot run.
+        self._poked = self._just_surveyed = self._unsure = False
+        self._survey_is_fresh = False
+        self._take_at, self._step = -inf, 0.0
 
     # Any thread may call these.
 
-    def start(self) -> None:
-        """Start unless it has, and have it look at the store again before the pool is idle."""
-        if not self._ending:  # From then on, the last request says what the pool left undone.
-            self._idle_request = object()
+    def begin(self, taking: bool = True) -> None:
+        """Start the threads unless they run. With `taking`, take up stored jobs from now on."""
+        if taking and self._consuming and not self.begun and self.phase < Phase.CLOSING:
+            self.begun = True
+            self.refresh()
+        if self.begun:
+            self.look_again()
+            self._poked = True
+            self.wake()
         # A thread in uWSGI's master can hang its workers, and a stored job needs none to be safe.
-        if self._unstarted and not (self._ending or self._host.inline or awaits_secret_fork()):
+        if self._unstarted and self.host.state != "stopped" and not awaits_secret_fork():
             with suppress(IndexError):  # Another thread was first.
                 self._unstarted.pop()
-                self._start_thread()
-        if self._consuming:
-            self.wake()
+                try:
+                    self.start()
+                except RuntimeError as error:  # A push has stored its job, so it must not fail.
+                    self._unstarted.append(True)
+                    self.report(error)
 
-    def _start_thread(self) -> None:
-        self._host.wake()
-        self._thread = PoolThread("glasspool-store", self._run)
-        try:
-            self._thread.start()
-        except RuntimeError as error:  # A push has stored its job, so it must not fail for this.
-            self._thread = None
-            self._unstarted.append(True)
-            self._report.failed(error)
-        else:
-            self._host.on_end(self._end)
+    def _wake_for_gates(self) -> None:
+        """This runs under the scheduler's lock, where no thread may be started."""
+        if self._unstarted:
+            timer.soon(lambda: self.begin(taking=False))
+        self.wake()
 
-    def wake(self) -> None:
-        if not self._waker.messages:
-            self._waker.put()
+    def notify(self, request: Request) -> None:
+        if request in ("exit", "stop"):
+            self.exiting |= request == "exit"
+            self.advance(Phase.RECALLING)
+        elif self.phase < Phase.CLOSING and not self.host.inline:
+            self._awaited = True
+            self._draining |= request == "drain"
+            self.advance(Phase.DRAINING if self._draining else Phase.OPEN)
+            self.begin()
 
     @property
-    def busy(self) -> bool:
-        return self._may_have_jobs() and not self._ending
+    def may_have_jobs(self) -> bool:
+        return self.begun and not self._unstarted and super().may_have_jobs
 
     @property
     def cut_short(self) -> bool:
-        return (self._draining and self._may_have_jobs()) or len(self._in_flight) > 0
+        return (self._draining and self.may_have_jobs) or super().cut_short
 
-    def _may_have_jobs(self) -> bool:
-        active = self._consuming and self._thread is not None
-        return active and self._idle_confirmed is not self._idle_request
+    @property
+    def taking(self) -> bool:
+        return self.begun and super().taking
 
-    def notify(self, request: Request) -> None:
-        self._ending |= request in ("exit", "stop")
-        self.exiting |= request == "exit"
-        self._draining |= request == "drain" and not self._ending
-        self.start()
+    @property
+    def home(self) -> Home:
+        return self._home()
 
-    def stats(self) -> StoreStats:
-        return self._report.stats()
+    def stats(self) -> SourceStats:
+        return self.upkeep.report.stats()
 
-    def dead_letters(self) -> list[DeadLetter]:
-        found, page = [], self.backend.letters(letters.PAGE)
-        overdue = self._in_flight.overdue()  # Read second, it covers every letter of the page.
-        for job, letter in page:
-            task = self._tasks.get(job.task)
-            one = letters.read_letter(job, letter, task.codec if task else None)
-            found.append(
-                replace(one, still_running=True, replayable=False) if job.id in overdue else one
-            )
-        return found
+    def limits(self) -> tuple[Sequence[Hold], Sequence[LimitStats]]:
+        return self.gates.describe(self.stats())
 
-    def replay(self, ids: list[str] | None) -> int:
-        try:
-            return letters.replay(self.backend, ids, self._in_flight.overdue)
-        finally:
-            self.start()
+    # The lease's thread.
 
-    def purge(self, ids: list[str] | None) -> int:
-        return letters.purge(self.backend, ids)
+    def renew(self) -> None:
+        began = clock()
+        self.backend.renew(self.upkeep.declares, self.upkeep.about)
+        self._note_renewal(began)
 
-    def _end(self) -> None:
-        """The pool has stopped. Its waiters return once the store has the last outcomes."""
-        self._ending = self._ended = True
-        self.wake()
-        if threading.current_thread() is not self._thread:
-            self._flushed.wait(PATIENCE)
+    def _note_renewal(self, began: float) -> None:
+        self._unsure |= clock() > self.lease_ends
+        self.lease_ends = began + self.backend.lease
+
+    def listen(self, timeout: float) -> bool:
+        if not (self.begun or self.gates.active):
+            return super().listen(timeout)
+        if heard := self.backend.listen(timeout):
+            self._poked = self.gates.notified = True
+        return heard
+
+    def disconnect(self) -> None:
+        self.backend.close()
 
     # The feeder's own thread.
 
-    def _run(self) -> None:
-        if self._consuming:
-            with suppress(RuntimeError):  # With no thread to listen, it looks at each heartbeat.
-                PoolThread("glasspool-store-listener", self._listen).start()
-        while True:
-            ended, began = self._ended, clock()
-            self._waker.messages.clear()
-            rest = self._attempt_turn()
-            if not self._in_flight.has_suspect():
-                suspects.release(self)
-            if ended and not self._in_flight.jobs:
-                break
-            if clock() < began + BATCH_WINDOW:
-                sleep(BATCH_WINDOW)
-            if rest > 0:
-                self._in_flight.watch()
-                self._waker.get(rest)
-        self._leave()
+    def heartbeat(self) -> None:
+        if self.failing_since is not None:
+            self._unsure = True
+            self.upkeep.rescuer.note_outage()
+        if self._unsure:
+            self._reconcile()
+        self._poked |= self.upkeep.run()
+        self._just_surveyed = True
+        self.host.recall(Hand(self.host, self.upkeep.tasks, self.held.values()).surplus())
 
-    def _listen(self) -> None:
-        while not self._left:
+    def _reconcile(self) -> None:
+        """Compare the jobs in hand with the store's, after a lost reply or a lapse of the lease."""
+        mine = {
+            job.id: job for job in taken_by(self.backend, self.backend.survey(), self.backend.me)
+        }
+        lost = [delivery for id, delivery in self.held.items() if mine.pop(id, None) is None]
+        for id in [each.id for each in self.unsettled] + [each.job.id for each in self._changes]:
+            mine.pop(id, None)
+        self._changes += [Change(job, "ready", job.notes, in_place=True) for job in mine.values()]
+        self._unsure = False
+        if lost:
+            self.host.recall(lost)
+            detail = "this process was out of touch for so long that others got its jobs"
+            self.upkeep.report.warn("lost", detail, jobs=len(lost))
+
+    def exchange(self, room: int) -> list[Delivery]:
+        began, gates = clock(), self.gates
+        done, changes, lines = self._settlements()
+        looking = self._poked or self.unsettled or began >= self._take_at
+        looking = looking and room > 0 and began >= gates.pool_opens
+        if looking and self.host.limits.is_shared:
+            lines.setdefault(POOL, 0)
+        stored_before = gates.stored
+        gates.stored = stored_before - Counter((c.job.task, c.job.key) for c in changes)
+        gates.stored -= Counter((job.task, job.key) for job in done if stored_before)
+        gates.claim(lines, self._just_surveyed, self.round_trip)
+        wants = self._wants(room) if looking else []
+        jobs: list[StoredJob] = []
+        if done or changes or wants or gates.claims:
+            self._poked &= not wants
             try:
-                if self.backend.listen(HEARTBEAT):
-                    self.wake()
-            except StoreError:  # The feeder meets the same error, and reports it.
-                sleep(HEARTBEAT)
-        self.backend.close()
+                turn = Turn(
+                    done, changes, wants, room, MAX_BYTES // 2, [*gates.claims], gates.decide
+                )
+                jobs, due_in, decided = self.backend.turn(turn)
+            except BaseException:
+                gates.stored, self._poked = stored_before, True
+                gates.abort()
+                raise
+            self._note_renewal(began)
+            self._just_surveyed &= not (done or changes)
+            self.unsettled, self._changes = [], []
+            if wants:
+                self._take_at = min(self._take_at, clock() + due_in)
+            if decided:
+                self._poked |= gates.commit()
+            elif gates.abort():  # Another process was deciding.
+                sleep(min(due_in, 0.01))
+            self._poked |= bool(jobs)
+        deliveries = self._deliveries(jobs)
+        take_at = max(-inf if self._poked else self._take_at, gates.pool_opens)
+        self.due_at = -inf if self._changes else min(gates.due_at, take_at if room > 0 else inf)
+        self.upkeep.note_turn(idle=room > 0 and not (jobs or self.held))
+        self._just_surveyed, self._survey_is_fresh = False, self._just_surveyed
+        return deliveries
 
-    def _attempt_turn(self) -> float:
-        """Returns how long to wait for a wake-up."""
-        try:
-            if self._turn():
-                return 0
-        except Exception as error:
-            self._heartbeat_at = -math.inf
-            # A store that has never worked is more likely a wrong address than an outage.
-            patience = PATIENCE if self._reached else 0
-            if self._report.failed(error) >= patience and self._draining and not self._ending:
-                self._give_up()
-            sleep(0 if self._ended else HEARTBEAT / 5)
-            return HEARTBEAT
-        if (now := clock()) < self._take_after:
-            return HEARTBEAT / 5
-        return min(self._heartbeat_at, self._due_at) - now
+    def _settlements(self) -> tuple[list[StoredJob], list[Change], dict[Line, float]]:
+        """The jobs to delete and to move, and the lines whose gates must hear, with their holds."""
+        done, changes, tasks = [], list(self._changes), self._tasks
+        lines = {(c.job.task, c.job.key): 0.0 for c in changes if c.job.task in tasks}
+        for delivery in self.unsettled:
+            job, outcome = delivery.record, delivery.outcome
+            assert outcome is not None
+            task = tasks[job.task]
+            if outcome.kind == "done" and not task.keeps(job):
+                done.append(job)
+            else:
+                changes.append(task.change(job, outcome, delivery.started))
+            if outcome.hold or task.limits.fifo:
+                line = job.task, job.key
+                lines[line] = max(lines.get(line, 0), outcome.hold)
+        return done, changes, lines
 
-    def _give_up(self) -> None:
-        """Take no more jobs, and let the pool end without them."""
-        self._ending = True
-        self._host.review()
-        self.wake()
-
-    def _turn(self) -> bool:
-        """Returns whether to turn again at once."""
-        in_flight, request, now = self._in_flight, self._idle_request, clock()
-        taking = (
-            self._consuming and not self._ending and self._host.state in ("running", "draining")
+    def _wants(self, room: int) -> list[Want]:
+        hand = Hand(self.host, self.upkeep.tasks, self.held.values())
+        self._take_at = clock() + 0.005 if hand.starting else inf
+        ended = Counter(
+            (each.record.task, each.record.key) for each in self.unsettled if hand.matters
         )
-        if not taking:
-            in_flight.give_back_isolated()
-        if not taking or in_flight.isolated is not None:
-            in_flight.withdraw_all()
-        self._prefetch.note_ended(ran := in_flight.collect(), now)
-        self._settle()
-        heartbeat = now >= self._heartbeat_at or len(self._tasks) != len(self._declared)
-        if heartbeat:
-            self._renew(now)
-        wanted, took, held = self._take(now) if taking else ([], False, [])
-        self._report.note_turn(stalled=taking and not (took or in_flight.jobs))
-        if heartbeat or not took:
-            self._count(wanted)
-            if self._idle_confirmed is not request and not took and self._nothing_soon(held):
-                self._confirm_idle(request)
-        if heartbeat:
-            self._tidy(now, held)
-        return bool(took or (ran and in_flight.jobs) or in_flight.changes)
+        claimed, pool_limited = {task for task, _ in self.gates.claims}, self.host.limits.is_shared
+        return [
+            hand.want(
+                task, room, pool_limited or task.limits.is_shared or task.name in claimed, ended
+            )
+            for task in self.upkeep.tasks
+            if not self.upkeep.is_paused(task.name)
+        ]
 
-    def _settle(self) -> None:
-        in_flight = self._in_flight
-        if in_flight.done or in_flight.changes:
-            self.backend.settle(in_flight.done, in_flight.changes)
-            in_flight.done, in_flight.changes = [], []
+    def _deliveries(self, jobs: list[StoredJob]) -> list[Delivery]:
+        deliveries, offset = [], self.upkeep.clock_offset
+        # A store's times are too coarse to order its jobs, so each job comes just after the last.
+        step = self._step = self._step if self.held else 0.0
+        for job in jobs:
+            task, step = self._tasks[job.task], step + 1e-9
+            if task.limits.fifo:
+                self.gates.stored[job.task, job.key] += 1
+            if job.id in self.held:  # It was lost and has come back, and it still runs here.
+                self.held[job.id].record = job
+                continue
+            try:
+                deliveries.append(task.delivery(self, job, job.at / 1000 - offset + step))
+            except Exception as error:
+                self._leave_to_others(task, job, describe(error))
+        self._step = step
+        return deliveries
 
-    def _renew(self, now: float) -> None:
-        self._heartbeat_at, self._declared = now + HEARTBEAT, dict(self._tasks)
-        if not self._consuming:
-            return
-        self.backend.join(list(self._declared))
-        self._reached = True
-        if self._report.failing:  # A take may have happened though its answer was lost.
-            known = self._in_flight.ids()
-            for job in self.backend.owned():
-                if job.id not in known:
-                    self._in_flight.give_back(job)
-        while not self._ending and (jobs := self.backend.rescue()):
-            self._in_flight.requeue_orphans(jobs)
-            self._settle()
-            self._report.rescued(len(jobs))
-        self._settle()
+    def _leave_to_others(self, task: DeclaredTask, job: StoredJob, why: str) -> None:
+        self._changes.append(task.unfit(job, why))
+        if len(self._unfit) < _MAX_UNFIT:
+            self._unfit[job.id] = job.task
+        detail = "this process cannot run some of the task's jobs, and leaves them to others"
+        self.upkeep.report.warn_once("unfit", detail, task.name, job_id=job.id, error=why)
 
-    def _take(self, now: float) -> tuple[list[str], bool, list[HeldLine]]:
-        """Returns the tasks that it asked for, whether it got a job, and the held lines."""
-        in_flight = self._in_flight
-        in_flight.start_isolated(now)
-        # This comes before the take, since a job is blamed for a death from when it is taken.
-        suspect = not in_flight.has_suspect() and suspects.reserve(self)
-        wants, held = self._prefetch.wants(
-            self._declared, in_flight.jobs.values(), self._host.max_workers, suspect
-        )
-        self._schedule_surplus(held)
-        if in_flight.isolating() or now < self._take_after or not wants:
-            return [], False, held
-        if jobs := self.backend.take(wants, MAX_BYTES):
-            self._idle_confirmed = None
-            in_flight.admit(jobs, now)
-            if in_flight.refused:
-                self._give_up()
-        return [want.task for want in wants], bool(jobs), held
-
-    def _schedule_surplus(self, held: list[HeldLine]) -> None:
-        for line in held[self._max_held :]:
-            if line.opens_in < math.inf:
-                for taken in line.jobs:
-                    self._in_flight.withdraw(taken, line.opens_in)
-
-    def _count(self, wanted: list[str]) -> None:
-        marks = [(task, each, each.mark()) for task, each in list(self.progress.items())]
-        counts = self._report.note_counts(self.backend.count())
-        for task, progress, mark in marks:
-            progress.note_count(mark, counts.get(task, TaskCount()))
-        waits = [counts[task].due_in for task in wanted if task in counts]
-        self._due_at = clock() + min([s for s in waits if s is not None], default=math.inf)
-
-    def _nothing_soon(self, held: list[HeldLine]) -> bool:
+    def exhausted(self) -> bool:
         """Whether every job of this pool's tasks is done, another process's, or far off."""
-        far = [line.jobs for line in held if DRAIN_HORIZON < line.opens_in < math.inf]
-        if len(self._in_flight) > sum(map(len, far)):
+        if not self.begun:
+            return True
+        if self._changes or not (self._survey_is_fresh or self._awaited):
             return False
-        shut = {jobs[0].job.task for jobs in far}
-        return not any(
-            (count.ready and task not in shut)
-            or (count.due_in is not None and count.due_in < DRAIN_HORIZON)
-            for task, count in self._report.counts.items()
-            if task in self._tasks
-        )
+        survey = self.upkeep.survey if self._survey_is_fresh else self.upkeep.look()
+        horizon, unfit = survey.now + 1000 * DRAIN_HORIZON, Counter(self._unfit.values())
+        all_held = self.gates.pool_opens > clock() + DRAIN_HORIZON
+        for name, count in survey.counts.items():
+            if name not in self._tasks:
+                continue
+            if count.taken and self.upkeep.rescuer.watching:
+                return False
+            if self._draining and (all_held or self.upkeep.is_paused(name)):
+                continue
+            is_open = count.opens is None or count.opens <= survey.now
+            soon = not self._draining or (count.opens or 0) < horizon
+            if count.ready and (is_open or (soon and count.ready > unfit[name])):
+                return False
+            if count.scheduled > unfit[name] and (count.due or 0) < horizon:
+                return False
+        return True
 
-    def _confirm_idle(self, request: object) -> None:
-        if self._draining and self._in_flight.jobs:  # Only they would keep the pool from ending.
-            self._give_up()
-        self._idle_confirmed = request
-        self._host.review()
+    def report(self, error: Exception | None) -> None:
+        if error is not None:
+            self.upkeep.report.failed(error)
+        else:
+            self.upkeep.report.recovered(clock() - (self.failing_since or clock()))
 
-    def _tidy(self, now: float, held: list[HeldLine]) -> None:
-        """It comes last, so that the jobs of a deleted file still run."""
-        for taken in set(self._in_flight.jobs.values()).difference(*[line.jobs for line in held]):
-            count = self._report.counts.get(taken.job.task)
-            others_idle = count and count.consumers > 1 and not count.ready
-            if others_idle and now > taken.since + OFFER_AFTER and self._in_flight.withdraw(taken):
-                self._take_after = now + HEARTBEAT / 5
-        self._in_flight.purge_late_successes(self.backend.purge)
-        self._report.dropped(letters.drop_old(self.backend, self._report.stats().dead))
-        self.backend.tidy()
-        self._report.worked()
-
-    def _leave(self) -> None:
+    def leave(self) -> None:
         try:
-            self._settle()
-            self._in_flight.purge_late_successes(self.backend.purge)
-            if self._consuming:
-                self.backend.leave()
-            self._count([])
-            self.backend.tidy()
-        except StoreError as error:
-            self._report.failed(error)
+            if self._changes:
+                self.exchange(0)
+            self.upkeep.leave()
         finally:
-            self._left = True
-            for progress in list(self.progress.values()):
-                progress.close()
-            suspects.release(self)
-            self.backend.close()
-            self._report.ended(len(self._in_flight.done))
-            self._flushed.set()
+            self.upkeep.end(len(self.unsettled))

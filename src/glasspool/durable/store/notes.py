@@ -1,85 +1,69 @@
-"""What the feeder writes down about a job beside its arguments."""
+"""What a pool writes down about a stored job beside its arguments, and about a pool's name.
+
+Both are JSON objects. A reader passes over the fields that it does not know, and keeps them when it
+writes the object again, so old and new code can share a store.
+"""
 
 import json
-from collections.abc import Hashable
-from dataclasses import asdict
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
-from glasspool.model.options import Backoff, Policy
-from glasspool.model.text import redact
+Notes = dict[str, Any]
 
-#: A job that has been in this many processes as they died is a suspect. Suspects wait in a line of
-#: their own, and a process runs one at a time.
-SUSPECT_AFTER = 3
-SUSPECTS = "suspects"
+_NUMBER = (int, float)
 
-#: After this many it runs with no other stored job in its pool. Only then can one more kill it.
-ISOLATE_AFTER = 4
+#: The fields of a job's notes that this code knows. One of another type is dropped.
+_FIELDS: dict[str, type | tuple[type, ...]] = {
+    # The producer writes these.
+    "options": dict,  # those of its view that differ from its task's
+    "costs": list,  # under each weighted rate limit
+    "expires": _NUMBER,  # when its `total_timeout` passes, in seconds since the epoch
+    "unbound": bool,  # Its arguments did not fit even its producer's function.
+    # These are about its attempts since it was pushed or replayed.
+    "failed": int,
+    "excused": int,
+    "error": str,
+    "traceback": str,
+    "crashes": int,  # how many processes died while they had it
+    "poison": bool,  # It is to blame for that.
+    "unfit_since": _NUMBER,  # when a process first found that its code could not run it
+    # These are written only if its policy has `keep`.
+    "history": list,
+    "result": str,
+}
 
-#: These options of a view take effect in the producer, or are columns of the job.
-_SPENT = ("priority", "delay", "submit_timeout")
-
-
-class Notes(NamedTuple):
-    failed: int = 0
-    excused: int = 0
-    crashes: int = 0
-    key: str | None = None  # its own line, while it waits among the suspects
-    expires: float | None = None  # when its `total_timeout` passes, in seconds since the epoch
-    options: dict[str, Any] | None = None  # those of its view that differ from its task's
-    owner: str | None = None  # who made its last attempt
-    id: int = 0  # what that pool called it
-
-    def text(self) -> str:
-        defaults = self._field_defaults
-        given = {name: value for name, value in self._asdict().items() if value != defaults[name]}
-        return json.dumps(given, separators=(",", ":")) if given else ""
-
-    @classmethod
-    def read(cls, text: str) -> "Notes":
-        return cls(**json.loads(text)) if text else NO_NOTES
+#: What a replay forgets.
+SPENT = ("expires", "failed", "excused", "error", "traceback", "crashes", "poison", "unfit_since")
 
 
-NO_NOTES = Notes()
+def read_object(text: str | None) -> dict[str, Any]:
+    """Parse a JSON object. Damaged text reads as an empty one, so that it holds up nothing."""
+    if text:
+        with suppress(ValueError, RecursionError):
+            if isinstance(found := json.loads(text), dict):
+                return found
+    return {}
 
 
-def line_of(key: Hashable) -> str:
-    """A digest, since a key may be long or secret."""
-    hash(key)
-    return blake2b(ascii(key).encode(), digest_size=8).hexdigest()
+def read_notes(text: str) -> Notes:
+    found = read_object(text).items()
+    return {name: value for name, value in found if isinstance(value, _FIELDS.get(name, object))}
 
 
-def label_of(policy: Policy, args: Any, kwargs: Any) -> str | None:
-    """A label is only a name for people, so one that fails does not fail its job."""
-    try:
-        return None if policy.label is None else redact(str(policy.label(*args, **kwargs or {})))
-    except Exception:
-        return None
+def write_object(fields: Mapping[str, Any], without: tuple[str, ...] = ()) -> str:
+    kept = {name: value for name, value in fields.items() if name not in without}
+    return json.dumps(kept, separators=(",", ":")) if kept else ""
 
 
-def options_to_store(view: Policy, task: Policy) -> dict[str, Any]:
-    """The options that differ, as JSON's data. The caller fills in the text of a label."""
-    options: dict[str, Any] = {}
-    for name, value, declared in zip(view._fields, view, task, strict=True):
-        if value == declared or name in _SPENT:
-            continue
-        if isinstance(value, Backoff):
-            options[name] = asdict(value)
-        elif name == "label" or isinstance(value, int | float | None):
-            options[name] = value
-        else:
-            raise TypeError(
-                f"This job cannot be stored: its {name} is code, and only data is stored. "
-                f"Give {name} to pool.task(...) and not to options(...)."
-            )
-    return options
+def digest(key: Hashable) -> str:
+    """A name for a key that is the same in every process. A key itself may be long or secret."""
+    return blake2b(_spelling(key).encode(), digest_size=8).hexdigest()
 
 
-def options_to_apply(stored: dict[str, Any]) -> dict[str, Any]:
-    options = dict(stored)
-    if isinstance(stored.get("backoff"), dict):
-        options["backoff"] = Backoff(**stored["backoff"])
-    if (label := stored.get("label")) is not None:
-        options["label"] = lambda *_, **__: label
-    return options
+def _spelling(key: Hashable) -> str:
+    if type(key) is tuple:
+        return f"({', '.join(map(_spelling, key))}{',' if len(key) == 1 else ''})"
+    # The engine stands a token in for a key that is an object, and the token keeps its `ascii`.
+    return getattr(key, "spelling", None) or ascii(key)

@@ -1,12 +1,13 @@
 """The progress of a `push_many`, whose jobs any process may run."""
 
-from glasspool.durable.store.protocol import TaskCount
-from glasspool.model.protocols import Meter
+from glasspool.durable.backends.protocol import TaskCount
+from glasspool.model.sourcing import Meter
 
 
-class Progress:
-    """A store counts jobs only by task. They leave in about the order that they came, so those
-    that are left are taken to be the newest.
+class BatchProgress:
+    """Works out how many of a batch's jobs are done, from the count of its task's jobs.
+
+    Jobs leave in about the order that they came, so those that are left are taken to be the newest.
     """
 
     def __init__(self, meter: Meter) -> None:

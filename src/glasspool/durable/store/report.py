@@ -1,119 +1,137 @@
-"""What a feeder tells the world: its stats and its events."""
+"""What a store's feeder tells the world: its stats and its events."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container
 from dataclasses import replace
+from typing import Any
 
-from glasspool.durable.store.letters import KEEP_SECONDS, totals
-from glasspool.durable.store.protocol import StoreError, TaskCount
+from glasspool.durable.backends.protocol import StoreError, Survey, TaskCount
+from glasspool.durable.store.notes import read_object
+from glasspool.durable.store.orders import paused_in
 from glasspool.model.events import ERROR, INFO, WARNING, Events
 from glasspool.model.sources import SourceStats, TaskBacklog
 from glasspool.model.text import clean, describe, format_traceback
 from glasspool.threads.clock import clock
 
+#: What the name of a periodic task's value starts with. See `ticks`.
+SCHEDULE = "schedule:"
 
-class Reporter:
-    def __init__(
-        self,
-        events: Events,
-        address: str,
-        tasks: Container[str],
-        finders: list[Callable[[str], object]],
-        consuming: bool,
-    ) -> None:
+
+def declared(survey: Survey, what: str) -> set[str]:
+    """The names of the "tasks" that live processes run, or of those with "schedules"."""
+    live = {owner.declares for owner in survey.owners.values() if owner.status == "live"}
+    return {name for text in live for name in read_object(text).get(what, ())}
+
+
+def backlog_stats(address: str, survey: Survey, consuming: bool) -> SourceStats:
+    run, periodic, paused = (
+        declared(survey, "tasks"),
+        declared(survey, "schedules"),
+        paused_in(survey.values),
+    )
+    schedules = {
+        task: read_object(text)
+        for name, text in survey.values.items()
+        if (task := name.removeprefix(SCHEDULE)) != name
+        if task in periodic or not run  # With no process alive, nobody knows that it was removed.
+    }
+    tasks = {}
+    for name in sorted({*survey.counts, *run, *schedules, *filter(None, paused)}):
+        count, schedule = survey.counts.get(name, TaskCount()), schedules.get(name, {})
+        since = count.ready_since if count.ready else None
+        tasks[clean(name)] = TaskBacklog(
+            **{state: getattr(count, state) for state in ("ready", "scheduled", "taken", "dead")},
+            schedule=schedule.get("schedule"),
+            last_run=schedule.get("last_run"),
+            next_run=schedule.get("next_run"),
+            oldest_ready_age=0.0 if since is None else max(survey.now - since, 0) / 1000,
+            paused=name in paused or None in paused,
+        )
+    each = tasks.values()
+    return SourceStats(
+        address,
+        ready=sum(task.ready for task in each),
+        scheduled=sum(task.scheduled for task in each),
+        taken=sum(task.taken for task in each),
+        dead=sum(task.dead for task in each),
+        undeclared=sum(
+            c.ready + c.scheduled for task, c in survey.counts.items() if task not in run
+        ),
+        oldest_ready_age=max((task.oldest_ready_age for task in each), default=0.0),
+        tasks=tasks,
+        consuming=consuming,
+    )
+
+
+class StoreReporter:
+    """Only the feeder's thread writes to it."""
+
+    def __init__(self, events: Events, address: str, consuming: bool) -> None:
         self._events = events
-        self._tasks = tasks
-        self._finders = finders
-        self._stats = totals(address, {}, consuming)
+        self._stats = SourceStats(address, consuming=consuming)
         self._looked_up: set[str] = set()
-        self._reported: set[str] = set()
-        self._failing_since: float | None = None
-        self._moved_at = clock()
-        self.counts: Mapping[str, TaskCount] = {}
-
-    @property
-    def failing(self) -> bool:
-        return self._failing_since is not None
+        self._undeclared: set[str] = set()
+        self._said: set[object] = set()
+        self._stalled_since: float | None = None
 
     def stats(self) -> SourceStats:
-        stats = self._stats
-        ready = any(count.ready for task, count in self.counts.items() if task in self._tasks)
-        stalled_for = clock() - self._moved_at
-        if ready and stalled_for > 1 and stats.consuming and stats.connected:
-            return replace(stats, stalled_for=stalled_for)
-        return stats
+        stats, since = self._stats, self._stalled_since
+        if since is None or not stats.connected or clock() - since < 1:
+            return stats
+        return replace(stats, stalled_for=clock() - since)
 
-    def note_turn(self, stalled: bool) -> None:
-        if not (stalled and self._stats.ready):
-            self._moved_at = clock()
+    def note_stall(self, stalled: bool) -> None:
+        """Say whether the process could have taken a ready job, and holds none."""
+        self._stalled_since = (self._stalled_since or clock()) if stalled else None
 
-    def note_counts(self, counts: Mapping[str, TaskCount]) -> Mapping[str, TaskCount]:
-        before, self.counts = self._stats, counts
-        fresh = totals(before.address, counts, before.consuming)
-        tasks = {
-            clean(task): TaskBacklog(
-                ready=n.ready,
-                scheduled=n.scheduled,
-                taken=n.taken,
-                dead=n.dead,
-                oldest_ready_age=n.age,
-            )
-            for task, n in counts.items()
-        }
-        self._stats = replace(fresh, connected=before.connected, error=before.error, tasks=tasks)
-        if before.consuming:
-            self._check_undeclared()
-        return counts
+    def note_survey(self, survey: Survey) -> None:
+        before = self._stats
+        fresh = backlog_stats(before.address, survey, before.consuming)
+        self._stats = replace(fresh, connected=before.connected, error=before.error)
 
-    def _check_undeclared(self) -> None:
-        """A task gets one chance to be declared late, and is reported if nobody takes its jobs."""
-        waiting = {task: n for task, count in self.counts.items() if (n := count.ready)}
-        for task in waiting.keys() - self._looked_up:
-            for finder in self._finders if task not in self._tasks else ():
+    def check_undeclared(
+        self, survey: Survey, tasks: Container[str], finders: list[Callable[[str], object]]
+    ) -> None:
+        """Give an unknown task one chance to be declared late, and report it if nobody runs it."""
+        waiting = {task for task, count in survey.counts.items() if count.ready}
+        for task in waiting - self._looked_up:
+            for finder in finders if task not in tasks else ():
                 try:
                     finder(task)
                 except Exception as error:
                     self._events.fault("looking for a stored job's task", error, task=clean(task))
-        self._looked_up = set(waiting)
-        undeclared = {t for t in waiting if t not in self._tasks and not self.counts[t].consumers}
-        for task in undeclared - self._reported:
+        self._looked_up = waiting
+        undeclared = {task for task in waiting - declared(survey, "tasks") if task not in tasks}
+        for task in undeclared - self._undeclared:
             detail = (
                 f"no live process declares this task, so its jobs stay in {self._stats.address}"
             )
-            about = {"task": clean(task), "jobs": waiting[task], "detail": detail}
-            self._events.emit("store.undeclared", WARNING, **about)
-        self._reported = undeclared
+            self.warn("undeclared", detail, task=clean(task), jobs=survey.counts[task].ready)
+        self._undeclared = undeclared
 
-    def failed(self, error: Exception) -> float:
-        """Returns for how long it has been failing."""
+    def warn(self, name: str, detail: str, **fields: Any) -> None:
+        self._events.emit(f"store.{name}", WARNING, detail=detail, **fields)
+
+    def warn_once(self, name: str, detail: str, task: str | None = None, **fields: Any) -> None:
+        if (name, task) not in self._said:
+            self._said.add((name, task))
+            self.warn(name, detail, task=task, **fields)
+
+    def failed(self, error: Exception) -> None:
         self._stats = replace(self._stats, connected=False, error=describe(error))
-        if self._failing_since is None:
-            self._failing_since = clock()
-            trace = None if isinstance(error, StoreError) else format_traceback(error)
-            self._events.emit("store.failed", ERROR, error=describe(error), traceback=trace)
-        return clock() - self._failing_since
+        trace = None if isinstance(error, StoreError) else format_traceback(error)
+        self._events.emit("store.failed", ERROR, error=describe(error), traceback=trace)
 
-    def worked(self) -> None:
-        if self._failing_since is not None:
-            detail = f"it works again after {clock() - self._failing_since:.1f} s"
-            self._failing_since, self._moved_at = None, clock()
-            self._stats = replace(self._stats, connected=True, error=None)
-            self._events.emit("store.recovered", INFO, detail=detail)
+    def recovered(self, seconds: float) -> None:
+        self._stats, self._stalled_since = replace(self._stats, connected=True, error=None), None
+        self._events.emit("store.recovered", INFO, detail=f"it works again after {seconds:.1f} s")
 
-    def rescued(self, jobs: int) -> None:
-        detail = "a process died while it had these jobs, so they will run again"
-        self._events.emit("store.rescued", WARNING, jobs=jobs, detail=detail)
-
-    def dropped(self, jobs: int) -> None:
-        if jobs:
-            detail = f"these dead letters were over {KEEP_SECONDS // 86400} days old"
-            self._events.emit("store.letters_dropped", WARNING, jobs=jobs, detail=detail)
-
-    def ended(self, unsettled: int) -> None:
+    def ended(self, unsettled: int, was_taking: bool) -> None:
         stats, self._stats = self._stats, replace(self._stats, consuming=False)
-        if stats.consuming and (left := stats.ready + stats.scheduled + unsettled):
+        self._stalled_since = None
+        if was_taking and (left := stats.ready + stats.scheduled + unsettled):
             detail = (
                 f"{stats.ready} ready and {stats.scheduled} scheduled jobs stay in {stats.address}"
             )
             if unsettled:
-                detail += f", and {unsettled} that succeeded will run again, as it was not told"
-            self._events.emit("store.left", WARNING, jobs=left, detail=detail)
+                detail += f", and {unsettled} that have ended will run again, as it was not told"
+            self.warn("left", detail, jobs=left)

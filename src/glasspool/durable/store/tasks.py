@@ -1,71 +1,242 @@
-"""A declared task: turns a call into a row for the store, and a row back into a job."""
+"""A declared task: turns a call into a row for the store, a row into a job, and back."""
 
-from collections.abc import Mapping
-from typing import Any
+import inspect
+import os
+import socket
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
-from glasspool.durable.codec import CallCodec
-from glasspool.durable.store.notes import (
-    NO_NOTES,
-    Notes,
-    label_of,
-    line_of,
-    options_to_apply,
-    options_to_store,
-)
-from glasspool.durable.store.protocol import NewJob
-from glasspool.model.options import Policy
-from glasspool.model.protocols import Attempts, Port, Ticket
+from glasspool.durable.backends.protocol import Change, NewJob, StoredJob
+from glasspool.durable.codec import CallCodec, fingerprint
+from glasspool.durable.store.notes import Notes, digest, read_notes, write_object
+from glasspool.durable.store.rescue import suspicion_of
+from glasspool.model.errors import JobCrashed
+from glasspool.model.options import Backoff, Policy
+from glasspool.model.schedules import Schedule
+from glasspool.model.sourcing import Attempts, Collector, Delivery, Outcome, Port
+from glasspool.rules.limits import Limits
+from glasspool.threads.clock import clock
 from glasspool.threads.wall import wall
 
-#: The most that one job's arguments may take, as JSON.
+#: The most that one job's arguments, or its kept result, may take as JSON.
 MAX_ARGUMENTS = 1 << 20
 
-_MAX_VIEWS = 256
+#: A job that no process can run for this many seconds becomes a dead letter.
+UNFIT_TIMEOUT = 600.0
+
+#: A job that is retried for days keeps only its latest attempts in its history.
+MAX_HISTORY = 20
+
+#: These options of a view take effect in the producer, or are columns of the job.
+_NOT_STORED = ("priority", "delay", "submit_timeout", "label", "connection")
+_MAX_CACHED = 256
 
 
-class StoredTask:
-    def __init__(self, port: Port) -> None:
-        self.port = port
-        self.name = port.name
+class _View(NamedTuple):
+    """What a job's priority and notes come to."""
+
+    port: Port
+    notes: Notes
+    attempts: Attempts
+
+
+class DeclaredTask:
+    def __init__(
+        self, port: Port, unique: Callable[..., Hashable] | None, schedule: Schedule | None
+    ) -> None:
+        self.port, self.name, self.schedule = port, port.name, schedule
+        self.limits: Limits = port.limits
         self.codec = CallCodec(port.function)
-        self._policy = port.policy
-        self._key = port.key
-        self._views: dict[float, Port] = {}
+        self._policy, self._unique, self._pool_limits = port.policy, unique, port.host.limits
+        self._rank = _rank(port.policy)
+        self._views: dict[tuple[float, str], _View] = {}
+        self._misfits: dict[object, str] = {}
+        if schedule is not None and (misfit := self._misfit((), None)):
+            raise TypeError(f"{self.name} has a schedule, so it cannot need arguments: {misfit}")
 
-    def row(self, view: Policy, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> NewJob:
-        payload = self.codec.encode(args, kwargs)
-        if len(payload) > MAX_ARGUMENTS:
-            raise ValueError(
-                f"This job cannot be stored: its arguments take {len(payload):,} bytes, and the "
-                f"limit is {MAX_ARGUMENTS:,}. Save the data elsewhere, and pass its id or path."
-            )
-        key = "" if self._key is None else line_of(self._key(*args, **kwargs or {}))
-        notes = ""
-        if view is not self._policy or view.total_timeout:
-            options = options_to_store(view, self._policy)
-            if "label" in options:
-                options["label"] = label_of(view, args, kwargs)
-            expires = view.total_timeout and wall() + view.total_timeout
-            notes = Notes(expires=expires, options=options or None).text()
-        return NewJob(self.name, key, float(view.priority), view.delay, payload, notes)
+    def _misfit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> str:
+        """Why the function cannot be called with these arguments, or "" if it can."""
+        shape = (len(args), *kwargs) if kwargs else len(args)
+        if (why := self._misfits.get(shape)) is None:
+            why = ""
+            with suppress(ValueError, TypeError):  # A built-in may have no signature.
+                signature = inspect.signature(self.port.function, follow_wrapped=False)
+                try:
+                    signature.bind(*args, **kwargs or {})
+                except TypeError as error:
+                    why = str(error)
+            _remember(self._misfits, shape, why)
+        return why
 
-    def view(self, priority: float, notes: Notes) -> Port:
+    # A call becomes a row.
+
+    def row(
+        self, view: Port, id: str, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None
+    ) -> NewJob:
+        """Check a call as a push in memory would, and encode it."""
+        policy, limits = view.policy, self.limits
+        payload = _within_limit("its arguments take", self.codec.encode(args, kwargs))
+        rank, key, unique, label = self._rank, "", "", ""
+        notes: Notes = {"unbound": True} if self._misfit(args, kwargs) else {}
+        if limits.key or policy.label or limits.weighted or self._pool_limits.weighted:
+            checked = view.check(args, kwargs)
+            key, label = digest(checked.key) if limits.key else "", checked.label or ""
+            if checked.costs:
+                notes["costs"] = list(checked.costs.values())
+        if self._unique is not None:
+            unique = fingerprint(self._unique(*args, **kwargs or {}), "the result of unique").hex()
+        if policy is not self._policy:
+            rank = _rank(policy)
+            if options := _options_to_store(policy, self._policy):
+                notes["options"] = options
+        if policy.total_timeout:
+            notes["expires"] = wall() + policy.total_timeout
+        text = write_object(notes) if notes else ""
+        return NewJob(id, self.name, key, rank, unique, label, text, payload, policy.delay)
+
+    def costs(self, job: StoredJob) -> dict[Callable[..., float], float]:
+        """What its producer worked out that a job costs, as far as its limits were the same."""
+        functions = dict.fromkeys([*self.limits.costs, *self._pool_limits.costs])
+        found = read_notes(job.notes).get("costs", ()) if functions else ()
+        pairs = zip(functions, found, strict=False)
+        return {function: cost for function, cost in pairs if isinstance(cost, int | float)}
+
+    # A row becomes a job.
+
+    def _view(self, job: StoredJob) -> _View:
         """The task under a job's own options. Its delay has been spent in the store."""
-        if notes.options:
-            return self.port.options(delay=0, priority=priority, **options_to_apply(notes.options))
-        if (view := self._views.get(priority)) is None:
-            if len(self._views) >= _MAX_VIEWS:
-                self._views.clear()
-            view = self._views[priority] = self.port.options(delay=0, priority=priority)
+        if (view := self._views.get((job.rank, job.notes))) is None:
+            notes = read_notes(job.notes)
+            options = dict(notes.get("options", ()))
+            if isinstance(options.get("backoff"), dict):
+                options["backoff"] = Backoff(**options["backoff"])
+            priority = self._policy.priority if self.limits.fifo else -job.rank
+            port = self.port.options(**{**options, "delay": 0, "priority": priority})
+            view = _View(port, notes, Attempts(notes.get("failed", 0), notes.get("excused", 0)))
+            _remember(self._views, (job.rank, job.notes), view)
         return view
 
-    def submit(self, priority: float, notes: Notes, job_id: int, args: Any, kwargs: Any) -> Ticket:
-        """Every retry is handed back, so that a backoff costs no memory and survives a kill."""
-        if notes is NO_NOTES and (view := self._views.get(priority)):
-            return view.submit(args, kwargs, hand_back_after=0)
-        view = self.view(priority, notes)
-        attempts = Attempts(notes.failed, notes.excused)
-        left = None if notes.expires is None else notes.expires - wall()
-        return view.submit(
-            args, kwargs, attempts=attempts, hand_back_after=0, time_left=left, job_id=job_id
+    def delivery(self, collector: Collector, job: StoredJob, ready_at: float) -> Delivery:
+        """Rebuild a job for the pool. If this code cannot, it raises, or in the end condemns it."""
+        call = None
+        try:
+            port, notes, attempts = self._view(job)
+            args, kwargs = call = self.codec.decode(job.payload)
+            if notes.get("poison"):
+                raise JobCrashed(f"its process died {notes.get('crashes')} times while it had it")
+            left = notes["expires"] - wall() if "expires" in notes else None
+            delivery = port.prepare(
+                collector, job.id, job, args, kwargs, job.label, ready_at, attempts, left
+            )
+        except Exception as error:
+            notes = read_notes(job.notes)
+            unfit_for = wall() - notes.get("unfit_since", wall())
+            if unfit_for < UNFIT_TIMEOUT and not notes.keys() & {"poison", "unbound"}:
+                raise
+            tries = notes.get("failed", 0) + notes.get("crashes", 0)
+            return self.port.condemn(collector, job.id, job, call, job.label, error, tries)
+        delivery.size = len(job.payload)
+        if notes:
+            delivery.suspicion = suspicion_of(notes)
+        return delivery
+
+    # A job becomes a row again.
+
+    def unfit(self, job: StoredJob, why: str) -> Change:
+        """Leave a job to processes whose code may be newer. That spends no retry."""
+        notes = read_notes(job.notes)
+        waited = wall() - notes.setdefault("unfit_since", wall())
+        delay = min(max(waited / 4, 0.5), 30, UNFIT_TIMEOUT)
+        return self._wait(job, write_object({**notes, "error": why}), delay)
+
+    def keeps(self, job: StoredJob) -> float:
+        """For how many seconds the job's success is to be kept."""
+        if job.notes:
+            with suppress(TypeError, ValueError):
+                return self._view(job).port.policy.keep
+        return self._policy.keep
+
+    def change(self, job: StoredJob, outcome: Outcome, started: float) -> Change:
+        """What the store is to do about an outcome, given when the job's last attempt started."""
+        kind, failure, keep = outcome.kind, outcome.failure, self.keeps(job)
+        if kind == "unrun":
+            if outcome.delay:
+                return self._wait(job, job.notes, outcome.delay)
+            return Change(job, "ready", job.notes, in_place=True)
+        if kind == "cancelled" or (kind == "done" and not keep):
+            return Change(job, None)
+        # The job has been through an attempt without killing the process, so it is no suspect.
+        notes = read_notes(job.notes)
+        for name in ("crashes", "poison", "unfit_since", "error"):
+            notes.pop(name, None)
+        if keep and started:
+            notes["history"] = [*notes.get("history", ()), _attempt(outcome, started)][
+                -MAX_HISTORY:
+            ]
+        if failure is None:
+            return Change(job, "succeeded", write_object(notes | self._result(outcome.value)), keep)
+        notes.update(outcome.attempts._asdict(), error=failure.summary)
+        if kind == "dead":
+            return Change(job, "dead", write_object({**notes, "traceback": failure.traceback}))
+        left = max(notes["expires"] - wall(), 0) if "expires" in notes else outcome.delay
+        return self._wait(job, write_object(notes), min(outcome.delay, left))
+
+    def _wait(self, job: StoredJob, notes: str, delay: float) -> Change:
+        """Send a job to the back of its line, unless the rest of its line must wait for it."""
+        state: Any = "scheduled" if delay and not self.limits.fifo else "ready"
+        return Change(job, state, notes, delay, in_place=self.limits.fifo)
+
+    def _result(self, value: Any) -> Notes:
+        """A result that cannot be kept is reported. Its job has succeeded all the same."""
+        try:
+            return {"result": _within_limit("its result takes", self.codec.encode_result(value))}
+        except (TypeError, ValueError) as error:
+            self.port.host.events.fault("keeping a result", error, task=self.name)
+            return {"error": f"its result was not kept: {error}"}
+
+
+def _rank(policy: Policy) -> float:
+    """A job's priority, negated and cut to the digits that every store gives back."""
+    return float(f"{-policy.priority:.15g}") + 0.0
+
+
+def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
+    if len(cache) >= _MAX_CACHED:
+        cache.clear()
+    cache[key] = value
+
+
+def _within_limit(what: str, text: str) -> str:
+    if len(text) > MAX_ARGUMENTS:
+        raise ValueError(
+            f"This job cannot be stored: {what} {len(text):,} bytes, and the limit is "
+            f"{MAX_ARGUMENTS:,}. Save the data elsewhere, and pass its id or path."
         )
+    return text
+
+
+def _attempt(outcome: Outcome, started: float) -> list[Any]:
+    """The fields of an `AttemptRecord`."""
+    now = wall()
+    fields: list[Any] = [now - (clock() - started), now, f"{socket.gethostname()}:{os.getpid()}"]
+    if (failure := outcome.failure) is not None:
+        kind = type(failure.error)
+        fields += f"{kind.__module__}.{kind.__qualname__}", failure.traceback
+    return fields
+
+
+def _options_to_store(view: Policy, task: Policy) -> dict[str, Any]:
+    """The options that differ, as JSON's data."""
+    options: dict[str, Any] = {}
+    for name, value, declared in zip(view._fields, view, task, strict=True):
+        if name in _NOT_STORED or value == declared:
+            continue
+        if not isinstance(value, Backoff | int | float | str | None):
+            raise TypeError(
+                f"This job cannot be stored: its {name} is code, and only data is stored. "
+                f"Give {name} to pool.task(...) and not to options(...)."
+            )
+        options[name] = asdict(value) if isinstance(value, Backoff) else value
+    return options

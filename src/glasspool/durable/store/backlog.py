@@ -1,0 +1,243 @@
+"""`Backlog`: the jobs of one pool name in a store, for a pool or for a command that has none."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, suppress
+from heapq import merge
+from itertools import islice
+from operator import itemgetter
+from typing import Any, Self
+
+from glasspool.durable.backends.protocol import Backend, Change, Position, State, StoredJob, Survey
+from glasspool.durable.codec import CallCodec
+from glasspool.durable.ids import pushed_at
+from glasspool.durable.store import orders
+from glasspool.durable.store.address import Store
+from glasspool.durable.store.notes import SPENT, read_notes, write_object
+from glasspool.durable.store.report import backlog_stats
+from glasspool.model.jobs import PAGE, STATES, AttemptRecord, JobInfo, JobState, Page, Selection
+from glasspool.model.sources import SourceStats
+from glasspool.model.text import clean, clean_block
+from glasspool.threads.wall import wall
+
+#: What the name of a value starts with that asks for the end of a job which some process has.
+CANCEL = "cancel:"
+
+#: A letter is dropped only when it is older than this and that many newer ones exist. So neither
+#: a long outage nor a clock that jumps can empty the store.
+KEEP_SECONDS = 30 * 86400
+KEEP_LETTERS = 10_000
+
+_WAITING: tuple[JobState, ...] = ("ready", "scheduled")
+
+
+class Backlog:
+    """It implements `jobs.Home`, and is safe from any thread. Its methods raise `StoreError`."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        self.address = clean(backend.address)
+        #: A pool sets these: the codec of a task that it declares, and what to call with a task's
+        #: name, what has become of some of its jobs and how many they are.
+        self.codec_of: Callable[[str], CallCodec | None] = lambda task: None
+        self.on_change: Callable[[str, str, int], object] = lambda task, what, count: None
+
+    @classmethod
+    def open(cls, address: str | os.PathLike[str], name: str) -> Self:
+        """Open a store that exists. This never creates or migrates one."""
+        return cls(Store(address).open(name, create=False))
+
+    @staticmethod
+    def names(address: str | os.PathLike[str]) -> list[str]:
+        with closing(Store(address).open("any", create=False)) as backend:
+            return sorted(backend.pools())
+
+    def close(self) -> None:
+        self.backend.close()
+
+    # The pool as a whole.
+
+    def stats(self) -> SourceStats:
+        return backlog_stats(self.address, self.backend.survey(), consuming=False)
+
+    def members(self) -> dict[str, str]:
+        """By its id, what each live process last published."""
+        return {id: about for id, about in self.backend.members().items() if about}
+
+    def orders(self) -> list[orders.Order]:
+        return orders.standing(self.backend.survey().values)
+
+    def order(self, task: str | None, *, by: str | None = None, **settings: Any) -> None:
+        """Tell every process of this name, now and later. `orders` lists the settings."""
+        self.backend.put(orders.values_for(task, by, settings))
+
+    # Finding jobs.
+
+    def page(self, selection: Selection, cursor: str | None = None, limit: int = PAGE) -> Page:
+        jobs, cursor = self._page(selection, cursor, limit)
+        return [self._info(job, selection.whole) for job in jobs], cursor
+
+    def _page(
+        self, selection: Selection, cursor: str | None, limit: int
+    ) -> tuple[list[StoredJob], str | None]:
+        """A cursor is the number of a state in `STATES`, and a position in that state."""
+        first, after = json.loads(cursor) if cursor else (0, None)
+        if selection.ids is not None:
+            ids = [id for id in selection.ids[first : first + limit] if id.isprintable()]
+            more = first + limit < len(selection.ids)
+            jobs = [job for job in self.backend.get(ids) if _selected(selection, job)]
+            return jobs, json.dumps([first + limit, None]) if more else None
+        survey, jobs = self.backend.survey(), []
+        for number in range(first, len(STATES)):
+            while len(jobs) < limit and STATES[number] in selection.states:
+                if not (found := self._find(selection, survey, number, after, limit - len(jobs))):
+                    break
+                jobs += [job for _, job in found if _selected(selection, job)]
+                after = found[-1][0]
+            if len(jobs) >= limit:
+                return jobs, json.dumps([number, after])
+            after = None
+        return jobs, None
+
+    def _find(
+        self, selection: Selection, survey: Survey, number: int, after: Position | None, limit: int
+    ) -> list[tuple[Position, StoredJob]]:
+        """The next jobs in one state, of all the selected tasks together."""
+        state, label = _stored_state(STATES[number]), selection.label or selection.text or None
+        pages = [
+            page
+            for task, count in survey.counts.items()
+            if selection.task in (None, task) and getattr(count, state)
+            if (page := self.backend.find(task, state, label, after, limit))
+        ]
+        # Beyond the end of any one task's page, that task's next job is not known yet.
+        known_to = min([page[-1][0] for page in pages], default=[])
+        merged = islice(merge(*pages, key=itemgetter(0)), limit)
+        return [each for each in merged if each[0] <= known_to]
+
+    def _pages(self, selection: Selection, *states: JobState) -> Iterator[list[StoredJob]]:
+        """The selected jobs that are in one of these states."""
+        selection, cursor = selection.within(*states), None
+        while True:
+            jobs, cursor = self._page(selection, cursor, PAGE)
+            yield jobs
+            if cursor is None:
+                return
+
+    def count(self, selection: Selection) -> int:
+        if selection != Selection(task=selection.task, states=selection.states):
+            return sum(map(len, self._pages(selection, *STATES)))
+        return sum(
+            getattr(count, _stored_state(state))
+            for task, count in self.backend.survey().counts.items()
+            if selection.task in (None, task)
+            for state in selection.states
+        )
+
+    def _info(self, job: StoredJob, whole: bool) -> JobInfo:
+        notes, state = read_notes(job.notes), _job_state(job)
+        private: dict[str, Any] = {}
+        if whole:
+            codec = self.codec_of(job.task) or CallCodec(None)
+            with suppress(ValueError):  # This process may not have the classes that they need.
+                private["args"], private["kwargs"] = codec.decode(job.payload)
+            with suppress(ValueError, KeyError):
+                private["result"] = codec.decode_result(notes["result"])
+            with suppress(TypeError):
+                private["history"] = tuple(AttemptRecord(*a[:5]) for a in notes.get("history", ()))
+        return JobInfo(
+            id=clean(job.id),
+            task=clean(job.task),
+            state=state,
+            label=clean(job.label) or None,
+            attempts=notes.get("failed", 0) + (state in ("running", "succeeded")),
+            due=job.at / 1000 if state in _WAITING else None,
+            error=clean(notes["error"]) if "error" in notes else None,
+            priority=0 - job.rank,
+            time=_time(job),
+            traceback=clean_block(notes.get("traceback", "")),
+            replayable=state == "dead",
+            source=self.address,
+            **private,
+        )
+
+    # Changing jobs.
+
+    def cancel(self, selection: Selection, *, bury: bool = True, by: str | None = None) -> int:
+        """The waiting jobs go first, so that fewer are taken meanwhile."""
+        count, tasks = 0, set[str]()
+        for jobs in self._pages(selection, *_WAITING):
+            count += self.withdraw(jobs, bury, by)
+            tasks.update(job.task for job in jobs)
+        # A job may have been taken, or given back, while the pages were read.
+        for jobs in self._pages(selection, "running", *_WAITING):
+            if jobs:
+                request = write_object({"bury": bury, "by": by})
+                self.backend.put({CANCEL + job.id: request for job in jobs})
+                count += len(jobs)
+        for task in tasks:  # A line may have been closed for the sake of a job that is now gone.
+            self.backend.reopen(task)
+        if count:
+            self.on_change("", "asked", count)
+        return count
+
+    def withdraw(self, jobs: Sequence[StoredJob], bury: bool, by: str | None) -> int:
+        """Delete these waiting jobs, or make them dead letters."""
+        if not bury:
+            return self._edit([Change(job, None) for job in jobs], "cancelled")
+        why = f"JobCancelled: the job was cancelled{f' by {clean(by)}' if by else ''}"
+        death = {"error": why, "traceback": f"{why}\n"}
+        deaths = [Change(job, "dead", write_object(read_notes(job.notes) | death)) for job in jobs]
+        return self._edit(deaths, "dead")
+
+    def replay(self, selection: Selection, *, block: bool = True) -> int:
+        """The letters are chosen before any runs, so that none is replayed twice."""
+        found = [
+            (job.at, job.seq, job.id) for jobs in self._pages(selection, "dead") for job in jobs
+        ]
+        ids, count = tuple(id for *_, id in sorted(found)), 0
+        for jobs in self._pages(Selection(ids=ids), "dead"):
+            jobs.sort(key=lambda job: (job.at, job.seq))
+            fresh = [
+                Change(job, "ready", write_object(read_notes(job.notes), SPENT)) for job in jobs
+            ]
+            count += self._edit(fresh, "replayed")
+        return count
+
+    def purge(self, selection: Selection) -> int:
+        pages = self._pages(selection, "dead")
+        return sum(self._edit([Change(job, None) for job in jobs], "purged") for jobs in pages)
+
+    def drop_old_letters(self) -> int:
+        letters = (job for jobs in self._pages(Selection(), "dead") for job in jobs)
+        if (newest_to_go := next(islice(letters, KEEP_LETTERS, None), None)) is None:
+            return 0
+        return self.purge(Selection(until=min(_time(newest_to_go), wall() - KEEP_SECONDS)))
+
+    def _edit(self, changes: Sequence[Change], what: str) -> int:
+        total = 0
+        for task in Counter(change.job.task for change in changes):
+            count = self.backend.edit([change for change in changes if change.job.task == task])
+            self.on_change(task, what, count)
+            total += count
+        return total
+
+
+def _stored_state(state: JobState) -> State:
+    return "taken" if state == "running" else state
+
+
+def _job_state(job: StoredJob) -> JobState:
+    return "running" if job.state == "taken" else job.state
+
+
+def _time(job: StoredJob) -> float:
+    """The job's `JobInfo.time`."""
+    return (job.state != "dead" and pushed_at(job.id)) or job.at / 1000
+
+
+def _selected(selection: Selection, job: StoredJob) -> bool:
+    in_state = _job_state(job) in selection.states
+    return in_state and selection.matches(job.task, job.label, _time(job))

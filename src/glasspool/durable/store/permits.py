@@ -1,0 +1,180 @@
+"""The rule that stands in, within one process, for the limits that a store shares between many.
+
+A rule runs under the scheduler's lock and cannot ask a store. So this one lets a job start only on
+credit that the feeder has already got for it, and writes down what the feeder must report back.
+`gates` is the other half, which runs the real rules inside the store's transaction.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from math import inf
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from glasspool.durable.backends.protocol import Line
+from glasspool.rules.limits import Limits
+from glasspool.rules.rule import Fault, JobView, Load, Rule
+
+#: Credit that has not been used for this long goes back. So a process that was frozen, or is cut
+#: off from the store, starts nothing on what it was granted before.
+CREDIT_TIMEOUT = 1.0
+
+#: With no better time to go by, a job that waits for credit is looked at this often.
+RECHECK = 0.25
+
+#: An amount of starts, under the key None, and of the units of each `RateLimit.cost`.
+Cost = Counter[Callable[..., float] | None]
+
+
+class PlainJob(NamedTuple):
+    """All that a rule may read of a job, apart from the job itself."""
+
+    id: int | str = 0
+    failed: int = 0
+    costs: Mapping[Callable[..., float], float] = {}
+    due: float = -inf
+
+
+class EndedAttempt(NamedTuple):
+    job: PlainJob
+    at: float
+    seconds: float
+    fault: Fault | None
+
+
+class Claim(NamedTuple):
+    """What one process has to tell a gate, and to ask of it."""
+
+    running: int
+    credit: Cost  # granted, and not spent yet
+    spent: Cost  # since the last claim
+    ended: list[EndedAttempt]
+    hold_until: float
+    asks: int  # It wants credit for this many more jobs like `wanted`.
+    wanted: PlainJob | None
+
+
+def cost_of(job: JobView, limits: Limits) -> Cost:
+    units: Any = {cost: job.costs.get(cost, 1) for cost in limits.costs}
+    return Counter({None: 1, **units})
+
+
+class Permits(Rule):
+    """One line's credit. Every method runs under the scheduler's lock."""
+
+    def __init__(self, line: Line, limits: Limits, touch: Callable[["Permits"], None]) -> None:
+        self.line, self.limits = line, limits
+        self._touch = touch  # It asks the feeder to bring this line's claim to the store.
+        self.load: Load | None = None
+        self.key: str | None = None  # as people read it, once a job of the line has been here
+        self.wanted: PlainJob | None = None  # This job is first in line, and has no credit.
+        self.hold_until = -inf
+        self._credit: Cost = Counter()
+        self._expires = -inf
+        self._spent: Cost = Counter()
+        self._ended: list[EndedAttempt] = []
+
+        # The feeder sets these from the gate as it last saw it.
+        self.name, self.why, self.opens = (
+            "store",
+            "a limit that its store has yet to answer for",
+            -inf,
+        )
+        self._breaker: Rule | None = None
+        self._others = 0
+        self._offset = 0.0  # the store's clock less ours
+
+    @property
+    def running(self) -> int:
+        return self.load.running + self.load.overdue if self.load else 0
+
+    @property
+    def in_use(self) -> int:
+        """How many jobs run or may start."""
+        return self.running + self._credit[None]
+
+    # The scheduler's side.
+
+    def opens_at(self, job: JobView, load: Load, now: float) -> float:
+        self.load, credit = load, self._credit
+        covered = credit[None] > 0 and all(
+            credit[cost] + 1e-9 >= job.costs.get(cost, 1) for cost in self.limits.costs
+        )
+        if covered and now < self._expires:
+            return -inf
+        if self.running >= self.limits.places:
+            return inf
+        if self.wanted is None:
+            self._touch(self)
+        self.wanted = PlainJob(job.id, job.failed, job.costs)
+        return max(self.opens, now + RECHECK)
+
+    def started(self, job: JobView, load: Load, now: float) -> None:
+        cost = cost_of(job, self.limits)
+        self._credit.subtract(cost)
+        self._spent.update(cost)
+        self.load, self.wanted, self._expires = load, None, now + CREDIT_TIMEOUT
+        if self.limits.rates:  # Its window runs from when the store hears of this start.
+            self._touch(self)
+
+    def ended(
+        self, job: JobView, load: Load, now: float, seconds: float, fault: Fault | None
+    ) -> bool:
+        self.load = load
+        self._touch(self)
+        if fault is not None and fault.hold:
+            self.hold_until = max(self.hold_until, now + fault.hold)
+        if self.limits.breaker is None:
+            return False
+        self._ended.append(EndedAttempt(PlainJob(job.id, job.failed), now, seconds, fault))
+        return self._tell_breaker(self._ended[-1])
+
+    def _tell_breaker(self, ended: EndedAttempt) -> bool:
+        """A failure cannot wait for the store's verdict, so a copy of the breaker gives one."""
+        if self._breaker is None:
+            return False
+        now = ended.at + self._offset
+        load: Any = SimpleNamespace(running=self.running + self._others, announce=lambda *_: None)
+        excused = self._breaker.ended(ended.job, load, now, ended.seconds, ended.fault)
+        if ended.fault is not None and self._breaker.opens_at(ended.job, load, now) > now:
+            self._expires = -inf
+        return excused
+
+    def holding(self, load: Load, now: float) -> str:
+        return self.why
+
+    # The feeder's side.
+
+    def claim(self, now: float, most: int) -> Claim:
+        """Give up the credit that no job can use, and ask for that of up to `most` more."""
+        waiting = self.load.startable if self.load else self._credit[None]
+        if not waiting:
+            self.wanted = None
+        if self.wanted is not None or not waiting or now >= self._expires:
+            self._credit = Counter()
+        self._credit[None] = min(self._credit[None], waiting)
+        asks = min(waiting, most) if self.wanted is not None else 0
+        spent, ended, self._spent, self._ended = self._spent, self._ended, Counter(), []
+        return Claim(self.running, +self._credit, spent, ended, self.hold_until, asks, self.wanted)
+
+    def unclaim(self, claim: Claim) -> None:
+        """The store did not hear of a claim, so the next one must repeat it."""
+        self._spent.update(claim.spent)
+        self._ended[:0] = claim.ended
+
+    def follow(self, breaker: Rule | None, others: int, offset: float) -> None:
+        """Take over the shared breaker's state, with what has happened here since the claim."""
+        self._breaker, self._others, self._offset = breaker, others, offset
+        for ended in self._ended:
+            self._tell_breaker(ended)
+
+    def grant(self, credit: Cost, since: float, revoke: bool) -> None:
+        """Add credit that was asked for at `since`. With `revoke`, it replaces the rest."""
+        if revoke or since >= self._expires:
+            self._credit = Counter()
+        if credit:
+            self._credit.update(credit)
+            self._expires, self.wanted = since + CREDIT_TIMEOUT, None
+        if self.load is not None:
+            self.key = self.load.key_text()
+            self.load.wake()
