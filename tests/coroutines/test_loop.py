@@ -72,7 +72,7 @@ def test_a_loop_that_closes_under_a_job_leaves_a_letter(make_pool, cancels):
     async def main():
         await pool.__aenter__()
         pool.task(hang).push()
-        queued = pool.task(double).submit(1)
+        queued = pool.task(double, retries=1).submit(1)  # It may first meet the closing loop.
         assert await asyncio.to_thread(started.wait, PATIENCE)
         return queued
 

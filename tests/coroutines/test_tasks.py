@@ -5,7 +5,7 @@ import contextvars
 import inspect
 import threading
 from concurrent.futures import CancelledError
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 
 import pytest
 
@@ -283,3 +283,30 @@ async def test_inline_keeps_to_the_callers_loop(make_pool):
 
         with inline():
             assert await where.acall() is asyncio.get_running_loop()
+
+
+async def test_imap_batches_and_checkpoints_coroutines(make_pool, tmp_path):
+    async def double_all(items: list[int]) -> list[int]:
+        return [await double(item) for item in items]
+
+    async with make_pool() as pool:
+        task, options = pool.task(double_all), {"batch": 5, "checkpoint": tmp_path / "saved"}
+        for _ in range(2):
+            assert await asyncio.to_thread(list, task.imap(range(20), **options)) == [
+                *range(0, 40, 2)
+            ]
+            assert pool.stats().submitted == 4
+
+
+def test_a_checkpoint_keeps_nothing_of_a_coroutine_that_swallowed_its_cancel(make_pool, tmp_path):
+    waits = iter([PATIENCE, 0])
+
+    async def read(_):
+        with suppress(asyncio.CancelledError):
+            await asyncio.sleep(next(waits))
+            return "all"
+        return "half"
+
+    task, saved = make_pool().task(read, retries=1), {"checkpoint": tmp_path / "f", "version": "1"}
+    list(task.options(attempt_timeout=0.1).imap([1], **saved))
+    assert list(task.imap([1], **saved)) == ["all"]
