@@ -9,7 +9,7 @@ from glasspool.durable.checkpoint.digest import digest_of
 from tests.support import run_python
 
 PRELUDE = """
-import argparse, collections, dataclasses, enum, functools, os, re, string, threading
+import argparse, collections, dataclasses, enum, functools, operator, os, re, string, threading
 import numpy, openai, pandas, pydantic
 """
 
@@ -39,6 +39,11 @@ CHANGES = {
     "a method of text": "g = 'a§'.format\ndef f(x): return g()",
     "an array": "W = numpy.zeros(5000); W[2500] = §\ndef f(x): return W.sum()",
     "a frame": "F = pandas.DataFrame({'a': [§]})\ndef f(x): return F.a[0]",
+    "a frame's add": "F = pandas.Series([§])\ndef f(x): return F.add(x)",
+    "a dict's keys": "K = {'§': 0}.keys()\ndef f(x): return list(K)",
+    "an itemgetter": "g = operator.itemgetter(§)\ndef f(x): return g('abc')",
+    "a docstring that it reads": "def f(x):\n 'Say §.'\n return f.__doc__",
+    "a function's attribute": "def f(x):\n f.calls += 1\n return f.n\nf.calls, f.n = 0, §",
     "an option": "A = argparse.Namespace(n=§)\ndef f(x): return A.n",
     "the environment": "os.environ['GP_TEST'] = '§'\ndef f(x): return os.getenv('GP_TEST')",
     "an enum": "class E(enum.Enum): A = §\ndef f(x): return [e.value for e in E]",
@@ -116,7 +121,11 @@ def test_what_decides_nothing_is_left_out(case, load):
 
 @pytest.mark.parametrize(
     "body",
-    ["import prompts\ndef f(x): return prompts.ask", "def f(x):\n from prompts import ask\n ask()"],
+    [
+        "import prompts\ndef f(x): return getattr(prompts, x)",
+        "import prompts\ndef f(x): return prompts.ask",
+        "def f(x):\n from prompts import ask\n ask()",
+    ],
 )
 def test_the_programs_other_modules_count_and_every_process_agrees(body, tmp_path):
     def digest_in_a_process(text):

@@ -14,7 +14,7 @@ import sys
 import sysconfig
 from argparse import Namespace
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, MappingView, MutableMapping, MutableSequence, MutableSet
 from contextlib import suppress
 from enum import Enum
 from functools import cached_property, partial
@@ -35,6 +35,7 @@ from glasspool.durable.codec.tags import tag_of, type_name
 _MUTATORS = re.compile(
     r"(append|extend|pop)(left)?|add|update|insert|remove|discard|clear|setdefault"
 )
+_MUTABLE = (MutableMapping, MutableSequence, MutableSet)
 #: A credential is rotated without changing any answer.
 _SECRET = re.compile(r"(?i)(key|token|secret|password|credentials?)(_id)?$")
 #: The objects of these packages only coordinate or report.
@@ -159,7 +160,7 @@ class _Reader:
             if (owner is not None and place in self._written) or id(value) in self._written:
                 return
             if (found := self._member(value, how, key)) is _MISSING:
-                if how == "." and _MUTATORS.fullmatch(key) and not inspect.ismodule(value):
+                if how == "." and _MUTATORS.fullmatch(key) and issubclass(type(value), _MUTABLE):
                     changes = True
                 elif use.stored and (how == "." or type(value) is dict):
                     found = None  # The first write will make this member.
@@ -184,6 +185,8 @@ class _Reader:
         if kind is ModuleType:
             known = self._is_own(vars(value)) or (value is sys and key == "argv")
             return vars(value).get(key, _MISSING) if known else _MISSING
+        if kind is FunctionType:
+            return value.__doc__ if key == "__doc__" else vars(value).get(key, _MISSING)
         is_class = issubclass(kind, type)
         if not (self._is_own_class(value if is_class else kind) or _is_record(kind)):
             return _MISSING
@@ -211,12 +214,14 @@ class _Reader:
         if issubclass(kind, Enum):
             return value.name, self.describe(value.value)
         if kind is ModuleType:
-            return value.__name__
+            names = vars(value) if self._is_own(vars(value)) else {}
+            public = {name: item for name, item in names.items() if not name.startswith("__")}
+            return value.__name__, self._members(value, public)
         if kind is re.Pattern:
             return value.pattern, value.flags
         if issubclass(kind, Mapping) and value is not os.environ:
             return self._members(value, dict(value))
-        if issubclass(kind, list | tuple | deque):
+        if issubclass(kind, list | tuple | deque | MappingView):
             return [self.describe(item) for item in tuple(value)]
         if issubclass(kind, set | frozenset):
             return sorted(ascii(self.describe(item)) for item in tuple(value))
@@ -228,7 +233,7 @@ class _Reader:
             return _hash(tag.pack(value), 16)
         if (package := kind.__module__.partition(".")[0]) == "pandas":
             return _hash(value.to_csv() if hasattr(value, "to_csv") else str(value), 16)
-        if package == "numpy":
+        if package in ("numpy", "operator"):
             return str(value)
         state = dict(value) if is_model(kind) else attributes(value)
         if self._is_own_class(kind) or _is_record(kind):
