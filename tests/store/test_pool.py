@@ -18,7 +18,7 @@ from glasspool import (
     current_job,
 )
 from glasspool.durable import feeder
-from glasspool.durable.store import Store, StoreError, backlog
+from glasspool.durable.store import Store, StoreError
 from glasspool.testing import inline
 from tests.support import PATIENCE, until
 
