@@ -3,7 +3,15 @@
 import functools
 import os
 import sys
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+)
 from dataclasses import replace
 from types import MethodType
 from typing import (
@@ -60,6 +68,7 @@ class ImapOptions(TypedDict, total=False):
     total: int | None
     checkpoint: str | os.PathLike[str] | None
     id: Callable[[Any], Hashable] | None
+    version: str | None
 
 
 class Task(Generic[P, R]):
@@ -227,13 +236,44 @@ class Task(Generic[P, R]):
         with_inputs: Literal[True],
         **options: Unpack[ImapOptions],
     ) -> Iterator[tuple[T, R | Exception]]: ...
+    @overload
+    def imap(
+        self: _OfOneItem[list[T], Any],
+        items: Iterable[T],
+        *,
+        batch: int,
+        return_exceptions: bool = ...,
+        with_inputs: bool = ...,
+        **options: Unpack[ImapOptions],
+    ) -> Iterator[Any]: ...
     def imap(self, items: Iterable[Any], **options: Any) -> Iterator[Any]:
         """Yield `fn(item)` for each item, reading only a bounded way ahead.
 
         Leaving the loop early cancels the jobs that have not started. With a `checkpoint`, each
-        result is saved in that file, and a later run yields it from there.
+        result is saved in that file, and a later run yields it from there. With `batch`, the
+        function takes a list of that many items, and returns a list of their results.
         """
         return batches.Imap(**options).over(self._target(), items)
+
+    @overload
+    def aimap(
+        self: _OfOneItem[T, R],
+        items: Iterable[T] | AsyncIterable[T],
+        **options: Unpack[ImapOptions],
+    ) -> AsyncIterator[R]: ...
+    @overload
+    def aimap(
+        self,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        batch: int | None = ...,
+        return_exceptions: bool = ...,
+        with_inputs: bool = ...,
+        **options: Unpack[ImapOptions],
+    ) -> AsyncIterator[Any]: ...
+    def aimap(self, items: Any, **options: Any) -> AsyncIterator[Any]:
+        """As `imap`, for `async for`. It never blocks the loop, and `items` may be async."""
+        return batches.Imap(**options).async_over(self._target(), items)
 
     @property
     def map(self) -> NoReturn:

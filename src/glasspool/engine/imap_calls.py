@@ -1,18 +1,17 @@
 """An `imap` whose jobs are not simply its items: it has a checkpoint, or a `batch` size."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 from glasspool.engine.context import current_job
-from glasspool.engine.coroutines import awaited
 from glasspool.engine.imap import Raised, Window
 from glasspool.engine.job import Entry
 from glasspool.engine.verdict import judge
-from glasspool.engine.worker import Fatal
+from glasspool.engine.worker import Fatal, call_inside
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import CheckpointError, JobCancelled, JobCrashed
 from glasspool.model.failure import Failure
@@ -58,8 +57,8 @@ class CallWindow(Window):
         self._refusal: Exception | None = None  # The pool has refused a call with this error.
         self._failed_saves = 0
         # A job must save its result, or hide a rejection, only after `around` has seen it, since
-        # that may be a transaction. The `around` of a coroutine is entered inside `awaited`.
-        self._around: Any = () if self._spec.is_async else self._spec.around
+        # that may be a transaction. The `around` of a coroutine is entered on its loop.
+        self._around = () if self._spec.is_async else self._spec.around
         if self._around:
             self._spec = copy(self._spec)
             self._spec.around = ()
@@ -161,12 +160,8 @@ class CallWindow(Window):
         return [outcomes[slot] for slot in slots]
 
     def _call(self, worker: Worker, items: list[_Item]) -> Any:
-        values = None  # A context manager may suppress an error.
         try:
-            with ExitStack() as stack:
-                for make in self._around:
-                    stack.enter_context(make())
-                values = awaited(self._fn(self._argument(items)))
+            values = call_inside(self._around, partial(self._fn, self._argument(items)))
         except Exception as error:
             if len(items) > 1 and self._blames_an_item(worker, error):
                 return _SPLIT

@@ -1,7 +1,7 @@
 """A worker's thread: take a job, run it, report. User code runs here, outside the lock."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 from typing import Any
@@ -145,15 +145,20 @@ def attempt(job: Entry, worker: Worker, events: Events) -> Any:
         job.trace(events, "job.started", worker.attempt, worker.waited)
     if job.spec.is_async or not job.spec.around:
         return awaited(job.fn(*job.args) if job.kwargs is None else job.fn(*job.args, **job.kwargs))
+    return call_inside(job.spec.around, partial(job.fn, *job.args, **job.kwargs or {}))
+
+
+def call_inside(around: Iterable[Callable[[], object]], fn: Callable[[], Any]) -> Any:
+    """Call `fn` inside a fresh context manager from each of `around`."""
     with ExitStack() as stack:
-        for make in job.spec.around:
+        for make in around:
             if not isinstance(manager := make(), AbstractContextManager):
                 raise Fatal from TypeError(
                     f"around made a {type(manager).__name__}, which `with` cannot enter: "
                     "an async context manager needs a task that is an async def"
                 )
             stack.enter_context(manager)
-        return awaited(job.fn(*job.args, **job.kwargs or {}))
+        return awaited(fn())
     return None  # A context manager suppressed the error.
 
 
