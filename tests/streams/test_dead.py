@@ -1,7 +1,6 @@
 """The dead-letter stream, replay, and entries that kill their process."""
 
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,21 +45,28 @@ def test_an_exhausted_entry_moves_with_its_error_and_shows_once(rig):
     assert not [event for event in rig.events if event.name == "job.unread"]
 
 
-def test_entries_are_renewed_through_a_long_run_of_burials(rig):
-    rig.fill(20)
-    gate, pool, renewals = rig.gate(), rig.pool(20), []
+@pytest.mark.parametrize("slow", ["subscriber", "key"])
+def test_the_lease_does_not_wait_for_user_code(rig, slow):
+    (entry_id,), pool = rig.fill(1), rig.pool()
+    stuck, release = threading.Event(), threading.Event()
+    rig.stack.callback(release.set)
 
-    def slow_subscriber(event):
-        if event.name == "stream.dead":
-            renewals.append(rig.calls("xclaim"))
-            time.sleep(0.11)  # longer than a heartbeat
+    def block(_):
+        stuck.set()
+        release.wait()
 
-    pool.subscribe(slow_subscriber)
-    rig.consume(pool.task(lambda m: (gate(m), fail(m))))
-    until(lambda: len(gate) == 20)
-    gate.open.set()
-    until(lambda: len(renewals) == 20)
-    assert len(set(renewals)) == 20
+    if slow == "subscriber":
+        pool.subscribe(lambda event: event.name == "stream.dead" and block(event))
+        rig.fill(1, start=1)
+    gate = rig.gate()
+    task = pool.task(
+        lambda m: gate(m) if m.id == entry_id else fail(m), key=block if slow == "key" else id
+    )
+    rig.consume(task, name="me")
+    until(stuck.is_set)
+    goal = rig.calls("xclaim") + 5
+    until(lambda: rig.calls("xclaim") >= goal)
+    assert rig.pending() == {entry_id: ("me", 1)}
 
 
 def generator(message):
@@ -138,12 +144,20 @@ def test_replay_and_purge_by_id_touch_only_that_stream(rig):
     assert (pool.purge([second.id]), pool.dead_letters()) == (1, [])
 
 
-def test_the_newest_thousand_are_listed_and_all_are_purged(rig):
+def test_every_dead_entry_is_listed_and_purged(rig):
     pool, _ = buried(rig, 1100)
     assert [letter.id.split(".")[0] for letter in pool.dead_letters()] == [
-        dead_id.decode() for dead_id, _ in rig.redis.xrange(DEAD)[100:]
+        dead_id.decode() for dead_id, _ in rig.redis.xrange(DEAD)
     ]
     assert (pool.purge(), rig.redis.xlen(DEAD)) == (1100, 0)
+
+
+def test_dead_entries_are_selected_like_any_other_jobs(rig):
+    pool, ids = buried(rig, 3)
+    assert {job.label for job in pool.jobs(state="dead")} == {f"s {id}" for id in ids}
+    (one,) = pool.jobs(task="fail", label=f"s {ids[1]}")
+    assert (pool.job(one.id), one.state, one.attempts) == (one, "dead", 1)
+    assert [*pool.jobs(task="other"), *pool.jobs(state="ready")] == []
 
 
 def test_a_strangers_dead_entry_is_harmless(rig):
@@ -175,24 +189,27 @@ def test_a_job_that_an_operator_cancels_is_kept_as_dead(rig):
     rig.fill(1)
     pool, told = rig.pool(), []
     rig.consume(pool.task(rig.gate(), on_dead_letter=told.append))
-    pool._engine.cancel(until(pool.running)[0].id)
+    assert pool.cancel(until(pool.running)[0].id) == 1
     assert until(pool.dead_letters)[0].summary.startswith("JobCancelled")
     assert len(until(lambda: told)) == 1
 
 
 @pytest.mark.parametrize("succeeds", [False, True])
-def test_a_timed_out_job_cannot_be_replayed_while_it_runs(rig, succeeds):
-    rig.fill(1)
+def test_a_timed_out_jobs_entry_is_pending_until_its_thread_returns(rig, succeeds):
+    (entry_id,) = rig.fill(1)
     pool, release = rig.pool(), threading.Event()
     rig.stack.callback(release.set)
     task = pool.task(lambda m: release.wait() and (succeeds or fail(m)), attempt_timeout=0.05)
-    rig.consume(task, claim_after=1)
-    assert until(pool.dead_letters)[0].summary.startswith("JobTimeout")
-    rig.beats(6)
-    assert (pool.replay(), pool.dead_letters()[0].replayable, rig.pending()) == (0, False, {})
+    consumer = rig.consume(task, name="me", claim_after=1)
+    until(lambda: pool.stats().dead)
+    consumer.close()  # It does not wait for that thread.
+    goal = rig.calls("xclaim") + 3
+    until(lambda: rig.calls("xclaim") >= goal)
+    assert (pool.dead_letters(), rig.pending()) == ([], {entry_id: ("me", 1)})
     release.set()
-    until(lambda: not rig.redis.exists(f"{DEAD}:running"))
-    assert [letter.replayable for letter in pool.dead_letters()] == ([] if succeeds else [True])
+    rig.emptied()
+    errors = [letter.summary.partition(":")[0] for letter in pool.dead_letters()]
+    assert errors == ([] if succeeds else ["JobTimeout"])
 
 
 POISON = """

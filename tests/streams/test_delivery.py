@@ -128,7 +128,7 @@ def test_it_waits_its_turn_in_a_queue_that_others_fill(rig):
     pool.submit(gate, None)
     rig.fill(5)
     rig.consume(pool.task(seen := Seen()))
-    until(lambda: pool.stats().blocked_producers)
+    until(lambda: pool.stats().queued)
     rig.beats(6)
     gate.open.set()
     rig.emptied()

@@ -112,7 +112,7 @@ def test_a_closed_pool_takes_no_consumer(rig):
 
 
 def test_a_drain_ends_and_warns_when_redis_stays_down(rig, monkeypatch):
-    monkeypatch.setattr("glasspool.streams.loop.PATIENCE", 0.2)
+    monkeypatch.setattr("glasspool.durable.feeder.FAILURE_TIMEOUT", 0.2)
     rig.fill(2)
     pool, gate = rig.pool(), rig.gate()
     rig.consume(pool.task(gate))
@@ -179,9 +179,9 @@ def test_an_entry_that_dies_just_before_the_pool_ends_is_dead_and_not_given_back
     pool = rig.pool(on_dead_letter=handled.append)
     consumer = rig.consume(pool.task(lambda m: (gate(m), fail(m))))
     until(lambda: gate)
-    jobs = consumer._loop._jobs
-    collect = jobs.collect
-    jobs.collect = lambda: (in_round.set(), over.wait(PATIENCE), collect())
+    feeder = consumer._feeder
+    exchange = feeder.exchange
+    feeder.exchange = lambda room: (in_round.set(), over.wait(PATIENCE), exchange(room))[-1]
     assert in_round.wait(PATIENCE)
     gate.open.set()
     assert pool.wait_idle(PATIENCE)

@@ -85,7 +85,7 @@ def test_a_key_of_another_type_is_a_clear_error(rig, key):
 
 
 def test_the_documented_acl_is_enough_and_less_is_a_clear_error(rig):
-    rules = ["on", ">pw", "~s", "+@stream", "+@scripting", "+@sortedset", "+@connection"]
+    rules = ["on", ">pw", "~s", "+@stream", "+@scripting", "+@connection"]
     rig.redis.execute_command("ACL", "SETUSER", "w", *rules, "+type", "+exists", "+time")
     url = f"redis://w:pw@127.0.0.1:{rig.server.port}"
     assert "NoPermissionError" in refusal(rig, url)

@@ -136,7 +136,7 @@ def test_a_full_redis_is_emptied_past_a_hung_job_and_many_failures(rig):
         return number % 2 or fail(message) if number else gate.open.wait()
 
     consumer = rig.consume(pool.task(job, attempt_timeout=0.3))
-    until(lambda: consumer.stats().dead_lettered)
+    until(lambda: pool.stats().dead)
     pool.pause()
     rig.beats(2)
     rig.fill(400, start=1)
@@ -145,7 +145,7 @@ def test_a_full_redis_is_emptied_past_a_hung_job_and_many_failures(rig):
     until(lambda: consumer.stats().acknowledged == 200)
     rig.beats(6)
     assert not rig.named("disconnected")
-    assert not pool.dead_letters()[0].replayable
+    gate.open.set()
     rig.redis.config_set("maxmemory", 0)
     rig.emptied()
 
@@ -204,7 +204,7 @@ def test_a_huge_entry_is_buried_over_a_slow_link(rig, trimmed):
 
 
 def test_reading_ahead_has_a_budget_in_bytes(rig, monkeypatch):
-    monkeypatch.setattr("glasspool.streams.prefetch.MAX_BYTES", 2 << 20)
+    monkeypatch.setattr("glasspool.durable.feeder.MAX_BYTES", 2 << 20)
     rig.fill(3000)
     add(rig, "x" * 200_000, range(3000, 3150))
     gate = rig.gate()

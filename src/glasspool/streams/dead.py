@@ -2,25 +2,34 @@
 
 import re
 import zlib
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from glasspool.model.outcomes import DeadLetter
+from glasspool.model.errors import JobCancelled, PoolError
+from glasspool.model.failure import Failure
+from glasspool.model.jobs import PAGE, JobInfo, Page, Selection
+from glasspool.model.sourcing import Outcome
 from glasspool.model.text import clean, clean_block
 from glasspool.streams import scripts
 from glasspool.streams.group import ConsumerGroup
-from glasspool.streams.message import REPLAY_MARK, FailedEntry
+from glasspool.streams.message import REPLAY_MARK, StreamEntry
 
-MAX_LISTED = 1000
-_PAGE = 200  # entries in one call, so that none keeps Redis busy for long
+_STEP = 200  # entries in one call, so that none keeps Redis busy for long
 
 # A dead entry's first fields, each after `glasspool:`. The scripts count on `id` being the first
 # of eight.
 _OURS = ("id", "task", "label", "consumer", "attempts", "deliveries", "error", "traceback")
 
 
+class StreamError(PoolError):
+    """Redis could not be reached, or refused. The message never holds a password."""
+
+
 class DeadStream:
+    """The `Home` of a group's dead entries. The group's other entries are not listed."""
+
     def __init__(self, group: ConsumerGroup, task: str) -> None:
         self._group = group
         self._task = task
@@ -28,87 +37,102 @@ class DeadStream:
         self.where = f"{group.connection.address} {group.dead_stream}"
         self._suffix = f".{zlib.crc32(self.where.encode()) & 0xFFFF:04x}"
 
-    def letter_id(self, dead_id: bytes) -> str:
-        return dead_id.decode() + self._suffix
-
-    def label(self, failure: FailedEntry) -> str:
-        return clean(f"{self._group.stream} {failure.entry.first_id.decode(errors='replace')}")
-
-    def bury(self, failure: FailedEntry, running: bool) -> bytes:
-        """The dead entry's id, or nothing if another consumer has the entry now."""
-        group, entry = self._group, failure.entry
+    def bury(self, entry: StreamEntry, outcome: Outcome) -> dict[str, Any] | None:
+        """Move an entry here, and return its event's fields, or None if it is another's now."""
+        group, attempts = self._group, outcome.attempts.failed
+        failure = outcome.failure or Failure.of(JobCancelled("the job was cancelled"))
+        error, traceback = failure.summary, failure.traceback
+        label = clean(f"{group.stream} {entry.first_id.decode(errors='replace')}")
         deliveries = min(entry.deliveries, group.max_deliveries)
-        values = (
-            *(self._task, self.label(failure), group.consumer, failure.attempts, deliveries),
-            *(failure.summary, failure.traceback),
-        )
+        values = self._task, label, group.consumer, attempts, deliveries, error, traceback
         encoded = [entry.first_id, *(str(value).encode() for value in values)]
         ours = [
             part
             for name, value in zip(_OURS, encoded, strict=True)
             for part in (f"glasspool:{name}".encode(), value)
         ]
-        lease = group.claim_after_ms if running else 0
-        dead_id = group.run(scripts.BURY, entry.id, lease, *ours)
-        if dead_id is None:  # It was trimmed, so this consumer has the last copy.
-            dead_id = group.run(scripts.BURY, entry.id, lease, *ours, *entry.pairs)
-        return bytes(dead_id)
+        dead_id = group.run(scripts.BURY, entry.id, *ours)
+        if dead_id is None:  # The entry was trimmed, so this consumer has the last copy.
+            dead_id = group.run(scripts.BURY, entry.id, *ours, *entry.pairs)
+        if not dead_id:
+            return None
+        id = dead_id.decode() + self._suffix
+        account = {"attempt": attempts, "error": error, "traceback": traceback or None}
+        return {"job_id": id, "label": label, **account}
 
-    def follow_up(self, states: dict[bytes, str]) -> None:
-        """Say how the timed-out jobs of these dead entries are doing."""
-        pairs = [part for dead_id, state in states.items() for part in (dead_id, state.encode())]
-        self._group.run(scripts.FOLLOW_UP, self._group.claim_after_ms, *pairs)
+    def page(self, selection: Selection, cursor: str | None = None, limit: int = PAGE) -> Page:
+        if "dead" not in selection.states or not selection.shared:
+            return [], None
+        run, limit = partial(self._group.run, scripts.LIST_DEAD), min(limit, _STEP)
+        with self._talking("read"):
+            if selection.ids is None:
+                rows = run(cursor or "+", "-", limit)
+                cursor = f"({rows[-1][0].decode()}" if rows else None
+            else:
+                ids, start = self._own(selection.ids), int(cursor or 0)
+                rows = [row for id in ids[start : start + limit] for row in run(id, id, 1)]
+                cursor = str(start + limit) if start + limit < len(ids) else None
+        jobs = (self._job(*row) for row in rows)
+        return [job for job in jobs if selection.matches(job.task, job.label, job.time)], cursor
 
-    def letters(self) -> list[DeadLetter]:
-        """The newest `MAX_LISTED`, oldest first."""
-        return [self._letter(*row) for row in islice(self._newest_first(), MAX_LISTED)][::-1]
+    def count(self, selection: Selection) -> int:
+        return sum(1 for _ in selection.every_job(self))
 
-    def replay(self, ids: list[str] | None) -> int:
+    def cancel(self, selection: Selection, *, bury: bool = True, by: str | None = None) -> int:
+        return 0
+
+    def replay(self, selection: Selection, *, block: bool = True) -> int:
         count = 0
-        for page in self._pages(ids):
-            while page:
-                replayed, seen = self._group.run(scripts.REPLAY, REPLAY_MARK, *page)
-                count += replayed
-                del page[:seen]
+        with self._talking("replay from"):
+            for step in self._steps(selection):
+                while step:
+                    replayed, seen = self._group.run(scripts.REPLAY, REPLAY_MARK, *step)
+                    count += replayed
+                    del step[:seen]
         return count
 
-    def purge(self, ids: list[str] | None) -> int:
-        group = self._group
-        pages = self._pages(ids)
-        return sum(group.connection.call("XDEL", group.dead_key, *page) for page in pages)
+    def purge(self, selection: Selection) -> int:
+        call, key = self._group.connection.call, self._group.dead_key
+        with self._talking("purge"):
+            return sum(call("XDEL", key, *step) for step in self._steps(selection))
 
-    def _pages(self, ids: list[str] | None) -> list[list[bytes]]:
-        """Chosen before any is replayed, so that one that dies again is not replayed again."""
-        if ids is None:
-            chosen = [row[0] for row in self._newest_first()][::-1]
-        else:
-            shape = re.compile(rf"([0-9]{{1,19}}-[0-9]{{1,19}}){re.escape(self._suffix)}")
-            chosen = [found[1].encode() for found in map(shape.fullmatch, ids) if found]
-        return [chosen[start : start + _PAGE] for start in range(0, len(chosen), _PAGE)]
+    def _steps(self, selection: Selection) -> list[list[bytes]]:
+        """Choose all the ids first, so that an entry that dies again is not replayed again."""
+        ids = self._own([str(job.id) for job in selection.every_job(self)])[::-1]
+        return [ids[start : start + _STEP] for start in range(0, len(ids), _STEP)]
 
-    def _newest_first(self) -> Iterator[Any]:
-        start = b"+"
-        while page := self._group.run(scripts.LIST_DEAD, start, _PAGE):
-            yield from page
-            start = b"(" + page[-1][0]
+    def _own(self, ids: Iterable[str]) -> list[bytes]:
+        """The entry ids of those letter ids that are this stream's, newest first."""
+        shape = re.compile(rf"([0-9]{{1,19}})-([0-9]{{1,19}}){re.escape(self._suffix)}")
+        found = {(int(each[1]), int(each[2])) for each in map(shape.fullmatch, ids) if each}
+        return [b"%d-%d" % id for id in sorted(found, reverse=True)]
 
-    def _letter(self, dead_id: bytes, pairs: list[bytes], replayable: int) -> DeadLetter:
-        """Anyone may write to the stream, so nothing in it is trusted."""
+    @contextmanager
+    def _talking(self, verb: str) -> Iterator[None]:
+        connection = self._group.connection
+        try:
+            with connection.explained(f"{verb} {self._group.dead_stream}", StreamError):
+                yield
+        finally:
+            if not self._group.in_use:
+                connection.disconnect()
+
+    def _job(self, dead_id: bytes, pairs: list[bytes]) -> JobInfo:
+        """Describe a dead entry. Anyone may write to the stream, so nothing in it is trusted."""
         found = dict(zip(pairs[::2], pairs[1::2], strict=True))
         text = {
             name: found.get(f"glasspool:{name}".encode(), b"").decode(errors="replace")
             for name in _OURS
         }
-        return DeadLetter(
-            id=self.letter_id(dead_id),
+        return JobInfo(
+            id=dead_id.decode() + self._suffix,
             task=clean(text["task"]),
-            args=None,
-            kwargs=None,
-            error=None,
+            state="dead",
             attempts=int(text["attempts"][:18]) if text["attempts"].isdecimal() else 0,
             traceback=clean_block(text["traceback"]),
-            summary=clean(text["error"]),
+            error=clean(text["error"]),
             label=clean(text["label"]),
             time=int(dead_id.partition(b"-")[0]) / 1000,
-            replayable=bool(replayable and text["id"]),
+            replayable=bool(text["id"]),
+            source=clean(self._group.stream),
         )

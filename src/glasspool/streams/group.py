@@ -16,7 +16,7 @@ _RETURNED_IDLE_MS = 20 * 365 * 86_400_000
 class Totals(NamedTuple):
     lag: int | None = None
     pending: int = 0
-    dead_stored: int = 0
+    dead: int = 0
     set_aside: int = 0
     unread: bool = False  # known even when `lag` is not
     lines: Sequence[bytes] = ()
@@ -41,19 +41,23 @@ class ConsumerGroup:
         self.max_deliveries = max_deliveries
         #: From this delivery on an entry runs alone, so that a crash can be pinned on it.
         self.alone_from = max(max_deliveries - 1, 2)
-        # The braces keep the three keys in one slot of a cluster.
+        # The braces keep the two keys in one slot of a cluster.
         tagged = re.match(r"[^{]*\{[^}]+\}", stream)
         self.dead_stream = f"{stream if tagged else '{' + stream + '}'}:dead:{name}"
-        keys = stream, self.dead_stream, f"{self.dead_stream}:running"
-        self._keys = [key.encode() for key in keys]
-        self.key, self.dead_key, _ = self._keys
+        self.key, self.dead_key = stream.encode(), self.dead_stream.encode()
         self.raw_name = name.encode()
+        #: Whether a feeder is running, which will close the connections when it ends.
+        self.in_use = False
 
     def run(self, script: Script, *args: Argument) -> Any:
-        return self.connection.run(script, self._keys, self.raw_name, self.consumer.encode(), *args)
+        keys = [self.key, self.dead_key]
+        return self.connection.run(script, keys, self.raw_name, self.consumer.encode(), *args)
+
+    def is_suspect(self, entry: StreamEntry) -> bool:
+        return self.alone_from <= entry.deliveries <= self.max_deliveries
 
     def join(self) -> bool:
-        """True if the group was not there. A new one starts from the stream's beginning."""
+        """Make the group if it is missing, from the stream's beginning, and say whether it was."""
         return bool(self.run(scripts.JOIN))
 
     def read(self, count: int) -> tuple[list[StreamEntry], bytes]:
@@ -63,22 +67,23 @@ class ConsumerGroup:
         rows = [row.split(inner) for row in joined.split(outer) if row]
         return [StreamEntry(row[0], row[1:], 1) for row in rows], end
 
-    def wait_for_more(self, after: bytes) -> bool:
-        """Block for a moment. It takes nothing, since by then the pool may have no room."""
-        block = self.connection.block_ms
+    def wait_for_more(self, after: bytes, timeout: float) -> bool:
+        """Wait for a new entry without taking it, since by then the pool may have no room."""
+        block = max(min(int(timeout * 1000), self.connection.block_ms), 1)
         return bool(
             self.connection.call("XREAD", "COUNT", 1, "BLOCK", block, "STREAMS", self.key, after)
         )
 
     def claim(
-        self, count: int, only_returned: bool, line: bytes = b""
+        self, count: int, suspects: int, only_returned: bool, line: bytes
     ) -> tuple[list[StreamEntry], list[bytes], bool]:
-        """Take entries that nobody renews, or those of a line.
+        """Take entries that nobody renews, or those of a line, with at most so many suspects.
 
         It also returns the ids of such entries that were trimmed away, and whether more may wait.
         """
         idle = _RETURNED_IDLE_MS if only_returned else self.claim_after_ms
-        claimed, trimmed, more = self.run(scripts.CLAIM, count, idle, self.alone_from, line)
+        asked = count, idle, line, self.alone_from, self.max_deliveries, suspects
+        claimed, trimmed, more = self.run(scripts.CLAIM, *asked)
         entries = [StreamEntry(id, pairs, deliveries, line) for id, pairs, deliveries in claimed]
         return entries, trimmed, bool(more)
 
@@ -86,31 +91,32 @@ class ConsumerGroup:
         """Give back what Redis delivered in the last `seconds`, in replies that were lost."""
         self.run(scripts.RECOVER, int(seconds * 1000), *held)
 
-    def start_alone(self, entry: StreamEntry) -> bool:
-        return bool(self.run(scripts.START_ALONE, entry.id, entry.deliveries))
-
     def renew(self, ids: Iterable[bytes]) -> list[bytes]:
-        """Returns the ids that another consumer has claimed."""
+        """Renew the lease on entries, and return the ids that another consumer has claimed."""
         return list(self.run(scripts.RENEW, *ids))
 
     def acknowledge(self, ids: list[bytes]) -> None:
         self.connection.call("XACK", self.key, self.raw_name, *ids)
 
-    def give_back(self, entries: list[StreamEntry], to_lines: bool = False) -> None:
-        """A delivery counts if its job started, but a clean stop never makes an entry a suspect."""
+    def give_back(self, entries: list[tuple[StreamEntry, bool]]) -> None:
+        """Leave entries for any consumer to claim at once, or set them aside in their lines."""
         args: list[bytes | int] = []
-        for entry in entries:
-            counts = entry.attempts > 0 and entry.deliveries + 1 < self.alone_from
-            holder = entry.line if to_lines else scripts.RETURNED
+        for entry, started in entries:
+            # A delivery counts if its job started, but a clean stop never makes a suspect.
+            counts = started and entry.deliveries + 1 < self.alone_from
+            holder = entry.line if entry.set_aside else scripts.RETURNED
             args += entry.id, entry.deliveries - (not counts), holder
         self.run(scripts.GIVE_BACK, *args)
 
-    def totals(self) -> Totals:
-        lag, unread, pending, dead_stored, set_aside, lines = self.run(scripts.COUNT)
+    def totals(self) -> Totals | None:
+        """Count the group's entries, or return None if the group is gone."""
+        if not (counts := self.run(scripts.COUNT)):
+            return None
+        lag, unread, pending, dead, set_aside, lines = counts
         return Totals(
             lag=None if lag < 0 else lag + set_aside,
             pending=pending - set_aside,
-            dead_stored=dead_stored,
+            dead=dead,
             set_aside=set_aside,
             unread=unread > 0,
             lines=lines,

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from glasspool.model.protocols import Ticket
-
 #: The first field of an entry that a replay had to add anew. It holds `FIRST_ID GROUP`.
 REPLAY_MARK = b"glasspool:replay"
 
@@ -34,9 +32,7 @@ class StreamEntry:
     pairs: list[bytes]  # name, value, name, value...
     deliveries: int
     line: bytes = b""  # the name of its key's line, once that is known
-    job: Ticket | None = None
-    recalled: bool = False  # unless its job succeeds, it goes back to the group
-    stopped: bool = False  # its job ended after the pool was told to stop
+    set_aside: bool = False  # it goes back to that line, and not to the whole group
     lost: bool = False  # another consumer has claimed it
 
     @property
@@ -47,17 +43,8 @@ class StreamEntry:
     def size(self) -> int:
         return sum(map(len, self.pairs))
 
-    @property
-    def attempts(self) -> int:
-        return 0 if self.job is None else self.job.attempts
-
-    @property
-    def waiting(self) -> bool:
-        """Whether its job is in the pool and on no worker."""
-        return self.job is not None and not (self.job.running() or self.job.done())
-
     def is_for(self, group: bytes) -> bool:
-        """False for another group's replay."""
+        """Whether the entry is for this group, which another group's replay is not."""
         return self.pairs[0] != REPLAY_MARK or self.pairs[1].partition(b" ")[2] == group
 
     def message(self) -> Message:
@@ -66,13 +53,3 @@ class StreamEntry:
         if self.pairs[0] == REPLAY_MARK:
             del raw[REPLAY_MARK]
         return Message(self.first_id.decode(errors="replace"), raw, self.deliveries)
-
-
-@dataclass(frozen=True, slots=True)
-class FailedEntry:
-    """An entry on its way to the dead-letter stream."""
-
-    entry: StreamEntry
-    summary: str
-    traceback: str = ""
-    attempts: int = 0

@@ -14,7 +14,7 @@ LINE = b"glasspool:line:"
 
 _PRELUDE = f"""
 local RETURNED, LINE, budget = '{RETURNED.decode()}', '{LINE.decode()}', {SCRIPT_BYTES}
-local stream, dead, running = KEYS[1], KEYS[2], KEYS[3]
+local stream, dead = KEYS[1], KEYS[2]
 local group, me = ARGV[1], ARGV[2]
 
 -- A dead entry starts with this many names and values of ours. The entry's own follow.
@@ -30,10 +30,10 @@ local function fields_of(key, id)
   return found and spend(found[2])
 end
 
--- Iterates over the dead entries from `from` backwards, while the budget lasts.
-local function dead_entries(from)
+-- Iterates over the dead entries from `from` back to `to`, while the budget lasts.
+local function dead_entries(from, to)
   return function()
-    local found = budget > 0 and call('XREVRANGE', dead, from, '-', 'COUNT', 1)[1]
+    local found = budget > 0 and call('XREVRANGE', dead, from, to, 'COUNT', 1)[1]
     if not found then return nil end
     from = '(' .. found[1]
     return found[1], spend(found[2])
@@ -49,10 +49,6 @@ end
 local function offer(id, deliveries, holder)
   call('XCLAIM', stream, group, holder or RETURNED, 0, id,
        'TIME', 1, 'RETRYCOUNT', deliveries, 'FORCE', 'JUSTID')
-end
-
-local function still_runs(dead_id)
-  return tonumber(call('ZSCORE', running, dead_id) or 0) > now()
 end
 
 local function named(flat)
@@ -121,25 +117,27 @@ end
 return {table.concat(rows, ARGV[5]), last}
 """)
 
-#: count, idle ms, alone_from, a line or '' -> {id, fields, deliveries}..., the ids that were
-#: trimmed away, and whether there may be more.
-#: The delivery of an entry that must run alone is counted later, by START_ALONE.
+#: count, idle ms, a line or '', the first and last delivery of a suspect, how many suspects to take
+#: -> {id, fields, deliveries}..., the ids that were trimmed away, and whether there may be more
 CLAIM = _script("""
-local claimed, trimmed, room = {}, {}, tonumber(ARGV[3])
-for _, holder in ipairs(ARGV[6] ~= '' and {{name = ARGV[6]}} or holders()) do
+local claimed, trimmed, room, suspects = {}, {}, tonumber(ARGV[3]), tonumber(ARGV[8])
+for _, holder in ipairs(ARGV[5] ~= '' and {{name = ARGV[5]}} or holders()) do
   local found = call('XPENDING', stream, group, 'IDLE', ARGV[4], '-', '+', room, holder.name)
   for _, idle in ipairs(found) do
     local id, delivery = idle[1], idle[4] + 1
-    local fields = fields_of(stream, id)
-    if fields then
-      local counted = delivery < tonumber(ARGV[5]) and delivery or delivery - 1
-      call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', counted, 'JUSTID')
-      claimed[#claimed + 1] = {id, fields, delivery}
-    else
-      call('XACK', stream, group, id)
-      trimmed[#trimmed + 1] = id
+    local suspect = delivery >= tonumber(ARGV[6]) and delivery <= tonumber(ARGV[7])
+    if suspect then suspects = suspects - 1 end
+    if not suspect or suspects >= 0 then
+      local fields = fields_of(stream, id)
+      if fields then
+        call('XCLAIM', stream, group, me, 0, id, 'RETRYCOUNT', delivery, 'JUSTID')
+        claimed[#claimed + 1] = {id, fields, delivery}
+      else
+        call('XACK', stream, group, id)
+        trimmed[#trimmed + 1] = id
+      end
+      room = room - 1
     end
-    room = room - 1
     if room == 0 or budget <= 0 then return {claimed, trimmed, 1} end
   end
 end
@@ -155,15 +153,6 @@ for _, one in ipairs(call('XPENDING', stream, group, '-', '+', #ARGV + 10000, me
     offer(one[1], math.max(one[4] - 1, 0))
   end
 end
-""")
-
-#: id, deliveries -> whether it may start
-START_ALONE = _script("""
-local owner = owner_of(ARGV[3])
-if owner == me then
-  call('XCLAIM', stream, group, me, 0, ARGV[3], 'RETRYCOUNT', ARGV[4], 'JUSTID')
-end
-return (owner == me or not fields_of(stream, ARGV[3])) and 1 or 0
 """)
 
 #: ids -> those that another consumer has claimed
@@ -187,47 +176,34 @@ for i = 3, #ARGV, 3 do
 end
 """)
 
-#: id, lease ms or 0, our fields, perhaps the entry's own -> the dead entry's id, '' if the entry is
-#: not ours to bury, or nil if it was trimmed while it ran and its own fields must be sent
+#: id, our fields, perhaps the entry's own -> the dead entry's id, '' if the entry is not
+#: ours to bury, or nil if it was trimmed while it ran and its own fields must be sent
 BURY = _script("""
 local id, owner = ARGV[3], owner_of(ARGV[3])
 local own = fields_of(stream, id)
 if owner ~= me and (owner or own) then return '' end
 if not own then
-  if #ARGV == 4 + OURS then return false end
+  if #ARGV == 3 + OURS then return false end
   local looked = 0
-  for dead_id, fields in dead_entries('+') do  -- A lost reply may have hidden its burial.
+  for dead_id, fields in dead_entries('+', '-') do  -- A lost reply may have hidden its burial.
     looked = looked + 1
     if owner or looked > 100 then break end
-    if fields[2] == ARGV[6] then return dead_id end
+    if fields[2] == ARGV[5] then return dead_id end
   end
 end
 local fields = ARGV
-for i, part in ipairs(own or {}) do fields[4 + OURS + i] = part end
-local last = #fields <= 7900 and #fields or 4 + OURS  -- Lua unpacks no more than about 8000.
-local dead_id = call('XADD', dead, '*', unpack(fields, 5, last))
+for i, part in ipairs(own or {}) do fields[3 + OURS + i] = part end
+local last = #fields <= 7900 and #fields or 3 + OURS  -- Lua unpacks no more than about 8000.
+local dead_id = call('XADD', dead, '*', unpack(fields, 4, last))
 call('XACK', stream, group, id)
-if ARGV[4] ~= '0' then call('ZADD', running, now() + ARGV[4], dead_id) end
 return dead_id
 """)
 
-#: lease ms, then dead id and how its timed-out job is doing, for each
-FOLLOW_UP = _script("""
-call('ZREMRANGEBYSCORE', running, 0, now())  -- It is first so that a full Redis allows the rest.
-for i = 4, #ARGV, 2 do
-  if ARGV[i + 1] == 'succeeded' then call('XDEL', dead, ARGV[i]) end
-  if ARGV[i + 1] == 'running' then
-    call('ZADD', running, now() + ARGV[3], ARGV[i])
-  else
-    call('ZREM', running, ARGV[i])
-  end
-end
-""")
-
-#: -> lag or -1, whether any entry is unread, pending, dead entries, entries in lines, those lines
+#: -> lag or -1, whether any entry is unread, pending, dead entries, entries in lines, those lines.
+#: It returns nil if the group is gone.
 COUNT = _script("""
 local about = call('EXISTS', stream) == 1 and about_group()
-if not about then return redis.error_reply('NOGROUP the group is gone') end
+if not about then return false end
 local lag = about.lag and math.min(about.lag, call('XLEN', stream)) or -1
 local unread = lag
 if lag < 0 then
@@ -250,12 +226,12 @@ for _, flat in ipairs(call('XINFO', 'CONSUMERS', stream, group)) do
 end
 """)
 
-#: the newest id to list, count -> {dead id, our fields, replayable}..., newest first
+#: the newest and the oldest id to list, count -> {dead id, our fields}..., newest first
 LIST_DEAD = _script("""
 local found = {}
-for id, fields in dead_entries(ARGV[3]) do
-  found[#found + 1] = {id, {unpack(fields, 1, OURS)}, still_runs(id) and 0 or 1}
-  if #found == tonumber(ARGV[4]) then break end
+for id, fields in dead_entries(ARGV[3], ARGV[4]) do
+  found[#found + 1] = {id, {unpack(fields, 1, OURS)}}
+  if #found == tonumber(ARGV[5]) then break end
 end
 return found
 """)
@@ -287,7 +263,7 @@ end
 local count = 0
 for i = 4, #ARGV do
   local fields = fields_of(dead, ARGV[i])
-  if fields and fields[1] == 'glasspool:id' and not still_runs(ARGV[i]) and revive(fields) then
+  if fields and fields[1] == 'glasspool:id' and revive(fields) then
     count = count + call('XDEL', dead, ARGV[i])
   end
   if budget <= 0 then return {count, i - 3} end
