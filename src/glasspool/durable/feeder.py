@@ -166,15 +166,17 @@ class Feeder(ABC):
         self._leaving = True
         self.advance(Phase.CLOSING)
         if wait and self.thread.is_alive() and threading.current_thread() is not self.thread:
-            end = clock() + FAILURE_TIMEOUT
+            # The feeder needs a turn after the timeout to say what it could not record.
+            end = clock() + FAILURE_TIMEOUT + 2.0
             while not self.left.wait(0.01) and clock() < end and not self._waits_for_threads():
                 pass
 
     def _waits_for_threads(self) -> bool:
         """Whether all that keeps the feeder is jobs that will not end soon."""
         outcomes = [delivery.outcome for delivery in list(self.held.values())]
-        ended = any(each and (self._process_ending or not each.overdue) for each in outcomes)
-        return bool(outcomes) and not (ended or self.unsettled)
+        ended = any(each and not each.overdue for each in outcomes)
+        # As the process ends, the feeder leaves without its running jobs, and gives them back.
+        return bool(outcomes) and not (ended or self.unsettled or self._process_ending)
 
     @property
     def may_have_jobs(self) -> bool:
