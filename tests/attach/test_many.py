@@ -49,7 +49,7 @@ def test_processes_are_added_up_and_each_can_be_reached(program, make_pool):
     assert pools.ask(verbs.EVENTS, Query(), cursors).events == ()
 
     job = read(pools, "jobs", states=WAITING).jobs[0]
-    assert pools.narrow("mail", job.origin).act(verbs.CANCEL, Filter((str(job.id),))).jobs == 1
+    assert pools.narrow("mail", job.origin).act(verbs.CANCEL, Filter(ids=(str(job.id),))).jobs == 1
     cancelled = until(lambda: {m.origin for m in pools.snapshot().members if m.stats.cancelled})
     assert cancelled == {job.origin}
     assert pools.act(verbs.PURGE, Filter()).message == "purged 2 dead letters"

@@ -104,10 +104,10 @@ def test_without_a_terminal_the_demo_prints_progress_and_a_summary(home):
     assert (result.returncode, result.stderr) == (0, "")
     assert re.search(r"1s .* queued", result.stdout)
     summary = result.stdout.split("\n")[-2].replace(",", "")
-    submitted, succeeded, dead, cancelled, discarded, retries, _ = map(
+    submitted, succeeded, dead, cancelled, stored, retries, _ = map(
         int, re.findall(r"\d+", summary)
     )
-    assert (submitted, cancelled, discarded) == (succeeded + dead, 0, 0)
+    assert (cancelled, submitted > stored >= 2000) == (0, True)
     assert min(succeeded, dead, retries) > 0
     assert os.listdir(home) == []
 
@@ -126,4 +126,4 @@ def test_the_demo_serves_metrics_and_drains_on_sigterm():
         assert (taken.returncode, str(port) in taken.stderr) == (1, True)
         demo.send_signal(signal.SIGTERM)
         assert demo.wait(PATIENCE) == 0
-        assert "0 discarded" in demo.stdout.read()
+        assert "left stored" in demo.stdout.read()

@@ -1,5 +1,8 @@
 """A consumer of a real Redis, in the dashboard and the commands."""
 
+import json
+import logging
+
 import pytest
 from click.testing import CliRunner
 
@@ -71,4 +74,25 @@ async def test_a_stream_that_is_down_is_not_shown_as_empty(redis, make_pool):
         await top.sees("RUNNING")
         await top.press("5")
         await top.sees("cannot be read now", "Check the address", without=["No dead letters"])
+    pool.stop()
+
+
+@in_loop
+async def test_letters_are_read_in_pages_and_an_action_reaches_all_of_them(redis, make_pool):
+    pool = make_pool(4, logger=logging.Logger("quiet", logging.CRITICAL))
+    consume(pool, redis, 1005)
+    assert "orders  billing" in run("stats")[1]
+    listed = json.loads(run("dead", "--json")[1])
+    assert len({letter["id"] for letter in listed}) == 1005
+    assert run("purge", "-y", "--id", listed[0]["id"])[1].endswith("purged 1 dead letter\n")
+    async with dashboard() as top:
+        await top.sees("RUNNING")
+        await top.press("5")
+        await top.sees("1,000 of the 1,004 stored", "n for more")
+        await top.press("n")
+        await top.sees("4 of the 1,004 stored", "page 2", without=["n for more"])
+        await top.press("u")
+        await top.sees("Purge 1,004 dead letters")
+        await top.press("y")
+        await top.sees("Purged 1,004 dead letters")
     pool.stop()

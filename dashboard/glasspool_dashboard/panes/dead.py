@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 
 from glasspool.attach import merge, verbs
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import DEAD, PAGE, ListedJob
+from glasspool.attach.wire import DEAD, PAGE, ListedJob, States
 from glasspool.observe.wording.words import plural, seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, GOOD, MUTED, pid
@@ -124,7 +124,7 @@ class Dead(Paged):
         self._switch(None)
         return True
 
-    def choice(self, states: tuple[str, ...], every: bool) -> Choice | None:
+    def choice(self, states: States, every: bool) -> Choice | None:
         letter: ListedJob | None = self.table.selected
         if states != DEAD or not (letter or every):
             return None

@@ -7,7 +7,7 @@ from textual.content import Content
 
 from glasspool.attach import verbs
 from glasspool.attach.reader import Cursors, Reader
-from glasspool.attach.wire import Filter, ListedJob
+from glasspool.attach.wire import Filter, ListedJob, States
 from glasspool.model.text import clean
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.panes.pane import Choice, Pane
@@ -58,7 +58,7 @@ class Paged(Pane):
             "Nothing on this page matches: f finds in all." if paged else Table.no_match
         )
 
-    def one(self, job: ListedJob, states: tuple[str, ...]) -> Choice:
+    def one(self, job: ListedJob, states: States) -> Choice:
         wanted = Filter(ids=(str(job.id),), task=job.task, states=states)
         return Choice(wanted, job.origin, job.label or job.error or "")
 

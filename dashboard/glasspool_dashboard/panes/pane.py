@@ -7,7 +7,7 @@ from textual.message import Message
 from textual.widget import Widget
 
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import Filter
+from glasspool.attach.wire import Filter, States
 from glasspool_dashboard.palette import WARN
 from glasspool_dashboard.timeline import Scene
 from glasspool_dashboard.widgets.detail import Detail
@@ -37,7 +37,7 @@ class Pane(Widget):
     async def read(self, pool: Reader) -> None:
         """Ask for what the pane needs beyond the snapshot, and show it."""
 
-    def choice(self, states: tuple[str, ...], every: bool) -> Choice | str | None:
+    def choice(self, states: States, every: bool) -> Choice | str | None:
         """Select the jobs in `states` under the cursor, or `every` one. A string is advice."""
         return None
 

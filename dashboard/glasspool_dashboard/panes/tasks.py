@@ -5,7 +5,7 @@ from typing import ClassVar
 from rich.text import Text
 from textual.app import ComposeResult
 
-from glasspool.attach.wire import UNFINISHED, Filter
+from glasspool.attach.wire import UNFINISHED, Filter, States
 from glasspool.model.histogram import BOUNDS
 from glasspool.model.stats import TaskStats
 from glasspool.observe.wording.words import seconds, short
@@ -39,7 +39,7 @@ class Tasks(Pane):
         yield self.table
         yield self.detail
 
-    def choice(self, states: tuple[str, ...], every: bool) -> Choice | None:
+    def choice(self, states: States, every: bool) -> Choice | None:
         if states != UNFINISHED or (task := self.table.selected) is None:
             return None
         return Choice(Filter(task=task, states=states))

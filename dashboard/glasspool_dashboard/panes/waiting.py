@@ -7,7 +7,7 @@ from rich.text import Text
 from textual.app import ComposeResult
 
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import UNFINISHED, WAITING, ListedJob
+from glasspool.attach.wire import UNFINISHED, WAITING, ListedJob, States
 from glasspool.observe.wording.words import seconds
 from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN, pid
@@ -45,7 +45,7 @@ class Waiting(Paged):
     def compose(self) -> ComposeResult:
         yield from (self._jobs, self._limits, self.detail)
 
-    def choice(self, states: tuple[str, ...], every: bool) -> Choice | str | None:
+    def choice(self, states: States, every: bool) -> Choice | str | None:
         if states != UNFINISHED or self.table is not self._jobs or not self._jobs.rows:
             return None
         if every and not self.found:

@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 
 from glasspool.attach import verbs
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import UNFINISHED, Filter, Query, Working, process_of
+from glasspool.attach.wire import UNFINISHED, Filter, Query, States, Working, process_of
 from glasspool.model.profile import group_by_stack, own_frame
 from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
@@ -54,7 +54,7 @@ class Workers(Pane):
         """The jobs of the row under the cursor, oldest first."""
         return self.table.selected or []
 
-    def choice(self, states: tuple[str, ...], every: bool) -> Choice | str | None:
+    def choice(self, states: States, every: bool) -> Choice | str | None:
         if states != UNFINISHED or every or not (jobs := self.chosen):
             return None
         if len(jobs) > 1:

@@ -162,7 +162,13 @@ class Recorded(Written):
             for event in reversed(self.past_events)
             if event.name == "job.dead"
         )
-        found = (job for job in (*self.moment.waiting, *dead) if jobs.matches(job, wanted))
+        every = [(x, "ready" if x.starts_in is None else "scheduled") for x in self.moment.waiting]
+        found = (
+            job
+            for job, state in [*every, *((letter, "dead") for letter in dead)]
+            if state in wanted.states and wanted.matches(job.task, job.label, job.time)
+            if wanted.ids is None or str(job.id) in wanted.ids
+        )
         return Page(jobs.present(found, wanted))
 
     def profile(self, query: Query) -> Profile:

@@ -109,9 +109,17 @@ class HostReader(Reader):
         return [error for pid, error in self.silent.items() if pid not in others]
 
     def steer(self, order: Order) -> Reply:
-        """An order to a name joins the name's file, if it is to `hold` or earlier ones do."""
+        """Give an order. One to a name is kept in its store, which one process writes it to.
+
+        With no store it is kept in the name's file, if it is to `hold` or earlier ones do.
+        """
         if self.target is not None and self.target.strip() != self.name:
             return super().steer(replace(order, hold=False))
+        if stored := [one for one in self._reachable() if one.last.stats.stores]:
+            keepers = {one.last.stats.stores[0].address: one for one in stored}.values()
+            asked = [*keepers, *(one for one in self._reachable() if one not in stored)]
+            verb, order = verbs.ORDERS[order.verb], replace(order, hold=True)
+            return self._reply(verb.merge, self._send(verb, dict.fromkeys(asked, order)).values())
         path = order_file.path_of(self.place, self.name)
         try:
             held = order_file.OrderFile.for_client(path, create=order.hold)

@@ -51,7 +51,6 @@ def snapshots(every: Sequence[Snapshot], points_after: float | None = None) -> S
         fate="live" if "live" in fates else "killed" if "killed" in fates else "ended",
         members=tuple(one.brief() for one in every),
         silent_for=min(one.silent_for for one in every),
-        orders=every[0].orders,
     )
 
 
@@ -62,8 +61,10 @@ def _stats(every: Sequence[Stats]) -> Stats:
         ledger.record(Account(every[0].name), stats)
     holds = grouped((hold for one in every for hold in one.holds), _hold_key)
     limits = grouped((limit for one in every for limit in one.limits), _limit_key)
+    (total,) = ledger.totals()
     return replace(
-        ledger.totals()[0],
+        total,
+        sources=total.sources or every[-1].sources,  # A ledger leaves out those of stopped pools.
         auto=all(one.auto for one in every),
         rate_limit=next((one.rate_limit for one in every if one.rate_limit), None),
         holds=tuple(sorted(map(_hold, holds), key=lambda hold: -hold.waiting)[:20]),

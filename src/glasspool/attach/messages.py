@@ -1,10 +1,8 @@
 """What steering a pool did, and how a pool ended, in words."""
 
 import time
-from collections.abc import Sequence
 
 from glasspool.attach.wire import Filter, FinalReport, Snapshot
-from glasspool.model.options import RateLimit
 from glasspool.model.sources import TaskBacklog
 from glasspool.model.stats import LimitStats
 from glasspool.model.text import clip
@@ -27,25 +25,14 @@ _ACTIONS = {
 }
 
 
-def resized(size: int | str, task: str | None) -> str:
-    if task is not None:
-        return f"concurrency of {words.name(task)} set to {size}"
-    return f"resized to {plural(size, 'worker') if isinstance(size, int) else size}"
-
-
-def rate_set(
-    limit: RateLimit | str | None, task: str | None, binding: Sequence[LimitStats] = ()
-) -> str:
-    """Say the new rate, and name the first of the `binding` limits that keep it out of reach."""
-    whose = "" if task is None else f" of {words.name(task)}"
-    done = f"rate limit{whose} {f'set to {limit}' if limit else 'removed'}"
-    if not binding:
-        return done
-    still = f"{done}, but {words.held(binding[0])} still has its own limit ({binding[0].detail})"
-    if binding[0].weighted:
+def still_limited(by: LimitStats) -> str:
+    """Name a limit that keeps a new rate out of reach, and say how to change it."""
+    still = f"{words.held(by)} still has its own limit ({by.detail})"
+    if by.weighted:
         return f"{still}, which only the program can change"
-    how = "without --task" if binding[0].task is None else f"with --task {binding[0].task}"
-    return f"{still}: change that {how}"
+    return (
+        f"{still}: change that {'without --task' if by.task is None else f'with --task {by.task}'}"
+    )
 
 
 def inherited(done: str) -> str:

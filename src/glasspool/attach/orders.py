@@ -1,4 +1,6 @@
-"""Carrying out a pause, a size or a rate."""
+"""Carrying out a pause, a size or a rate in one pool, or keeping it in a store for all."""
+
+from typing import TYPE_CHECKING, Any
 
 from glasspool.attach import messages
 from glasspool.attach.errors import Refused
@@ -7,29 +9,49 @@ from glasspool.model.errors import PoolClosed
 from glasspool.model.options import RateLimit
 from glasspool.model.protocols import Watched
 from glasspool.model.stats import LimitStats, Stats
+from glasspool.observe.wording import words
+
+if TYPE_CHECKING:
+    from glasspool.durable.store import Backlog
+
+
+def _setting(order: Order) -> tuple[str, Any]:
+    """The name and the value under which a store keeps an order."""
+    if order.verb == "resize" and order.max_workers is None:
+        raise ValueError("a resize needs max_workers")
+    others = {"resize": ("size", order.max_workers), "rate": ("rate", order.rate_limit)}
+    return others.get(order.verb, ("paused", order.verb == "pause"))
 
 
 def carry_out(pool: Watched, order: Order) -> Reply:
+    setting, value = _setting(order)
+    told = words.setting(setting, value, order.task)
     if order.verb == "pause":
         if pool.state == "draining":
             raise Refused(messages.CANNOT_PAUSE, 409)
-        pool.pause()
-        return Reply("paused")
-    if order.verb == "resume":
+        pool.pause(order.task)
+    elif order.verb == "resume":
         if pool.state not in ("running", "paused"):
             raise PoolClosed
-        pool.resume()
-        return Reply("resumed")
-    if order.verb == "resize":
-        if order.max_workers is None or order.max_workers == "default":
-            raise ValueError("a resize needs max_workers")
-        pool.resize(order.max_workers, order.task)
-        return Reply(messages.resized(order.max_workers, order.task))
-    if order.rate_limit == "default":
-        raise Refused("give a rate_limit, which is null for none")
-    pool.set_rate_limit(order.rate_limit, order.task)
-    binding = _binding(pool.stats(), order.rate_limit, order.task)
-    return Reply(messages.rate_set(order.rate_limit, order.task, binding), not binding)
+        pool.resume(order.task)
+    elif order.verb == "resize":
+        pool.resize(value, order.task)
+    else:
+        pool.set_rate_limit(value, order.task)
+        if value != "default" and (binding := _binding(pool.stats(), value, order.task)):
+            return Reply(f"{told}, but {messages.still_limited(binding[0])}", complete=False)
+    return Reply(told)
+
+
+def keep(backlog: "Backlog", order: Order, by: str) -> Reply:
+    """Put an order in a store, where every process of the name finds it, now and later."""
+    setting, value = _setting(order)
+    known = backlog.stats().tasks
+    if order.task is not None and order.task not in known and value not in (False, "default"):
+        tasks = ", ".join(map(words.name, sorted(known)[:20])) or "none"
+        raise Refused(f"the store knows no task '{words.name(order.task)}'. It has: {tasks}")
+    backlog.order(order.task, by=by, **{setting: value})
+    return Reply(f"{words.setting(setting, value, order.task)}, in every process of this name")
 
 
 def _binding(now: Stats, new: RateLimit | None, task: str | None) -> list[LimitStats]:

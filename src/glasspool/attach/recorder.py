@@ -14,7 +14,7 @@ from glasspool.attach.errors import ControlError
 from glasspool.attach.flight import file, retention
 from glasspool.attach.flight.file import Chunk
 from glasspool.attach.session import Session
-from glasspool.attach.wire import Fate
+from glasspool.attach.wire import Fate, Query
 from glasspool.model.events import WARNING
 from glasspool.model.stats import Stats
 from glasspool.model.text import describe
@@ -86,7 +86,7 @@ class Recorder:
 
     def _write(self, fate: Fate, now: float) -> None:
         session = self._session
-        moment = session.moment(self._point, MAX_RUNNING, MAX_WAITING)
+        moment = session.moment(Query(points_after=self._point), MAX_RUNNING, MAX_WAITING)
         shot = moment.snapshot
         moment = replace(moment, snapshot=replace(shot, points=(), fate=fate))
         rank = sum(8 if finding.severity == "error" else 1 for finding in shot.findings)

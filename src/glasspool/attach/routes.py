@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 
-from glasspool.attach import jobs, messages, verbs
+from glasspool.attach import jobs, messages, orders, verbs
 from glasspool.attach.codec import typed
 from glasspool.attach.errors import Refused
 from glasspool.attach.exchange import Exchange
@@ -74,10 +74,12 @@ def _route(exchange: Exchange, pools: Mapping[int, Session]) -> None:
         _shut_down(session, exchange, verb.name, request.timeout)
     else:
         by = exchange.asker()
+        if isinstance(request, Order) and request.hold and (store := session.pool.store):
+            return exchange.answer(orders.keep(store.backlog, request, by))  # All log it.
         if isinstance(request, Order):
             reply = session.obey(request)
         else:
-            reply = jobs.act(verb.name, session.pool, request, by, exchange.wanted)
+            reply = jobs.act(verb.name, session.pool.jobs, request, by, exchange.wanted)
         if reply.jobs or isinstance(request, Order):
             session.log(verb.name, reply.message, by, LOG_TIMEOUT)
         exchange.answer(reply)

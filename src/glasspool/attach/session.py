@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from glasspool.attach import jobs, messages, order_file, orders
+from glasspool.attach import jobs, messages, order_file, orders, published
 from glasspool.attach.errors import Refused
 from glasspool.attach.exchange import Exchange
 from glasspool.attach.tail import EventTail
@@ -83,6 +83,8 @@ class Session:
         self._monitor: Monitor | None = None
         self._first_look = threading.RLock()
         self.ended = False
+        if pool.store is not None:
+            pool.store.publish(self._describe)
 
     @property
     def origin(self) -> str:
@@ -152,22 +154,31 @@ class Session:
         return self.monitor.profiler.read(query.seconds)
 
     def jobs(self, wanted: Filter) -> Page:
-        return jobs.page(self.pool, wanted, self.origin)
+        page = jobs.page(self.pool.jobs, wanted, self.origin)
+        if "ready" not in wanted.states:
+            return page
+        held = {job.id for job in self.pool.waiting(len(page.jobs)) if job.reason == "limit"}
+        found = (replace(job, reason="limit") if job.id in held else job for job in page.jobs)
+        return replace(page, jobs=tuple(found))
 
     def count(self, wanted: Filter) -> int:
-        return jobs.count(self.pool, wanted)
+        return jobs.count(self.pool.jobs, wanted)
 
-    def moment(self, points_after: float, running: int, waiting: int) -> Moment:
+    def moment(self, points: Query, running: int, waiting: int) -> Moment:
         """Take a snapshot with the oldest `running` jobs and the next `waiting` ones."""
         oldest = self.running(Query(stacks=running))[:running]
         stacks = {stack: place for place, stack in enumerate({job.stack for job in oldest})}
         return Moment(
-            snapshot=self.snapshot(Query(points_after=points_after)),
+            snapshot=self.snapshot(points),
             running=tuple(replace(job, stack=()) for job in oldest),
             places=tuple(stacks[job.stack] for job in oldest),
             stacks=tuple(stacks),
             waiting=tuple(self.waiting(Query(limit=waiting))),
         )
+
+    def _describe(self) -> str:
+        moment = self.moment(Query(points_for=published.POINTS_FOR), published.RUNNING, 0)
+        return published.pack(moment, self.events(Query(limit=published.EVENTS)).events)
 
     def obey(self, order: Order) -> Reply:
         reply = orders.carry_out(self.pool, order)
@@ -194,7 +205,7 @@ class Session:
             writer.join(timeout)
 
     def obey_standing_orders(self) -> None:
-        if os.access(self._orders_path, os.F_OK):
+        if self.pool.store is None and os.access(self._orders_path, os.F_OK):
             self._hold_orders()
             self._pending = [order for held in self._held for order in held.orders(self.name)]
             self.pool.on_task(self._obey_pending)

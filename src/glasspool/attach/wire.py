@@ -7,6 +7,7 @@ from typing import Literal
 from glasspool.model import checks
 from glasspool.model.events import RECENT, Event
 from glasspool.model.findings import Finding
+from glasspool.model.jobs import JobState, Selection
 from glasspool.model.options import RateLimit
 from glasspool.model.profile import Frame
 from glasspool.model.sources import TaskBacklog
@@ -19,8 +20,10 @@ VERSION_HEADER = "Glasspool-Protocol"
 PAGE = 1000  # the most jobs in one answer
 
 Fate = Literal["live", "ended", "killed"]
-WAITING, DEAD = ("ready", "scheduled"), ("dead",)
-UNFINISHED = (*WAITING, "running")
+States = tuple[JobState, ...]
+WAITING: States = ("ready", "scheduled")
+UNFINISHED: States = (*WAITING, "running")
+DEAD: States = ("dead",)
 
 
 def process_of(origin: str) -> str:
@@ -50,7 +53,6 @@ class Snapshot:
     silent_for: float = 0.0  # above 0 if these are the last figures of a process that is silent
     unread: tuple[int, ...] = ()  # the pids that never answered, and may belong in the sum
     forked: bool = False  # other processes may have copies of the pool that they have not used
-    orders: tuple[str, ...] = ()  # the operators' settings that its store keeps, in words
 
     @property
     def process(self) -> str:
@@ -65,6 +67,11 @@ class Snapshot:
     def size(self) -> int:
         """The workers of one process, which is what a resize sets."""
         return max(one.stats.max_workers for one in self.members or [self])
+
+    @property
+    def orders(self) -> list[str]:
+        """The operators' settings that the pool's store keeps, in words."""
+        return [order for source in self.stats.stores for order in source.orders]
 
     @property
     def task_names(self) -> list[str]:
@@ -211,22 +218,20 @@ class Query:
     watch: float = 0  # sample fast for this many seconds more
 
 
-@dataclass(frozen=True, slots=True)
-class Filter:
-    """Selects the jobs that match every field that is set, and says which page of them to read."""
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Filter(Selection):
+    """Selects jobs for a client, and says which page of them to read."""
 
-    ids: tuple[str, ...] | None = None
-    task: str | None = None
-    label: str | None = None
-    states: tuple[str, ...] | None = None
-    text: str | None = None  # a part of the label
     group: str | None = None
-    until: float | None = None  # the latest `time`, which spares jobs that the user has not seen
-    shared: bool = True  # false leaves out stores and streams, for which another pool is asked
     cursor: str | None = None
     limit: int = 100
     tracebacks: bool = False
     grouped: bool = False  # give only the page's newest letter of each group, with their count
+
+    def selection(self) -> Selection:
+        """What a pool or a store is asked, which is never a job's arguments or result."""
+        names = Selection.__dataclass_fields__.keys() - {"whole"}
+        return Selection(**{name: getattr(self, name) for name in names})
 
 
 @dataclass(frozen=True, slots=True)

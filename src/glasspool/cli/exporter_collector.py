@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from prometheus_client import Metric
@@ -76,12 +77,15 @@ class Collector:
         ]
 
     def _refresh(self) -> tuple[list[Total], int]:
-        found = self._read()
+        readings = self._read()
+        # A name with no process has no pid, and the fleet keeps no gauges of a stopped pool.
+        idle = {x.name: x.sources for (_, pid), every in readings.items() if not pid for x in every}
         with self._lock:
             self._save()  # first, so that nothing is served that a restart could take back
-            return self._fleet.totals(), found
+            totals = [replace(x, sources=idle.get(x.name, x.sources)) for x in self._fleet.totals()]
+        return totals, len(readings) - len(idle)
 
-    def _read(self) -> int:
+    def _read(self) -> dict[tuple[str, int], list[Total]]:
         """Record each process's totals, and drop the gauges of those that have gone."""
         readings = self._reader.totals(SCRAPE_TIMEOUT)
         if self._listener:
@@ -97,7 +101,7 @@ class Collector:
             for pid in silent.keys() - before.keys():
                 warn(str(silent[pid]))
             self._silent_since = {pid: before.get(pid, time.monotonic()) for pid in silent}
-        return sum(bool(pid) for _, pid in readings)
+        return readings
 
     def _take_final(self, final: FinalTotals) -> None:
         with self._lock:

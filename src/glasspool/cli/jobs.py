@@ -115,7 +115,7 @@ def _read_pages(reader: Reader, wanted: Filter, limit: int) -> list[tuple[Member
         found += [(pool, job) for pool, page in pages.items() for job in page.jobs]
         more = any(page.cursor for page in pages.values())
     if more or len(found) > limit:
-        which = wanted.states[0] if wanted.states else "matching"
+        which = wanted.states[0] if len(wanted.states) == 1 else "matching"
         click.echo(f"More than {limit:,} jobs are {which}. Raise --limit to list more.", err=True)
     return sorted(found, key=lambda pair: pair[1].place)[:limit]
 

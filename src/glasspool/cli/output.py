@@ -16,16 +16,7 @@ from glasspool.model.text import clip
 MAX_CELL = 60
 
 STATE_COLOURS = {"running": "green", "paused": "yellow", "draining": "cyan"}
-_STORED = (
-    "address",
-    "ready",
-    "scheduled",
-    "taken",
-    "dead",
-    "undeclared",
-    "oldest_ready_age",
-    "tasks",
-)
+_STORED = "address ready scheduled taken dead undeclared oldest_ready_age tasks orders"
 
 
 def warn(message: str) -> None:
@@ -44,9 +35,13 @@ def record(pool: Member, value: object, **more: object) -> dict[str, Any]:
 def store_record(pools: Reader, each: Iterable[dict[str, Any]]) -> dict[str, Any]:
     """Describe one name in a store: its backlog, its orders, and `each` of its processes."""
     shot = pools.members[0].last
-    stored = {name: value for name, value in plain(shot.stats.stores[0]).items() if name in _STORED}
+    stored = {
+        name: value
+        for name, value in plain(shot.stats.stores[0]).items()
+        if name in _STORED.split()
+    }
     processes = [one for one in each if one["pid"]]
-    return {"pool": pools.name, **stored, "orders": shot.orders, "processes": processes}
+    return {"pool": pools.name, **stored, "processes": processes}
 
 
 def print_json(records: Iterable[dict[str, Any]]) -> None:

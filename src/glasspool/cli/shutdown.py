@@ -61,6 +61,8 @@ def _command(how: Literal["drain", "stop"], about: str, timeout_does: str) -> cl
         try:
             for pools in readers * (not no_wait):
                 _print_reports(how, _wait(pools, give_up))
+                if store is not None and not targets.has_failed():
+                    click.echo(f"{pools}: its processes have ended; their logs say how")
         except KeyboardInterrupt:
             click.echo(f"\nNo longer waiting. The {how} goes on.", err=True)
             sys.exit(130)

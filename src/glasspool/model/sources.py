@@ -38,6 +38,7 @@ class SourceStats:
     undeclared: int = 0  # of tasks that no live process declares
     oldest_ready_age: float = 0.0
     tasks: Mapping[str, TaskBacklog] = field(default_factory=dict)
+    orders: tuple[str, ...] = ()  # the pauses, sizes and rates that a store keeps, in words
 
     # These are about the process that reports.
     connected: bool = True

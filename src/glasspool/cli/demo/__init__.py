@@ -1,9 +1,12 @@
 """`demo`."""
 
-import logging
+import json
 import math
 import os
 import signal
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -13,13 +16,12 @@ import click
 from glasspool import Pool, Stats, serve_metrics
 from glasspool.attach.host import HostReader
 from glasspool.cli.demo.site import Site
-from glasspool.cli.demo.work import Crawler
+from glasspool.cli.demo.work import DRAIN_TIMEOUT, Crawler
 from glasspool.cli.targets import Command
 from glasspool.cli.top import has_terminal
 from glasspool.observe.wording.words import plural, seconds
 
 UNATTENDED = 10.0  # seconds that it runs without a terminal
-DRAIN_TIMEOUT = 15.0
 
 
 @click.command(cls=Command)
@@ -46,15 +48,20 @@ def demo(no_ui: bool, duration: float | None, metrics_port: int | None, metrics_
         except OSError as error:
             raise click.ClickException(error.strerror or str(error)) from None
 
-    quiet = logging.Logger("demo", logging.CRITICAL)  # the dashboard and `events` show them
-    pool = Pool(24, name="demo", max_queue=400, logger=quiet)
-    with Site() as site:
-        crawler = Crawler(pool, site.server_port)
+    with Site() as site, tempfile.TemporaryDirectory(prefix="glasspool-") as folder:
+        store = os.path.join(folder, "demo.db")
+        crawler = Crawler(site.server_port, store)
+        source = f"from {Crawler.__module__} import second_process; second_process()"
+        command = [sys.executable, "-c", source, str(site.server_port), store]
+        pool, pipe = crawler.pool, subprocess.PIPE
+        second = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, start_new_session=True)
 
         def finish(*_: object) -> None:
             crawler.finishing.set()
             site.closing.set()  # the slow pages end too
             pool.drain(DRAIN_TIMEOUT, wait=False)
+            with suppress(OSError, ValueError):  # An operator may have ended it.
+                second.stdin.write(b"\n")  # type: ignore[union-attr]
 
         def feed() -> None:
             crawler.feed()
@@ -68,7 +75,7 @@ def demo(no_ui: bool, duration: float | None, metrics_port: int | None, metrics_
             if no_ui or not has_terminal():
                 signal.signal(signal.SIGTERM, finish)
                 with suppress(KeyboardInterrupt):
-                    _print_progress(pool, metrics_host, metrics_port)
+                    _print_progress(pool, store, metrics_host, metrics_port)
             else:
                 _open_dashboard(exit_at_end=duration < math.inf)
         finally:
@@ -76,13 +83,14 @@ def demo(no_ui: bool, duration: float | None, metrics_port: int | None, metrics_
             crawler.finishing.set()
             site.closing.set()
             pool.stop(timeout=2)
-    _print_summary(pool)
+            theirs = json.loads(second.communicate()[0] or "[0, 0, 0, 0, 0, 0]")
+    _print_summary(*map(sum, zip(crawler.counts(), theirs, strict=True)))
 
 
 def _open_dashboard(exit_at_end: bool) -> None:
     from glasspool_dashboard.app import Dashboard
 
-    reader = HostReader(f"{os.getpid()}/demo")
+    reader = HostReader("demo")
     if not reader.refresh().members:
         raise click.ClickException(
             "the pool has no socket to attach to: check GLASSPOOL_ATTACH and "
@@ -91,8 +99,9 @@ def _open_dashboard(exit_at_end: bool) -> None:
     Dashboard(reader, exit_at_end=exit_at_end).run()
 
 
-def _print_progress(pool: Pool, host: str, port: int | None) -> None:
-    click.echo(f"Crawling a flaky local server. Watch it with: glasspool top {os.getpid()}")
+def _print_progress(pool: Pool, store: str, host: str, port: int | None) -> None:
+    click.echo("Crawling a flaky local server. Watch it with: glasspool top demo")
+    click.echo(f"Or through its store: glasspool top --store {store}")
     if port is not None:
         click.echo(f"Metrics are at http://{host}:{port}/metrics")
     began = shown = time.monotonic()
@@ -100,7 +109,7 @@ def _print_progress(pool: Pool, host: str, port: int | None) -> None:
         if time.monotonic() - shown >= 1:
             shown += 1
             click.echo(
-                f"{seconds(shown - began):>6}  {now.state:<8} queued {now.queued:>3}  "
+                f"{seconds(shown - began):>6}  {now.state:<8} queued {now.backlog:>3}  "
                 f"in flight {now.in_flight:>2}  succeeded {now.succeeded:>5,}  "
                 f"retries {now.retries:>3,}  dead {now.dead:>2,}{_adapting(now)}"
             )
@@ -112,10 +121,11 @@ def _adapting(stats: Stats) -> str:
     return "".join(auto) + "".join(f"  {each.rule} open" for each in stats.limits if each.alarming)
 
 
-def _print_summary(pool: Pool) -> None:
-    end = pool.stats()
+def _print_summary(
+    submitted: int, succeeded: int, dead: int, cancelled: int, retries: int, timeouts: int
+) -> None:
     click.echo(
-        f"{plural(end.submitted, 'job')} submitted: {end.succeeded:,} succeeded, "
-        f"{end.dead:,} dead, {end.cancelled:,} cancelled, {end.discarded:,} discarded. "
-        f"Retries: {end.retries:,}. Timeouts: {end.timeouts:,}."
+        f"{plural(submitted, 'job')} submitted: {succeeded:,} succeeded, {dead:,} dead, "
+        f"{cancelled:,} cancelled, {submitted - succeeded - dead - cancelled:,} left stored. "
+        f"Retries: {retries:,}. Timeouts: {timeouts:,}."
     )

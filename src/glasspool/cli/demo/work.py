@@ -2,9 +2,12 @@
 
 import hashlib
 import http.client
+import json
+import logging
 import math
 import random
 import re
+import sys
 import threading
 import time
 from contextlib import closing, suppress
@@ -19,12 +22,14 @@ from glasspool import (
     QueueFull,
     RateLimit,
     RetryAfter,
-    TaskStats,
     current_job,
 )
 from glasspool.cli.demo.site import HOOKS, HOSTS, THROTTLED, TRANSLATOR, WAVE
 
 TICK = 0.1
+DRAIN_TIMEOUT = 15.0
+SUBSCRIBERS = 2000
+COUNTS = ("submitted", "succeeded", "dead", "cancelled", "retries", "timeouts")
 
 
 class NotFound(Exception):
@@ -44,9 +49,10 @@ def _host(url: str) -> str:
 
 
 class Crawler:
-    def __init__(self, pool: Pool, port: int) -> None:
+    def __init__(self, port: int, store: str) -> None:
         self.port = port
-        self.pool = pool
+        quiet = logging.Logger("demo", logging.CRITICAL)  # the dashboard and `events` show them
+        self.pool = pool = Pool(12, name="demo", store=store, max_queue=5000, logger=quiet)
         self.finishing = threading.Event()
         self.page = pool.task(
             self.fetch_page,
@@ -75,6 +81,11 @@ class Crawler:
         self.translate = pool.task(
             self.download, name="translate", retries=3, max_concurrency="auto", label=_url
         )
+        self.newsletter = pool.task(self.download, name="send_newsletter", label=_url)
+        pool.start()
+
+    def counts(self) -> list[int]:
+        return [getattr(self.pool.stats(), name) for name in COUNTS]
 
     def download(self, url: str) -> bytes:
         parts, job, body = urlsplit(url), current_job(), b""
@@ -103,6 +114,9 @@ class Crawler:
     def feed(self) -> None:
         """Submit work until the pool closes. A full queue sheds it, as a web service would."""
         began = time.monotonic()
+        readers = (f"http://shop.test/newsletter/reader-{n}" for n in range(SUBSCRIBERS))
+        with suppress(PoolClosed):
+            self.newsletter.options(delay=3600).push_many(readers)
         for tick in count():
             try:
                 self._submit(tick, time.monotonic() - began)
@@ -126,10 +140,20 @@ class Crawler:
             self.webhook.options(delay=2).try_push(f"http://{HOOKS}/orders/{tick // 3}")
         if tick % 900 == 150:
             self.page.try_push("http://docs.test/archive/everything.tar")
-        waiting = self.pool.stats().tasks.get("translate", TaskStats()).queued
-        for _ in range(20 - waiting):  # A limit is only searched for while jobs wait.
+        waiting = self.pool.stats().stores[0].tasks.get("translate")
+        # A limit is only searched for while jobs wait.
+        for _ in range(0 if tick % 10 else 50 - (waiting.ready if waiting else 0)):
             self.translate.try_push(f"http://{TRANSLATOR}/pages/{random.randrange(10_000)}")
         per_second = 34 + 26 * math.cos(2 * math.pi * (elapsed - 3) / WAVE)
         for _ in range(int(per_second * TICK + random.random()) + (60 if tick == 0 else 0)):
             (host,) = random.choices(HOSTS, [1 if host == THROTTLED else 5 for host in HOSTS])
             self.page.try_push(f"http://{host}/pages/{random.randrange(10_000)}")
+
+
+def second_process() -> None:
+    """Run jobs until stdin ends. A line on it starts a drain."""
+    crawler = Crawler(int(sys.argv[1]), sys.argv[2])
+    for _ in sys.stdin:
+        crawler.pool.drain(DRAIN_TIMEOUT, wait=False)
+    crawler.pool.stop(timeout=2)
+    print(json.dumps(crawler.counts()))

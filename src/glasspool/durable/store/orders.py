@@ -11,6 +11,7 @@ from glasspool.model.events import WARNING
 from glasspool.model.options import RateLimit, check_concurrency
 from glasspool.model.sourcing import Host
 from glasspool.model.text import clean
+from glasspool.observe.wording import words
 from glasspool.threads.wall import wall
 
 _PREFIX = "order:"
@@ -29,6 +30,10 @@ class Order(NamedTuple):
     value: Any
     by: str | None
     time: float
+
+    def __str__(self) -> str:
+        user = (self.by or "the program").partition(" (")[0]
+        return clean(f"{words.setting(self.setting, self.value, self.task)} by {user}")
 
 
 def values_for(task: str | None, by: str | None, given: Mapping[str, Any]) -> dict[str, str | None]:
@@ -105,8 +110,8 @@ class Obedience:
         setting, task, value, by, _ = order
         verbs = {"paused": "pause" if value else "resume", "size": "resize", "shutdown": value}
         kind = verbs.get(setting, setting)
-        what = f"{kind} {value}" if setting in ("size", "rate") else kind
-        detail = value if setting in _NOTICES else f"{what}, for every process of this name"
+        what = f"asked to {value}" if setting == "shutdown" else words.setting(setting, value, task)
+        detail = value if setting in _NOTICES else f"{what}, in every process of this name"
         self._host.events.emit("pool.steered", WARNING, task=task, kind=kind, by=by, detail=detail)
 
     def _apply(self, order: Order) -> None:

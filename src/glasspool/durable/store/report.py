@@ -6,7 +6,7 @@ from typing import Any
 
 from glasspool.durable.backends.protocol import StoreError, Survey, TaskCount
 from glasspool.durable.store.notes import read_object
-from glasspool.durable.store.orders import paused_in
+from glasspool.durable.store.orders import paused_in, standing
 from glasspool.model.events import ERROR, INFO, WARNING, Events
 from glasspool.model.sources import SourceStats, TaskBacklog
 from glasspool.model.text import clean, describe, format_traceback
@@ -58,6 +58,7 @@ def backlog_stats(address: str, survey: Survey, consuming: bool) -> SourceStats:
         ),
         oldest_ready_age=max((task.oldest_ready_age for task in each), default=0.0),
         tasks=tasks,
+        orders=tuple(map(str, standing(survey.values))),
         consuming=consuming,
     )
 

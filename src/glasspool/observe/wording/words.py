@@ -79,6 +79,19 @@ def opens(hold: Hold) -> str:
     return "when a job ends" if hold.opens_in is None else f"in {seconds(hold.opens_in)}"
 
 
+def setting(which: str, value: object, task: str | None) -> str:
+    """Say what an order has set: "paused", "size" or "rate", of the pool or of a task."""
+    whose = "" if task is None else f" of {name(task)}"
+    if which == "paused":
+        return f"{'paused' if value else 'resumed'} {name(task or '')}".rstrip()
+    what = "rate limit" if which == "rate" else "concurrency" if task else "size"
+    if value is None or value == "default":
+        return f"{what}{whose} {'removed' if value is None else 'set back to the default'}"
+    if what == "size":
+        return f"resized to {plural(value, 'worker') if isinstance(value, int) else value}"
+    return f"{what}{whose} set to {value}"
+
+
 def story(event: Event) -> str:
     """All that an event says beyond its name and time, but for its traceback."""
     job = None if event.job_id is None else f"#{event.job_id}"
