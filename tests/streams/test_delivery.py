@@ -150,6 +150,17 @@ def test_it_reads_nothing_while_paused(rig):
     assert (consumer.stats().lag, rig.pending(), len(seen)) == (10, {}, 10)
 
 
+def test_a_paused_task_reads_nothing_and_is_not_stalled(rig):
+    rig.fill(10)
+    task = rig.pool().task(seen := Seen())
+    task.pause()
+    consumer = rig.consume(task)
+    rig.beats(12)  # longer than the shortest stall
+    assert (consumer.stats().stalled_for, rig.pending()) == (0, {})
+    task.resume()
+    until(lambda: len(seen) == 10)
+
+
 def test_slow_jobs_spread_over_consumers(rig):
     rig.fill(6)
     gates = [rig.gate() for _ in range(3)]

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks import streams_crash
 from glasspool.streams import StreamError
+from glasspool.threads.clock import clock
 from tests.streams.helpers import DEAD, Seen, fail
 from tests.support import needs, until
 
@@ -37,6 +38,23 @@ def test_outcomes_wait_out_a_restart_and_nobody_takes_live_entries(durable):
     until(lambda: len(rig.named("reconnected")) == 2)
     rig.beats(12)
     assert (rival, list(rig.pending()), len(rig.named("disconnected"))) == ([], ids[1:], 2)
+
+
+def test_a_consumer_whose_lease_has_run_out_starts_no_waiting_entry(durable):
+    rig, gate, pool = durable, durable.gate(), durable.pool(1)
+    rig.fill(1)
+    pool.submit(gate, None)
+    until(lambda: gate)
+    consumer = rig.consume(pool.task(seen := Seen()))
+    until(lambda: pool.stats().queued)
+    rig.server.kill()
+    until(lambda: clock() > consumer._feeder.lease_ends)
+    gate.open.set()
+    until(lambda: not pool.stats().queued)
+    assert seen == []
+    rig.server.start()
+    rig.emptied()
+    assert [message.deliveries for message in seen] == [1]
 
 
 def test_dropped_connections_lose_nothing(rig):

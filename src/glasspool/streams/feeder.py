@@ -117,7 +117,8 @@ class StreamFeeder(Feeder):
 
     @property
     def taking(self) -> bool:
-        return super().taking and self.host.state == "running" and clock() < self.lease_ends
+        running = self.host.state == "running" and not self._port.limits.paused
+        return super().taking and running and clock() < self.lease_ends
 
     def width(self) -> int:
         return self._port.width()
