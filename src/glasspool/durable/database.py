@@ -47,8 +47,8 @@ class Format(NamedTuple):
 def give_to_owner(path: os.PathLike[str], database: str) -> None:
     """Give a file that root has made to the database's owner, as SQLite does with its log."""
     if os.geteuid() == 0:
-        owner = os.stat(database)
-        with suppress(PermissionError):  # In a container, root may lack the right.
+        with suppress(PermissionError, FileNotFoundError):  # In a container, root may not chown.
+            owner = os.stat(database)
             os.chown(path, owner.st_uid, owner.st_gid, follow_symlinks=False)
 
 

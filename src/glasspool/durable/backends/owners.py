@@ -8,8 +8,10 @@ import fcntl
 import os
 import weakref
 from contextlib import suppress
+from functools import partial
+from io import FileIO
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Literal
 
 from glasspool.durable.database import give_to_owner
 from glasspool.threads import hooks
@@ -22,7 +24,7 @@ class OwnerFiles:
         self._database = database
         self._folder = Path(f"{database}-owners")
         self._me = me
-        self._file: BinaryIO | None = None
+        self._file: FileIO | None = None
 
     def hold(self) -> None:
         """Take this owner's lock, or take it again if somebody has deleted or replaced its file."""
@@ -36,7 +38,7 @@ class OwnerFiles:
         draft = path.with_suffix(".new")
         draft.unlink(missing_ok=True)
         self.close()
-        self._file = draft.open("xb", buffering=0)
+        self._file = FileIO(draft, "x", opener=partial(os.open, mode=0o600))
         _held.add(self)
         fcntl.flock(self._file, fcntl.LOCK_EX)
         give_to_owner(draft, self._database)

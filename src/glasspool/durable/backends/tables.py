@@ -78,7 +78,7 @@ CLOSED = "pool = :pool AND opens > 0 AND head IS NOT NULL"
 BARE = JOB.replace("payload", "CAST('' AS text)")
 
 #: The same, but a payload is NULL if it is longer than `:small`. `Tables.fill` reads the rest.
-SMALL = JOB.replace("payload", "CASE WHEN size <= :small THEN payload END")
+SMALL = JOB.replace("payload", "CASE WHEN size <= :small THEN CAST(payload AS text) END")
 
 #: Some jobs of one task, key and state: how many they are, their rank, and their least `seq`.
 Group = tuple[str, str, str, int, float, int]
@@ -173,7 +173,7 @@ class Tables:
 
         sizes = read("size", large)
         jobs = jobs[: _within([sizes.get(j.seq) or len(j.payload or "") for j in jobs], max_bytes)]
-        payloads = read("payload", [job.seq for job in jobs if job.payload is None])
+        payloads = read("CAST(payload AS text)", [job.seq for job in jobs if job.payload is None])
         return [job._replace(payload=payloads.get(job.seq, job.payload) or "") for job in jobs]
 
     def file(self) -> bool:
