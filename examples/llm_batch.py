@@ -8,13 +8,12 @@ import json
 import sys
 from collections import Counter
 from dataclasses import dataclass
-from urllib.error import HTTPError
 from urllib.request import urlopen
 
 from local_llm import llm
 from tqdm import tqdm
 
-from glasspool import Pool, RateLimit, RetryAfter, current_job
+from glasspool import Pool, RateLimit, current_job
 
 
 @dataclass(frozen=True)
@@ -46,20 +45,15 @@ def main(count: int = 2000) -> None:
         @pool.task(
             name="classify",  # The saved results belong to this name.
             rate_limit=[RateLimit(20, per=0.1), RateLimit(1200, per=0.1, cost=tokens)],
-            breaker=True,  # During an outage the batch waits, and spends no retries.
+            breaker=True,  # During an outage the batch waits, and no row dies.
             attempt_timeout=30,
             retries=3,
-            retry_on=OSError,
+            retry_on="transient",  # A retry also waits as long as Retry-After says.
         )
         def classify(review: Review) -> Verdict:
             request = json.dumps({"prompt": review.text}).encode()
-            try:
-                with urlopen(api.url, request, timeout=current_job().remaining) as response:
-                    answer = json.load(response)
-            except HTTPError as error:
-                if error.code == 429:
-                    raise RetryAfter(float(error.headers["Retry-After"]), hold=True) from None
-                raise
+            with urlopen(api.url, request, timeout=current_job().remaining) as response:
+                answer = json.load(response)
             return Verdict(answer["text"], answer["tokens"])
 
         verdicts = classify.imap(

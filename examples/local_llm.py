@@ -52,7 +52,8 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(LATENCY)
         with suppress(ConnectionError):
             self.send_response(status)
-            self.send_header("Retry-After", "1")
+            if status == 429:
+                self.send_header("Retry-After", "1")
             self.end_headers()
             if status == 200:
                 self.wfile.write(json.dumps({**answer, "tokens": tokens}).encode())

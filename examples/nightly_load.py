@@ -52,7 +52,7 @@ def loader(folder: Path) -> Task[[list[Order]], None]:
         finalizer=disconnect,
     )
     failed = DeadLetterFile(folder / "failed.jsonl")
-    return pool.task(load, retries=3, retry_on=sqlite3.OperationalError, on_dead_letter=failed)
+    return pool.task(load, retries=3, retry_on="transient", on_dead_letter=failed)
 
 
 def export(rows: int) -> Iterator[list[Order]]:

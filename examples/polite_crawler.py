@@ -43,10 +43,6 @@ def download(url: str) -> str:
         raise
 
 
-def may_pass(error: Exception) -> bool:
-    return error.code >= 500 if isinstance(error, HTTPError) else isinstance(error, OSError)
-
-
 def crawl(seeds: list[str]) -> dict[str, float]:
     """Fetch every page of the seeds' hosts. Returns when each arrived."""
     hosts = set(map(host_of, seeds))
@@ -69,7 +65,7 @@ def crawl(seeds: list[str]) -> dict[str, float]:
             max_concurrency=2,
             attempt_timeout=30,
             retries=3,
-            retry_on=may_pass,
+            retry_on="transient",
             label=str,
         )
         def fetch(url: str) -> None:

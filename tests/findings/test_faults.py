@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from logging import INFO, WARNING
 from pathlib import Path
 
@@ -260,3 +261,11 @@ def test_which_lines_wait_for_a_lock(sim, source, convoy):
 def test_a_draining_pool_is_not_told_to_pause(sim):
     found = sim.set(arrivals=20, failing=1, more={"state": "draining"}).first()
     assert "`glasspool rate mail 1/min`" in found.remedy
+
+
+@pytest.mark.parametrize("kind", ["unknown", "rejected", "unreachable"])
+def test_jobs_that_die_of_an_unknown_error_are_told_how_to_name_it(sim, kind):
+    sim.events.record = partial(sim.events.record, kind=kind)
+    remedy = sim.set(arrivals=20, retries=False, failing=1).first().remedy
+    assert ("classify=" in remedy) == (kind == "unknown")
+    assert ("breaker=True" in remedy) == (kind != "rejected")

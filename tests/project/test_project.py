@@ -10,6 +10,7 @@ from pathlib import Path
 import grimp
 import pytest
 
+from benchmarks.llm_service import Day, llm_service
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
@@ -26,7 +27,17 @@ def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```$", page.read_text("utf-8"), re.M | re.S))
 
 
+@pytest.fixture(scope="module")
+def openai_on_loopback():
+    calm = Day(10**6, 10**6, latency=(0.001, 0.01), outage=(0, 0), hangs=0)
+    with llm_service(calm) as service, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPENAI_BASE_URL", service.url)
+        patch.setenv("OPENAI_API_KEY", "none")
+        yield
+
+
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
+@pytest.mark.usefixtures("openai_on_loopback")
 def test_a_pages_examples_run(page, tmp_path):
     done = run_python(code_of(page), cwd=tmp_path)
     assert done.returncode == 0, done.stderr

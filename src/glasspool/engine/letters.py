@@ -16,12 +16,12 @@ class Death:
 
     __slots__ = (
         *("attempts", "call", "carrier", "error", "id", "label", "late", "number", "reserved"),
-        *("spec", "steps", "summary", "time", "traceback"),
+        *("kind", "spec", "steps", "summary", "time", "traceback"),
     )
 
     def __init__(self, job: Entry, kept: Failure, attempts: int) -> None:
         self.id, self.spec, self.label = job.id, job.spec, job.label
-        self.summary, self.traceback = kept.summary, kept.traceback
+        self.summary, self.traceback, self.kind = kept.summary, kept.traceback, kept.kind
         self.attempts = attempts
         self.time = time.time()
         self.number = 0
@@ -41,7 +41,9 @@ class Death:
     def record_in(self, events: Events, level: int) -> Event:
         names, times = (self.id, self.spec.name, self.label), (None, None, None)
         text = self.summary, self.traceback
-        return events.record("job.dead", level, *names, self.attempts, *times, *text)
+        return events.record(
+            "job.dead", level, *names, self.attempts, *times, *text, kind=self.kind
+        )
 
     def note_late(self, job: Entry, late: Late) -> None:
         self.late = late

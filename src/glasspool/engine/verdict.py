@@ -54,8 +54,9 @@ def judge(job: Entry, failure: Failure, events: Events, auto: bool, final: bool 
     except BaseException as raised:
         events.fault(asking, raised, job.from_log, **job.describe())
     fault = Fault(kind, failure.summary, retryable, outage, policy.retries, left, hold)
-    needs_copy = retryable or job.sink is None
-    return Verdict(error, failure.kept() if needs_copy else failure, fault, delay, wait)
+    kept = failure.kept() if retryable or job.sink is None else failure
+    kept.kind = kind
+    return Verdict(error, kept, fault, delay, wait)
 
 
 def _ask_breaker(breaker: Breaker, error: BaseException, kind: Kind) -> tuple[Kind, bool]:
@@ -76,4 +77,5 @@ def unretried(job: Entry, failure: Failure) -> Verdict:
     policy, error = job.spec.policy, failure.error
     outage = isinstance(error, JobTimeout) and policy.breaker is not None
     fault = Fault(classify(error), failure.summary, False, outage, policy.retries, 0)
+    failure.kind = fault.kind
     return Verdict(error, failure, fault)

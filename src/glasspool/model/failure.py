@@ -7,10 +7,11 @@ from glasspool.model.text import describe, format_traceback
 class Failure:
     """It is made outside the scheduler's lock, since `str(error)` is user code."""
 
-    __slots__ = ("error", "summary", "traceback")
+    __slots__ = ("error", "kind", "summary", "traceback")
 
     def __init__(self, error: BaseException, summary: str, traceback: str) -> None:
         self.error, self.summary, self.traceback = error, summary, traceback
+        self.kind: str | None = None  # what `classify` made of the error, once it has been asked
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":

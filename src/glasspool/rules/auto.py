@@ -126,6 +126,9 @@ class AutoConcurrency(Rule):
             self._active_at, self._let_in = now, 0
         if self._stall is not None and self._stall.job == job.id:
             self._end_stall(self._stall, now, seconds)
+        brake = self._brake
+        if brake is not None and brake.down and now - seconds < brake.down_at and self.limit > 2:
+            self.limit -= 1  # The place of a call from before the outage is not filled again.
         longer = seconds - self._length
         self._length += longer * (0.5 if longer > 0.0 else 0.1)
         if fault is not None:
@@ -134,7 +137,6 @@ class AutoConcurrency(Rule):
             self._curve = None
             self._begin_round(START)
         self._usual += (seconds - self._usual) * 0.1
-        brake = self._brake
         if brake is not None and (limit := brake.succeeded(self.limit, now - seconds)) > self.limit:
             self._why = "jobs are succeeding again"
             self._begin_round(limit)
@@ -169,6 +171,7 @@ class AutoConcurrency(Rule):
             if now - seconds < self._paced_at + min(self._length, 1):
                 return fault.retries > 0
         brake = self._brake = self._brake or Brake()
+        was_down = brake.down
         counts = job.failed < 2  # A job that keeps failing says more of itself than of the load.
         self._failures += counts
         probing = counts and self.limit > self._proven
@@ -185,8 +188,8 @@ class AutoConcurrency(Rule):
             self._proven, self._needed = limit, 1
             self._why = f"lowered because jobs were failing: {fault.summary}"
             self._begin_round(limit)
-        if unreachable and brake.down:  # A few hung calls must not keep out one that would succeed.
-            self._begin_round(min(START, load.running + 2))
+        if unreachable and brake.down and not was_down:
+            self._begin_round(load.running + 2)  # Calls that hang must not keep out new ones.
         if not fault.retries or (fault.kind == "failed" and fault.retries_left):
             return False  # The job itself may be to blame, so it spends what retries it has.
         # The search has caused this failure. It needs successes to go on, so such excuses end.
@@ -206,12 +209,13 @@ class AutoConcurrency(Rule):
         self._opening = 0
         if self._full <= self._done / 8:
             if load.waiting:  # The limit follows whatever binds, or it could never be tested again.
-                limit = min(limit, self._peak + self._peak // 4, load.ceiling)
+                most = self._highest(load) if self._rate else limit
+                limit = min(self._peak + self._peak // 4, most, load.ceiling)
                 self._why = "another limit, or the pool's size, binds first"
             else:
                 self._why = "no more are needed at present"
         elif self._brake is None or now >= self._brake.quiet_at:
-            self._curve = self._curve or Curve(1.5 * limit)
+            self._curve = self._curve or Curve(limit * (2 if self._rate else 1.5))
             self._curve.learn(limit, *self._measure())
             limit = self._choose(self._curve, load, now)
         self._begin_round(limit)
@@ -236,9 +240,7 @@ class AutoConcurrency(Rule):
 
     def _choose(self, curve: Curve, load: Load, now: float) -> int:
         least = self._needed if now < self._needed_until else 1
-        most = load.ceiling
-        if self._brake is not None:
-            most = self._brake.ease(self.limit, self._done, most)
+        most = self._highest(load)
         wanted = curve.best(self.limit)
         best = min(max(wanted, least), most)
         if best >= 1.9 * self.limit:
@@ -258,6 +260,11 @@ class AutoConcurrency(Rule):
         if trial != best:
             self._why = f"a brief trial, to check that {best} is still the best"
         return trial
+
+    def _highest(self, load: Load) -> int:
+        """The highest limit that may follow a round which went well."""
+        brake = self._brake
+        return brake.ease(self.limit, self._done, load.ceiling) if brake else load.ceiling
 
     def _announce(self, best: int, load: Load, now: float) -> None:
         low, high = sorted((best, self._announced))

@@ -20,6 +20,7 @@ class Brake:
         self._failing_limit = 0  # where the present overload began, if there is one
         self._failing_since = math.inf  # No attempt that started after this has succeeded.
         self.down = False  # Attempts fail however few there are.
+        self.down_at = -math.inf
         self._on_trial = 0  # the successes that must follow an outage before another is believed
         self._cut_at = -math.inf
         self._floor = 1
@@ -76,6 +77,7 @@ class Brake:
             if unreachable and 3 * limit <= self._failing_limit and self._on_trial <= 0:
                 self.down, self._failing_since, self._cap = True, start, self._failing_limit
             self.down |= limit == 1 and start >= self._cut_at
+            self.down_at = now
         return self._excess >= alarm and limit > 1 and not self.down
 
     def cut(self, limit: int, running: int, now: float, seconds: float, retried: bool) -> int:

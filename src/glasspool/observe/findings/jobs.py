@@ -178,17 +178,24 @@ def failing(case: Case) -> Finding | None:
         return None
     count, total, task, dying, span = worst
     event = "job.dead" if dying else "job.retrying"
-    errors = [e.error for e in case.read_events() if e.name == event and e.task == task and e.error]
-    error = next((text for text, _ in Counter(errors[-count:]).most_common(1)), None)
+    events = [e for e in case.read_events() if e.name == event and e.task == task][-count:]
+    commonest = Counter((e.error, e.kind) for e in events if e.error).most_common(1)
+    error, kind = commonest[0][0] if commonest else (None, None)
     cause = f", most often on {clip(error, 160)}" if error else "."
     if dying:
+        outage = " With breaker=True the task waits out an outage by itself."
+        if kind == "unknown":
+            outage = (
+                " The pool does not know that error. If it means that the service is down, give "
+                'the task a classify= function that returns "unreachable" for it, and breaker=True.'
+            )
         return Finding(
             "dying",
             "error",
             "Jobs are dying",
             f"{count:,} of {total:,} jobs of {name(task)} in {seconds(span)} died{cause}",
-            f"{_pause(case.now)}Replay the dead letters when jobs succeed again. With breaker=True "
-            "the task waits out an outage by itself.",
+            f"{_pause(case.now)}Replay the dead letters when jobs succeed again."
+            + ("" if kind == "rejected" else outage),
             task,
         )
     return Finding(
