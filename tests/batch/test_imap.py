@@ -299,3 +299,18 @@ def test_a_progress_bar_knows_the_total_if_anyone_does(make_pool):
     inputs = [task.imap(range(3)), task.imap(iter(range(3)), total=3), task.imap(iter(range(3)))]
     bars = [tqdm(each, disable=True) for each in inputs]
     assert [(bar.total, list(bar)) for bar in bars] == [(n, [0, 1, 2]) for n in (3, 3, None)]
+
+
+def test_errors_that_reach_one_large_client_do_not_stop_the_rows_after_a_slow_one(make_task):
+    last, client = threading.Event(), bytes(imap.SPARE_MEMORY // 4)
+
+    def call(row):
+        if row % 100 == 50:
+            error = ValueError("a bad row")
+            error.client = client
+            raise error
+        if row == 3999:
+            last.set()
+        return row != 9 or last.wait(PATIENCE)
+
+    assert list(make_task(call).imap(range(4000), return_exceptions=True))[9] is True

@@ -181,7 +181,10 @@ class Window:
             while newest and self._spare_memory > 0:
                 each = newest.pop()
                 # An object that hides its size is taken to be so large that it doubles the window.
-                excused[each] = estimate_size(early[each], unknown=SPARE_MEMORY // WINDOW)
+                # So is an error, which reaches all the connections of the client that raised it.
+                outcome, unknown = early[each], SPARE_MEMORY // WINDOW
+                failed = type(outcome) is Raised
+                excused[each] = unknown if failed else estimate_size(outcome, unknown)
                 self._spare_memory -= excused[each]
 
     def _wait(self, timeout: float | None) -> None:
