@@ -3,15 +3,24 @@ from contextlib import ExitStack
 
 import pytest
 
+from benchmarks.postgres_server import PostgresServer
 from benchmarks.streams_redis import RedisServer
 from glasspool import Pool
-from glasspool.durable.store import Store
+from glasspool.durable.store import Backlog, Store
 from tests.support import PATIENCE, needs, until
+
+KINDS = ["sqlite", pytest.param("redis", marks=needs("redis-server")), "postgres"]
 
 
 @pytest.fixture(scope="session")
 def redis_server():
-    with RedisServer() as server:
+    with RedisServer("--appendonly", "yes") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    with PostgresServer(fsync="off") as server:
         yield server
 
 
@@ -20,27 +29,24 @@ def path(tmp_path):
     return str(tmp_path / "jobs.db")
 
 
-@pytest.fixture(params=["sqlite", pytest.param("redis", marks=needs("redis-server"))])
+@pytest.fixture(params=KINDS)
 def address(request, path):
     """An empty store of each kind."""
     if request.param == "sqlite":
         return path
-    server = request.getfixturevalue("redis_server")
+    server = request.getfixturevalue(f"{request.param}_server")
+    if request.param == "postgres":
+        return server.new_database()
     server.client.flushall()
     return server.url
 
 
 @pytest.fixture
-def connect(address):
-    """Makes backends, each of which is an owner of its own."""
-    with ExitStack() as stack:
-
-        def connect(pool="mail"):
-            backend = Store(address).open(pool)
-            stack.callback(backend.close)
-            return backend
-
-        yield connect
+def backlog(address):
+    """The jobs of the pools named "mail", as a command sees them."""
+    backlog = Backlog(Store(address).open("mail"))
+    yield backlog
+    backlog.close()
 
 
 @pytest.fixture
@@ -55,6 +61,6 @@ def pools():
 
         yield make
     until(
-        lambda: not any(each.name == "glasspool-store" for each in threading.enumerate()),
+        lambda: not any("glasspool-store" in each.name for each in threading.enumerate()),
         what="the feeders to end",
     )

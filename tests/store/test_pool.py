@@ -1,7 +1,6 @@
 """A pool on each store, as its user sees it."""
 
 import threading
-from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 
@@ -18,7 +17,10 @@ from glasspool import (
     current_job,
 )
 from glasspool.durable import feeder
-from glasspool.durable.store import Store, StoreError
+from glasspool.durable.backends.protocol import NewJob
+from glasspool.durable.store import Store, StoreError, tasks
+from glasspool.durable.store import backlog as backlog_module
+from glasspool.model.jobs import Selection
 from glasspool.testing import inline
 from tests.support import PATIENCE, until
 
@@ -182,21 +184,23 @@ def test_stop_waits_for_running_jobs_and_leaves_the_rest(pools, address):
     assert (stored(pool).ready, stored(pool).taken, stored(pool).dead) == (5, 0, 0)
 
 
-def test_a_job_that_outlasts_a_stop_is_not_given_to_another(pools, address, connect):
+def test_a_job_that_outlasts_a_stop_is_not_given_to_another(pools, address, backlog):
     started, go, pool = threading.Event(), threading.Event(), pools(address)
     pool.task(lambda: (started.set(), go.wait()), name="job").push()
     assert started.wait(PATIENCE)
     assert pool.stop(0.01).still_running
-    other = connect()
-    assert (other.rescue(), other.count()["job"].taken) == ([], 1)
+    with pools(address) as other:
+        other.task(fails, name="job")
+    taken = backlog.stats().taken
     go.set()
-    until(lambda: other.count() == {})
+    assert taken == 1
+    until(lambda: backlog.count(Selection()) == 0)
 
 
 def test_a_paused_pool_gives_its_waiting_jobs_to_others(pools, address):
     go, ran, first = threading.Event(), [], pools(address, 1)
     first.task(lambda _: go.wait(), name="job").push_many(range(5))
-    until(lambda: first.stats().in_flight and first.stats().queued)
+    until(lambda: first.stats().in_flight)
     first.pause()
     second = pools(address)
     second.task(ran.append, name="job")
@@ -215,12 +219,11 @@ def test_a_held_key_waits_in_the_store_and_holds_up_no_other(pools, address):
     assert (sorted(ran), stored(pool).ready) == ([*"abcdef", "hot"], 2999)
 
 
-def test_very_many_held_keys_cost_no_memory(pools, address, monkeypatch):
-    monkeypatch.setattr(feeder, "MAX_HELD", 10)
+def test_very_many_held_keys_cost_no_memory(pools, address):
     ran, pool = [], pools(address, 8)
     task = pool.task(ran.append, key=lambda item: item, rate_limit=RateLimit(1, 3600))
     task.push_many(n // 2 for n in range(400))
-    until(lambda: (len(ran), pool.stats().queued, stored(pool).scheduled) == (200, 10, 190))
+    until(lambda: (len(ran), pool.stats().queued, stored(pool).ready) == (200, 0, 200))
 
 
 def test_max_concurrency_is_kept_and_used(pools, address):
@@ -255,11 +258,15 @@ def test_bad_jobs_at_the_front_do_not_keep_a_breaker_open(pools, address):
     until(lambda: pool.stats().succeeded == 70)
 
 
-def test_a_retry_keeps_its_id_in_one_pool(pools, address):
+def test_a_job_has_one_id_from_its_push_to_its_replay(pools, address):
     ids = []
     with pools(address) as pool:
-        pool.task(lambda: fails(ids.append(current_job().id)), retries=2, backoff=0).push()
-    assert ids == ids[:1] * 3
+        events = events_of(pool, "job.dead")
+        id = pool.task(lambda: fails(ids.append(current_job().id)), retries=1, backoff=0).push()
+        pool.wait_idle(PATIENCE)
+        assert pool.replay([id]) == 1
+    (letter,) = pool.dead_letters()
+    assert [*ids, letter.id, *(event.job_id for event in events)] == [id] * 7
 
 
 def test_retry_after_is_obeyed(pools, address):
@@ -284,61 +291,50 @@ def test_dead_letters_are_shared_and_replayed_once(pools, address):
     assert (ran, b.replayable, second.dead_letters()) == (["a"], True, [])
 
 
-def test_a_timed_out_job_that_then_succeeds_leaves_no_letter(pools, address):
-    go, pool = threading.Event(), pools(address)
-    pool.task(go.wait, attempt_timeout=0.01).push()
-    (letter,) = until(pool.dead_letters)
-    assert (letter.still_running, pool.replay(), pool.replay([letter.id])) == (True, 0, 0)
-    go.set()
-    until(lambda: not pool.stats().overdue)
-    pool.drain()
-    assert pool.dead_letters() == []
-
-
-@pytest.mark.parametrize("verb", ["dead_letters", "replay"])
-def test_a_job_that_times_out_while_letters_are_read_is_still_running(
-    pools, address, verb, monkeypatch
-):
-    go, pool = threading.Event(), pools(address)
-    pool.task(int).push("a first letter")
-    until(pool.dead_letters)
-    backend = pool.host.sources[0].backend
-    read = backend.letters
-
-    def read_after_a_death(limit, **options):
-        if threading.current_thread() is not threading.main_thread():
-            return read(limit, **options)
-        monkeypatch.undo()
-        pool.task(go.wait, attempt_timeout=0.01).push()
-        return until(lambda: len(page := read(2)) == 2 and page)
-
-    monkeypatch.setattr(backend, "letters", read_after_a_death)
+@pytest.mark.parametrize("late", ["succeeds", "fails"])
+def test_a_timed_out_job_stays_taken_until_its_thread_returns(pools, address, backlog, late):
+    go, told, pool = threading.Event(), [], pools(address)
+    task = pool.task(
+        lambda: go.wait() and late == "fails" and fails(),
+        attempt_timeout=0.01,
+        on_dead_letter=told.append,
+    )
+    id = task.push()
     try:
-        if verb == "replay":
-            assert pool.replay() == 1
-        else:
-            assert sum(letter.still_running for letter in pool.dead_letters()) == 1
+        assert until(lambda: told)[0].still_running
+        assert pool.wait_idle(PATIENCE)
+        assert (pool.job(id).state, backlog.replay(Selection())) == ("running", 0)
     finally:
         go.set()
+    until(lambda: not backlog.stats().taken)
+    assert [letter.summary[:10] for letter in pool.dead_letters()] == ["JobTimeout"] * (
+        late == "fails"
+    )
 
 
-@pytest.mark.parametrize(("item", "attempts"), [("running", 1), ("waiting", 0)])
+def test_a_job_that_obeys_a_stop_by_returning_stays_stored(pools, address):
+    started, pool = threading.Event(), pools(address)
+    id = pool.task(lambda: started.set() or until(lambda: current_job().cancelled)).push()
+    assert started.wait(PATIENCE)
+    pool.stop()
+    assert (pool.job(id).state, pool.job(id).attempts, pool.stats().succeeded) == ("ready", 0, 0)
+
+
 @pytest.mark.parametrize("draining", [False, True])
-def test_a_job_that_an_operator_cancels_goes_to_the_handler_once(
-    pools, address, item, attempts, draining
+def test_a_running_job_that_an_operator_cancels_goes_to_the_handler_once(
+    pools, address, backlog, draining
 ):
     pool, told = pools(address, 1), []
-    task = pool.task(lambda _: current_job().sleep(600), retries=3, on_dead_letter=told.append)
-    task.push_many(["running", "waiting"])
-    until(lambda: pool.running() and pool.stats().queued)
+    id = pool.task(lambda: current_job().sleep(600), retries=3, on_dead_letter=told.append).push()
+    until(pool.running)
     if draining:
         pool.drain(wait=False)
-    assert pool.host.cancel(pool.running()[0].id + (item == "waiting"))
+    assert backlog.cancel(Selection(ids=(id,))) == 1
     (letter,) = until(pool.dead_letters)
     pool.stop()
-    assert [(each.args, each.attempts) for each in (letter, *told)] == [((item,), attempts)] * 2
+    assert [(each.id, each.attempts) for each in (letter, *told)] == [(id, 1)] * 2
     assert isinstance(told[0].error, JobCancelled)
-    assert (stored(pool).ready, stored(pool).dead, pool.stats().dead) == (1, 1, 1)
+    assert (stored(pool).dead, pool.stats().dead) == (1, 1)
 
 
 def test_a_drain_that_never_reaches_its_store_is_not_complete(pools, tmp_path):
@@ -347,18 +343,21 @@ def test_a_drain_that_never_reaches_its_store_is_not_complete(pools, tmp_path):
     assert not pool.drain().complete
 
 
-@pytest.mark.parametrize("broken", ["take", "settle"])
+@pytest.mark.parametrize("broken", ["wants", "done"])
 @pytest.mark.parametrize("ending", ["patience", "timeout"])
 def test_a_drain_that_ends_in_an_outage_is_not_complete(
     pools, address, monkeypatch, broken, ending
 ):
-    def down(*_):
-        raise StoreError("down")
+    kind = type(Store(address).open("mail"))
+
+    def down(backend, turn, real=kind.turn):
+        if getattr(turn, broken):
+            raise StoreError("down")
+        return real(backend, turn)
 
     pool = pools(address)
-    monkeypatch.setattr(type(Store(address).open("mail")), broken, down)
-    if ending == "patience":
-        monkeypatch.setattr(feeder, "PATIENCE", 0.1)
+    monkeypatch.setattr(kind, "turn", down)
+    monkeypatch.setattr(feeder, "FAILURE_TIMEOUT", 0.1)
     pool.task(int).push()
     assert not pool.drain(0.1 if ending == "timeout" else None).complete
 
@@ -383,34 +382,62 @@ def test_a_dead_job_is_logged_as_an_error(pools, address, caplog):
     with pools(address) as pool:
         pool.task(divmod, priority=10**30).push(1, 0)
     (record,) = [each for each in caplog.records if each.levelname == "ERROR"]
-    assert "store.job_dead" in record.getMessage()
+    assert "job.dead" in record.getMessage()
     assert record.exc_info[0] is ZeroDivisionError
 
 
-def test_only_old_letters_beyond_the_newest_are_dropped(pools, address, connect, monkeypatch):
-    with pools(address) as pool:
-        pool.task(fails).push_many(range(5))
-    monkeypatch.setattr(letters, "KEEP_LETTERS", 2)
-    assert letters.drop_old(connect(), 5) == 0
-    monkeypatch.setattr(letters, "KEEP_SECONDS", -1)
-    assert letters.drop_old(connect(), 5) == 3
+def test_only_old_letters_beyond_the_newest_are_dropped(pools, address, backlog, monkeypatch):
+    with pools(address, 1) as pool:
+        pool.task(lambda _: fails(current_job().sleep(0.01))).push_many(range(5))
+    monkeypatch.setattr(backlog_module, "KEEP_LETTERS", 2)
+    assert backlog.drop_old_letters() == 0
+    monkeypatch.setattr(backlog_module, "KEEP_SECONDS", -1)
+    assert backlog.drop_old_letters() == 3
+    assert [letter.args for letter in pool.dead_letters()] == [(3,), (4,)]
 
 
-def test_arguments_that_no_longer_fit_become_a_letter_that_can_be_replayed(pools, address):
-    got = []
+UNFIT = {
+    "class": {"fn": lambda message, urgent: None},
+    "parameter": {"fn": lambda message: None},
+    "key": {"fn": None, "key": fails},
+}
 
-    def typed(message: Message):
+
+@pytest.mark.parametrize("unfit", UNFIT)
+def test_a_job_that_old_code_cannot_run_waits_for_new_code(pools, address, unfit, monkeypatch):
+    got, told = [], []
+
+    def send(message: Message, urgent):
         got.append(message.to)
 
-    pools(address, produce_only=True).task(typed).push(Message("ann", date.min))
-    with pools(address) as changed:
-        changed.task(print, name="typed")
-    (letter,) = changed.dead_letters()
-    assert "Message" in letter.summary
+    def old_pool():
+        pool, options = pools(address), dict(UNFIT[unfit])
+        pool.task(options.pop("fn") or send, name="send", on_dead_letter=told.append, **options)
+        return pool
+
+    new = pools(address, produce_only=True).task(send)
+    id = new.push(Message("ann", date.min), urgent=True)
+    assert old_pool().drain().complete
     with pools(address) as mended:
-        mended.task(typed)
-        mended.replay()
+        assert (mended.job(id).attempts, told) == (0, [])
+        mended.task(send)
     assert got == ["ann"]
+
+    monkeypatch.setattr(tasks, "UNFIT_TIMEOUT", 0.05)
+    id, old = new.push(Message("bob", date.min), urgent=True), old_pool()
+    old.start()
+    assert [letter.id for letter in until(old.dead_letters) + until(lambda: told)] == [id, id]
+
+
+@pytest.mark.parametrize("notes", ['{"new": 1}', '{"failed": "x"}', "[1]", "not JSON"])
+def test_notes_that_are_newer_or_damaged_hold_up_nothing(pools, address, backlog, notes):
+    backlog.backend.push([NewJob("odd", "job", "", 0.0, "", "", notes, "[[0],{}]", 0)])
+    backlog.backend.push([NewJob("torn", "job", "", 0.0, "", "", "", "[[", 0)])
+    assert len(backlog.page(Selection(whole=True))[0]) == 2
+    ran = []
+    with pools(address) as pool:
+        pool.task(ran.append, name="job").push_many([1, 2])
+    assert sorted(ran) == [0, 1, 2]
 
 
 def test_an_undeclared_task_is_reported_or_declared_late(pools, address):
@@ -424,26 +451,27 @@ def test_an_undeclared_task_is_reported_or_declared_late(pools, address):
     assert stored(pool).undeclared == 1
 
 
-def test_a_take_whose_answer_is_lost_loses_no_job(pools, address):
+@pytest.mark.parametrize("options", [{}, {"fifo": True}, {"max_concurrency": 2}])
+def test_a_take_whose_answer_is_lost_loses_no_job(pools, address, options):
     class Unlucky(Store):
         def open(self, pool):
             backend, lost = super().open(pool), []
-            take = backend.take
+            turn = backend.turn
 
             def lose_the_first_answer(*args):
-                if (jobs := take(*args)) and not lost:
-                    lost.append(jobs)
+                if (taken := turn(*args)).jobs and not lost:
+                    lost.append(taken)
                     raise StoreError("the connection broke")
-                return jobs
+                return taken
 
-            backend.take = lose_the_first_answer
+            backend.turn = lose_the_first_answer
             return backend
 
     ran = []
     with pools(Unlucky(address)) as pool:
         failures = events_of(pool, "store.failed")
-        pool.task(ran.append).push_many(range(20))
-    assert Counter(ran) == Counter(range(20))
+        pool.task(ran.append, **options).push_many(range(20))
+    assert (ran if "fifo" in options else sorted(ran)) == list(range(20))
     assert (len(failures), stored(pool).connected) == (1, True)
 
 
@@ -474,8 +502,8 @@ def test_inline_touches_no_store(pools, path, tmp_path):
     with inline(), pools(path) as pool:
         pool.start()
         pool.task(ran.append).push(1)
-        pool.store.put("key", "value", 60)
-        assert (ran, pool.store.get("key")) == ([1], "value")
+        kept = pool.task(abs, keep=60).push(-2)
+        assert (ran, pool.job(kept).result) == ([1], 2)
     assert list(tmp_path.iterdir()) == []
 
 
