@@ -143,7 +143,7 @@ def test_one_breaker_waits_out_an_outage_with_one_probe(pools, address, jobs):
                 probes(seconds=0.01)
             raise ConnectionRefusedError("down")
 
-    tasks = fleet(pools, address, job, breaker=True)
+    tasks = fleet(pools, address, job, breaker=True, backoff=0)
     for task in tasks:
         task.pool.subscribe(
             lambda e: e.name == "breaker.opened" and opened.append(time.monotonic())

@@ -258,7 +258,6 @@ class Feeder(ABC):
             sleep(0 if self._leaving and not self.unsettled else self.interval / 5)
             self.heartbeat_at = self.due_at = clock() + self.interval / 2
             return 0
-        self._reached = True
         if self.failing_since is not None:
             self.report(None)
             self.failing_since = None
@@ -271,6 +270,7 @@ class Feeder(ABC):
         if self._refresh or clock() >= self.heartbeat_at or self.failing_since is not None:
             self._refresh, self.heartbeat_at = False, clock() + self.interval
             self.heartbeat()
+            self._reached = True
             self._shed()
         began = clock()
         room = max(self._room(), 0) if self.taking and not self._suspects.isolating else 0

@@ -124,19 +124,19 @@ class Scheduler:
         details.excused += excused
         details.failure = failure
         job.spec.tally.retries += 1
-        job.queued_at = now = clock()
-        receipt = job.receipt
+        now, receipt = clock(), job.receipt
         # A retry waits in its store, unless it is too late or an earlier attempt's thread runs on.
         if receipt and receipt.collector.is_store and now < details.deadline and not job.overdue:
             self.finish(job, DEFERRED)
             receipt.report(job, "retry", failure, delay, hold)
-        elif job.spec.limits.fifo:
+        elif job.spec.limits.fifo:  # It keeps its age, or its key would wait for all the others.
             job.state, details.due = QUEUED, now + delay
             self.ready.put_first(job)
         elif delay:
+            job.queued_at = now
             self._schedule(job, now + delay)
         else:
-            job.state = QUEUED
+            job.state, job.queued_at = QUEUED, now
             self.ready.put(job)
 
     def finish(self, job: Entry, outcome: State) -> None:
