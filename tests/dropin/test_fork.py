@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support import run_python
+
 QUIET = "import warnings; warnings.simplefilter('ignore', DeprecationWarning)"
 
 
@@ -171,3 +173,31 @@ def test_an_imap_that_a_child_goes_on_with_leaves_its_pool_working(program):
             os.wait()
     """)
     assert run.ends() == ["1"]
+
+
+def test_a_fork_waits_for_the_imports_of_a_first_pool_on_another_thread():
+    done = run_python(f"""
+        {QUIET}
+        import os, signal, sys, threading, time
+        from glasspool import Pool
+
+        class Pause:  # The main thread forks in the middle of the maker's imports.
+            def find_spec(self, name, path, target):
+                if threading.current_thread() is maker and name.startswith("glasspool"):
+                    importing.set()
+                    time.sleep(0.01)
+
+        importing, children = threading.Event(), []
+        maker = threading.Thread(target=lambda: Pool(1).shutdown())
+        sys.meta_path.insert(0, Pause())
+        maker.start()
+        while maker.is_alive():
+            if importing.wait(0.01):
+                importing.clear()
+                if not (pid := os.fork()):
+                    signal.alarm(20)
+                    os._exit(Pool(1).submit(int).result())
+                children.append(pid)
+        print({{os.waitpid(pid, 0)[1] for pid in children}})
+    """)
+    assert done.stdout == "{0}\n", done.stderr
