@@ -37,11 +37,18 @@ def consume(folder, *options, setup="", **env):
     )
 
 
-@pytest.mark.parametrize("setup", ["", "import logging; logging.basicConfig()"])
+@pytest.mark.parametrize(
+    "setup",
+    [
+        "",
+        "import logging; logging.basicConfig()",
+        "with Pool(name='early') as p: p.task(int).push('x')",
+    ],
+)
 def test_every_line_is_json_when_that_is_asked_for(tmp_path, setup):
     done = consume(tmp_path, "--log-format", "json", setup=setup)
     lines = [json.loads(line) for line in done.stderr.splitlines()]
-    (dead,) = [line for line in lines if line["level"] == "error"]
+    (dead,) = [line for line in lines if line["level"] == "error" and line["pool"] == "mail"]
     assert (dead["pool"], dead["task"], dead["label"]) == ("mail", "send", "ada\\x1b[31m")
     assert dead["event"].endswith("dead")
     assert dead["exception"].startswith("Traceback")
@@ -59,7 +66,5 @@ def test_the_console_gets_plain_text_once(tmp_path):
 
 def test_an_unknown_format_is_named(tmp_path):
     done = consume(tmp_path, GLASSPOOL_LOG_FORMAT="xml")
-    assert (done.returncode, done.stderr) == (
-        1,
-        "Error: the log format must be console or json, got 'xml'\n",
-    )
+    assert done.returncode == 2
+    assert "'xml' is not one of" in done.stderr

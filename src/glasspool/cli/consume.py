@@ -68,6 +68,7 @@ STOP_TIMEOUT = 3.0
 )
 @click.option(
     "--log-format",
+    envvar="GLASSPOOL_LOG_FORMAT",
     type=click.Choice(["console", "json"]),
     help="How events are written to stderr. GLASSPOOL_LOG_FORMAT sets it too.",
 )
@@ -85,6 +86,8 @@ def consume(
     needs --url, --stream and --group. If it is a task already, it keeps its pool and its options.
     SIGTERM or Ctrl-C finishes the jobs in hand, and a second one gives them back.
     """
+    if log_format:  # A module may run jobs as it is imported.
+        _show_events(log_format)
     found = _load(target)
     if isinstance(found, Pool):
         source_of = click.get_current_context().get_parameter_source
@@ -131,14 +134,11 @@ def _run(
     metrics_host: str,
     log_format: str | None,
 ) -> None:
-    with no_fork():  # The other commands start sooner without structlog.
-        from glasspool.observe.console import show_events
-
     if workers is not None:
         work.host.resize(workers)
     with ExitStack() as stack:
         try:
-            say = partial(_say, log_format=show_events(log_format))
+            say = partial(_say, log_format=_show_events(log_format))
             signals = _Signals(work.host, say)
             if metrics_port is not None:
                 server = stack.enter_context(serve_metrics(metrics_port, metrics_host))
@@ -200,6 +200,13 @@ def _check_signature(port: Port) -> None:
         raise TypeError(f"{port.name} must take one argument, the message: {error}") from None
     except ValueError:
         pass  # a built-in with no signature
+
+
+def _show_events(log_format: str | None) -> str:
+    with no_fork():  # The other commands start sooner without structlog.
+        from glasspool.observe.console import show_events
+
+    return show_events(log_format)
 
 
 def _say(text: str, log_format: str) -> None:
