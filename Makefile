@@ -23,14 +23,16 @@ test-django: $(VENV)/.base
 
 # Every dependency at the floor that pyproject.toml gives it, and the tests that reach them.
 FLOORS = import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
-	print(*(d.replace(">=", "==") for d in p["dependencies"] + p["optional-dependencies"]["redis"]))
+	x = p["optional-dependencies"]; \
+	print(*(d.replace(">=", "==") for d in p["dependencies"] + x["redis"] + x["postgres"]))
 test-lowest: | venv
 	$(VENV)/bin/python -m venv $(VENV)-lowest
 	$(VENV)-lowest/bin/python -m pip install --quiet --editable . \
-		$$($(VENV)/bin/python -c '$(FLOORS)') hypothesis numpy pandas pytest pytest-timeout sentry-sdk
+		$$($(VENV)/bin/python -c '$(FLOORS)') anthropic boto3 hypothesis numpy openai pandas \
+		pydantic pytest pytest-timeout sentry-sdk
 	$(VENV)-lowest/bin/python -m pytest tests/cli tests/codec tests/dashboard tests/streams \
 		tests/metrics/test_collector.py tests/metrics/test_logs.py tests/metrics/test_serve.py \
-		tests/store/test_contract.py $(ARGS)
+		tests/metrics/test_console.py tests/backends/test_contract.py $(ARGS)
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
