@@ -2,6 +2,7 @@
 
 import pytest
 
+from glasspool.model.sources import SourceStats
 from glasspool.model.stats import Progress
 
 
@@ -37,6 +38,14 @@ def test_saturated_and_its_remedy(random_sim):
     assert "4 workers can end 40/s" in found.evidence
     assert "`glasspool resize mail auto`" in found.remedy
     assert sim.set(workers=12).run(60)[20:] == [[]] * 40
+
+
+def test_a_consumer_that_submits_nothing_is_saturated_at_its_own_pace(sim):
+    for second in range(1, 12):
+        store = SourceStats("jobs.db", ready=100 * second)
+        sim.set(queued=100, more={"sources": (store,), "submitted": 0}).run(1)
+    (found,) = sim.monitor.findings
+    assert "4 workers can end 40/s" in found.evidence
 
 
 def test_saturation_does_not_flicker_under_random_arrivals(random_sim):

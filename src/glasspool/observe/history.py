@@ -26,7 +26,8 @@ class Sample(NamedTuple):
 
 
 def finished(counts: Counts) -> int:
-    return counts.submitted - counts.unfinished
+    """Count the jobs that have ended here. With a store, others may have submitted them."""
+    return counts.succeeded + counts.dead + counts.cancelled + counts.discarded + counts.returned
 
 
 def latencies(stats: Stats) -> TaskStats:

@@ -54,11 +54,9 @@ def held(case: Case) -> Finding | None:
         if expected and not growth(streak, lambda stats: stats.backlog, raised):
             continue
         whose = "" if hold.task is None else f" of {words.held(hold)}"
-        stored = sum(one.ready for task, one in stored_tasks(now).items() if hold.task == task)
-        behind = f" The task has {stored:,} more ready in the store." if stored else ""
         evidence = (
             f"{plural(hold.waiting, 'job')}{whose} waiting on {words.held_by(hold)}; "
-            f"the next starts {words.opens(hold)}.{behind}"
+            f"the next starts {words.opens(hold)}."
         )
         kind, title, remedy = _advice(now, hold)
         return Finding(kind, "warning", title, evidence, remedy, hold.task)
@@ -113,17 +111,18 @@ def saturated(case: Case) -> Finding | None:
     else:
         remedy = f"Try {command('resize', now, 'auto')}, which adds workers as long as they help."
     outside = [
-        f" and {source.ready:,} wait in {name(source.address) if source.group else 'the store'}"
+        f"{source.ready:,} wait in {name(source.address) if source.group else 'the store'}"
         for source in now.distinct_sources()
         if source.ready
     ]
+    waiting = [f"{now.queued:,} are queued"] * bool(now.queued) + outside[:2]
     return Finding(
         "saturated",
         "warning",
         "Saturated, and the backlog is growing",
         f"Jobs arrive at {rate(growing.ended + growing.rate)}, and its "
         f"{plural(now.max_workers, 'worker')} can end {rate(growing.ended)}; "
-        f"{now.queued:,} are queued{''.join(outside[:2])}.",
+        f"{' and '.join(waiting)}.",
         remedy,
     )
 

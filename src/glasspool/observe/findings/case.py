@@ -108,12 +108,11 @@ def is_busy(stats: Stats) -> bool:
 
 def startable(stats: Stats) -> int:
     """Count the part of the backlog that more workers could start."""
-    held = sum(hold.waiting for hold in stats.holds)
+    held = sum(hold.waiting for hold in stats.holds)  # A hold counts its stored jobs too.
     held += sum(source.set_aside for source in stats.distinct_sources())
-    shut = {hold.task for hold in stats.holds if hold.key is None}  # None is the whole pool.
     for name, task in stored_tasks(stats).items():
         declared = name in stats.tasks or OTHER in stats.tasks
-        if task.paused or name in shut or None in shut or not declared:
+        if task.paused or not declared:
             held += task.ready
     return max(0, stats.backlog - held)
 
