@@ -343,7 +343,7 @@ def schedules():
 
     yield graph(
         "Since the last run",
-        "How long ago each periodic task last started.",
+        "How long ago each periodic task last got a job. It grows while ticks are skipped.",
         {BY_TASK: f"time() - {at('last')}"},
         "s",
     )
@@ -355,7 +355,7 @@ def schedules():
     )
     yield graph(
         "Overdue by",
-        "How long each periodic task has been due and has not started.",
+        "How long each periodic task has been due, with no process to push its job.",
         {BY_TASK: f"clamp_min(time() - {at('next')}, 0)"},
         "s",
     )

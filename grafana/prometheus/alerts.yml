@@ -180,8 +180,8 @@ groups:
         annotations:
           summary: Periodic task {{ $labels.task }} of pool {{ $labels.pool }} is overdue.
           description: >-
-            Check that some process declares it and has a free worker: `glasspool top --store`
-            shows them all.
+            No process has pushed its job. Check that one which declares it is running:
+            `glasspool top --store` shows them all.
 
       - alert: GlasspoolTaskPaused
         expr: max by (pool, task) (glasspool_task_paused) == 1

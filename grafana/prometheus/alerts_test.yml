@@ -405,8 +405,8 @@ tests:
             exp_annotations:
               summary: Periodic task sweep of pool mail is overdue.
               description: >-
-                Check that some process declares it and has a free worker: `glasspool top --store`
-                shows them all.
+                No process has pushed its job. Check that one which declares it is running:
+                `glasspool top --store` shows them all.
 
   - name: a forgotten pause fires once for two processes, and a short one does not
     interval: 1m

@@ -209,3 +209,45 @@ def test_the_stream_panels_agree_with_redis_scraped_directly_or_through_the_expo
         child.kill()
         poll(lambda: server.value("sum(glasspool_stream_connected)") == 0)
         assert server.value("max(glasspool_stream_lag)") is None
+
+
+def test_schedules_and_a_paused_task_show_once_directly_or_through_the_exporter(
+    server, ports, tmp_path
+):
+    name, pools = "periodic", []
+    rules = load("prometheus/alerts.yml")["groups"][0]["rules"]
+    [overdue] = [rule["expr"] for rule in rules if rule["alert"] == "GlasspoolScheduleOverdue"]
+
+    def overdue_in(seconds):
+        """The tasks for which the alert's condition will hold, if nothing changes."""
+        found = server.api("query", query=overdue, time=time.time() + seconds)["result"]
+        return [each["metric"]["task"] for each in found if each["metric"]["pool"] == name]
+
+    with ExitStack() as stack:
+        command = [GLASSPOOL, "exporter", "--port", ports["exporter"]]
+        stack.enter_context(helpers.server(command, ports["exporter"], "/metrics"))
+        for job in SHARING:
+            registry = CollectorRegistry()
+            stack.enter_context(serve_metrics(ports[job], registry=registry))
+            pools.append(Pool(1, name=name, store=tmp_path / "jobs.db", registry=registry))
+            stack.callback(pools[-1].stop)
+            pools[-1].task(lambda: None, name="sweep", schedule=1)
+            pools[-1].task(lambda: None, name="daily", schedule=86400)
+            send = pools[-1].task(lambda n: None, name="send")
+            pools[-1].start()
+        send.pause()
+        paused = f'sum(glasspool_task_paused{{job=~"store.", pool="{name}"}})'
+        poll(lambda: server.value(paused) == 2)
+        send.push_many(range(30))
+
+        def seen(job):
+            chosen = {"job": job, "pool": name}
+            row = server.panel("Stored tasks", **chosen, task="send")
+            since = server.panel("Since the last run", **chosen)
+            return row.get("Ready"), row.get("Paused"), since.get(f"{name} / sweep", 99) < 10
+
+        for job in ("store.", "exporter"):
+            poll(lambda job=job: seen(job) == (30, 1, True), what=partial(seen, job))
+            poll(lambda job=job: not server.empty(FOLDED["Periodic jobs"], job=job))
+        assert firing(server, "GlasspoolTaskPaused", pool=name, task="send") == 1
+        assert (overdue_in(0), overdue_in(90)) == ([], ["sweep"])

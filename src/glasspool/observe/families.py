@@ -71,7 +71,7 @@ _STORED_TASK_GAUGES = (
     ("store_task_taken", "taken", "A task's stored jobs that some process has taken."),
     ("store_task_dead_letters_stored", "dead", "A task's dead letters in the store."),
     ("store_task_oldest_age_seconds", "oldest_ready_age", "The wait of a task's oldest ready job."),
-    ("schedule_last_run_timestamp_seconds", "last_run", "When a periodic task last started."),
+    ("schedule_last_run_timestamp_seconds", "last_run", "When a periodic task last got a job."),
     ("schedule_next_run_timestamp_seconds", "next_run", "When a periodic task is next due."),
 )
 _STREAM_STATE = (("stream_connected", "connected", "1 while a consumer reaches the server."),)

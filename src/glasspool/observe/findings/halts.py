@@ -56,7 +56,7 @@ def paused(case: Case) -> Finding | None:
     )
 
 
-@detector("task_paused", at_once=True)
+@detector("task_paused", unless=["paused"], at_once=True)
 def task_paused(case: Case) -> Finding | None:
     """Name the paused task that has the most jobs waiting."""
     now = case.now
@@ -133,7 +133,6 @@ def schedule_overdue(case: Case) -> Finding | None:
         "error",
         f"{name(task)} is overdue",
         f"Its schedule is {tasks[task].schedule}, and a run was due {seconds(late[task])} ago.",
-        "Start a process that declares it, or free a worker: "
-        f"{command('jobs', case.now)} shows what runs now.",
+        "Start a process that declares it, with `glasspool consume MODULE:POOL`.",
         task,
     )
