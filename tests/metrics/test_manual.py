@@ -11,13 +11,12 @@ from tests.metrics.helpers import known_work
 from tests.support import run_python
 
 ROOT = Path(__file__).parents[2]
-MANUAL = "".join(page.read_text() for page in sorted((ROOT / "docs").rglob("*.md")))
 EVENTS = (ROOT / "docs" / "events.md").read_text()
 METRICS = (ROOT / "docs" / "metrics.md").read_text()
 ROWS = {
     name: (level, set(re.findall(r"`(\w+)`", fields)))
     for name, level, fields in re.findall(
-        r"^\| `(\w+\.\w+)` \| ((?:debug|info|warning|error).*?)\|(.*?)\|", MANUAL, re.M
+        r"^\| `(\w+\.\w+)` \| ((?:debug|info|warning|error).*?)\|(.*?)\|", EVENTS, re.M
     )
 }
 SET_UPS = re.findall(r"### ([^\n]+)\n\n```python\n(.*?)```\n\n```text\n(.*?)```", EVENTS, re.S)
@@ -49,7 +48,8 @@ def test_the_page_lists_exactly_the_events_in_the_source():
     source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
     kinds = "pool|job|replay|stream|store|finding|breaker|limit|letter|checkpoint"
     named = set(re.findall(rf'"((?:{kinds})\.(?!py"|db")[a-z_]+)"', source))
-    named |= {f"stream.{name}" for name in re.findall(r'report\.emit\(\s*"(\w+)"', source)}
+    named |= {f"stream.{name}" for name in re.findall(r'\.emit\(\s*"(\w+)"', source)}
+    named |= {f"store.{name}" for name in re.findall(r'\.warn(?:_once)?\(\s*"(\w+)"', source)}
     assert ROWS.keys() == named
 
 
