@@ -149,7 +149,8 @@ def test_every_dead_entry_is_listed_and_purged(rig):
     assert [letter.id.split(".")[0] for letter in pool.dead_letters()] == [
         dead_id.decode() for dead_id, _ in rig.redis.xrange(DEAD)
     ]
-    assert (pool.purge(), rig.redis.xlen(DEAD)) == (1100, 0)
+    ids = [letter.id for letter in pool.dead_letters()]
+    assert (pool.purge(ids[50:]), pool.purge(), rig.redis.xlen(DEAD)) == (1050, 50, 0)
 
 
 def test_dead_entries_are_selected_like_any_other_jobs(rig):

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from glasspool.model.errors import JobCancelled, PoolError
@@ -63,17 +64,23 @@ class DeadStream:
     def page(self, selection: Selection, cursor: str | None = None, limit: int = PAGE) -> Page:
         if "dead" not in selection.states or not selection.shared:
             return [], None
-        run, limit = partial(self._group.run, scripts.LIST_DEAD), min(limit, _STEP)
         with self._talking("read"):
-            if selection.ids is None:
-                rows = run(cursor or "+", "-", limit)
-                cursor = f"({rows[-1][0].decode()}" if rows else None
-            else:
-                ids, start = self._own(selection.ids), int(cursor or 0)
-                rows = [row for id in ids[start : start + limit] for row in run(id, id, 1)]
-                cursor = str(start + limit) if start + limit < len(ids) else None
-        jobs = (self._job(*row) for row in rows)
-        return [job for job in jobs if selection.matches(job.task, job.label, job.time)], cursor
+            rows = list(islice(self._rows(selection.ids, cursor), limit + 1))
+        jobs = (self._job(*row) for row in rows[:limit])
+        chosen = [job for job in jobs if selection.matches(job.task, job.label, job.time)]
+        return chosen, rows[limit][0].decode() if len(rows) > limit else None
+
+    def _rows(self, ids: Iterable[str] | None, newest: str | None) -> Iterator[Any]:
+        """Read dead entries from `newest` backwards: all of them, or those of these letter ids."""
+        run = partial(self._group.run, scripts.LIST_DEAD)
+        if ids is None:
+            while rows := run(newest or "+", "-", _STEP):
+                yield from rows
+                newest = f"({rows[-1][0].decode()}"
+            return
+        own = self._own(ids)
+        for id in own[own.index(newest.encode()) if newest else 0 :]:
+            yield from run(id, id, 1)
 
     def count(self, selection: Selection) -> int:
         return sum(1 for _ in selection.every_job(self))
