@@ -38,6 +38,12 @@ def count(value: int, colour: str = "") -> Text:
     return Text(f"{value:,}", colour if value else MUTED)
 
 
+def job_id(id: int | str | None) -> Text:
+    """Show a job's id, or the end of a long one. The detail and the questions have it whole."""
+    text = "" if id is None else str(id)
+    return Text(text if len(text) <= 18 else f"…{text[-7:]}", MUTED)
+
+
 def pid(origin: str, many: bool) -> Text:
     """Name the process that a row is of, if there are `many`."""
     return Text(process_of(origin) if many else "", MUTED)

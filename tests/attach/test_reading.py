@@ -101,6 +101,16 @@ def test_successes_are_traced_only_while_someone_asks(make_pool, monkeypatch):
     until(lambda: not local._engine.events.verbose)
 
 
+def test_pages_list_each_waiting_job_once_and_in_order(make_pool):
+    task = make_pool(paused=True).task(abs, label=str)
+    task.push_many(range(25))
+    task.options(delay=60).push(99)
+    pools, cursors, labels = remote(), {}, []
+    while page := pools.ask(verbs.JOBS, Filter(states=("ready",), limit=10), cursors).jobs:
+        labels += [job.label for job in page]
+    assert labels == list(map(str, range(25)))
+
+
 def test_errors_are_grouped_by_their_shape(make_pool):
     local = make_pool()
     bury(local, "get", "HTTP 404 for http://a/1", "HTTP 404 for http://b/2", "HTTP 500 for /x")

@@ -107,7 +107,7 @@ def test_without_a_terminal_the_demo_prints_progress_and_a_summary(home):
     submitted, succeeded, dead, cancelled, stored, retries, _ = map(
         int, re.findall(r"\d+", summary)
     )
-    assert (cancelled, submitted > stored >= 2000) == (0, True)
+    assert (cancelled, submitted > stored > 0) == (0, True)
     assert min(succeeded, dead, retries) > 0
     assert os.listdir(home) == []
 

@@ -45,7 +45,7 @@ def test_the_demo_opens_the_dashboard_and_quits_with_a_summary(terminal):
     terminal.run("demo", "env -u NO_COLOR")
     terminal.sees("RUNNING  demo")
     terminal.press("5")
-    terminal.sees("NotFound")
+    terminal.sees("HTTP 404")
     assert terminal.is_coloured()
     terminal.press("q")
     terminal.sees("jobs submitted")

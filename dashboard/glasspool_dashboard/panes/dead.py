@@ -11,7 +11,7 @@ from glasspool.attach.reader import Reader
 from glasspool.attach.wire import DEAD, PAGE, ListedJob, States
 from glasspool.observe.wording.words import plural, seconds
 from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.palette import BAD, GOOD, MUTED, pid
+from glasspool_dashboard.palette import BAD, GOOD, MUTED, job_id, pid
 from glasspool_dashboard.panes.paged import Paged
 from glasspool_dashboard.panes.pane import Choice
 from glasspool_dashboard.reading import ask
@@ -152,5 +152,5 @@ def _group_cells(newest: ListedJob) -> tuple[str | Text, ...]:
 
 
 def _letter_cells(letter: ListedJob, many: bool) -> tuple[str | Text, ...]:
-    (ago, can, error), name = _cells(letter), Text(str(letter.id), MUTED)
+    (ago, can, error), name = _cells(letter), job_id(letter.id)
     return pid(letter.origin, many), name, ago, str(letter.attempts), can, letter.label or "", error

@@ -12,7 +12,7 @@ from glasspool.attach.wire import Query, Tail
 from glasspool.model.events import ERROR, INFO, RECENT, WARNING, Event
 from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN, pid
+from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN, job_id, pid
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.tables import PID, Column, Row
@@ -109,13 +109,12 @@ class Events(Pane):
 def _cells(event: Event, many: bool) -> tuple[str | Text, ...]:
     colours = ((ERROR, BAD), (WARNING, WARN), (INFO, ACCENT))
     colour = next((colour for level, colour in colours if event.level >= level), MUTED)
-    job = Text("" if event.job_id is None else str(event.job_id), MUTED)
     what = words.story(event._replace(task=None, job_id=None))
     return (
         Text(words.clock(event.time), MUTED),
         pid(event.pool, many),
         Text(event.name, colour),
         event.task or "",
-        job,
+        job_id(event.job_id),
         what,
     )

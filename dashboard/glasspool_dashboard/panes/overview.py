@@ -64,7 +64,9 @@ class Overview(Pane):
         self._show_tiles(snapshot)
         self._findings = snapshot.findings
         self._verdict = _HEALTHY if scene.live else note("There was no finding at that moment.")
-        if snapshot.stats.state == "stopped":
+        if not snapshot.has_process:
+            self._verdict = note("No process runs this pool. Its jobs wait in the store.")
+        elif snapshot.stats.state == "stopped":
             self._verdict = note("The pool has stopped.")
         self._show_findings()
         for chart in self._charts:

@@ -10,7 +10,7 @@ from glasspool.attach.reader import Reader
 from glasspool.attach.wire import UNFINISHED, WAITING, ListedJob, States
 from glasspool.observe.wording.words import seconds
 from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN, pid
+from glasspool_dashboard.palette import BAD, CALM, MUTED, OTHER, WARN, job_id, pid
 from glasspool_dashboard.panes.paged import Paged
 from glasspool_dashboard.panes.pane import Choice
 from glasspool_dashboard.tables import LIMITS, PID, Column, Row
@@ -92,7 +92,7 @@ class Waiting(Paged):
 def _cells(job: ListedJob, many: bool) -> tuple[str | Text, ...]:
     return (
         pid(job.origin, many),
-        Text(str(job.id), MUTED),
+        job_id(job.id),
         job.task,
         Text(job.reason, _COLOURS.get(job.reason, "")),
         seconds(job.age),

@@ -12,7 +12,7 @@ from glasspool.attach.wire import UNFINISHED, Filter, Query, States, Working, pr
 from glasspool.model.profile import group_by_stack, own_frame
 from glasspool.observe.wording import words
 from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
+from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN, job_id
 from glasspool_dashboard.panes.pane import Choice, Pane
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.tables import PID, Column, Row
@@ -93,7 +93,7 @@ class Workers(Pane):
         where = f"{len(pids)} pids" if len(pids) > 1 else str(*pids)
         return (
             Text(where if self._processes > 1 else "", MUTED),
-            Text(f"{len(jobs)} jobs", "bold") if crowd else Text(str(job.id), MUTED),
+            Text(f"{len(jobs)} jobs", "bold") if crowd else job_id(job.id),
             job.task,
             Text("" if crowd else str(job.attempt), WARN if job.attempt > 1 else MUTED),
             Text(words.seconds(job.age), BAD if flags else ""),

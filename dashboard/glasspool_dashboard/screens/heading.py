@@ -40,7 +40,7 @@ def title(name: str, state: str, snapshot: Snapshot | None) -> Text:
 
 def settings(snapshot: Snapshot | None, read_only: bool) -> Text:
     facts = ["read-only" * read_only]
-    if snapshot:
+    if snapshot and snapshot.has_process:
         now, each = snapshot.stats, " each" * bool(snapshot.members and not snapshot.stats.stores)
         size = "auto-sized" if now.auto else words.plural(now.max_workers, "worker")
         facts[:0] = size, f"limit {now.rate_limit}{each}" if now.rate_limit else ""
@@ -59,8 +59,8 @@ def notices(scene: Scene, width: int) -> list[Text]:
     if last := scene.killed:
         told = f"{words.clock(last.time)} Pid {last.pid} was {messages.fate(last)}."
         lines.append(Text(told, BAD))
-    if silent := [one.pid for one in snapshot.members if one.silent_for] + [*snapshot.unread]:
-        pids = clip(", ".join(map(str, sorted(set(silent)))), 22)
+    if silent := [x.process for x in snapshot.members if x.silent_for] + [*snapshot.unread]:
+        pids = clip(", ".join(sorted(set(map(str, silent)))), 22)
         lines.append(Text(f"No answer from pid {pids}: the totals may be out of date.", WARN))
     if snapshot.orders:
         lines.append(

@@ -109,7 +109,7 @@ class Steering(FilteredScreen):
 
     def action_steer_resize(self, step: int) -> None:
         assert self.snapshot
-        if self._now.auto:  # one step from its ceiling is never what was meant
+        if self._now.auto or not self.snapshot.has_process:  # There is no size to step from.
             return self._ask_size(None)
         fresh = time.monotonic() - self._resized_at < RECENT
         self._workers = max(1, (self._workers if fresh else self.snapshot.size) + step)
@@ -181,6 +181,7 @@ class Steering(FilteredScreen):
                 self.run_worker(act())
 
         async def act() -> None:
+            self.notify("Working…", timeout=verbs.BULK_TIMEOUT)
             wanted = await counted.wait()
             self._send(lambda: pool.act(verbs.ACTIONS[verb], wanted))
 

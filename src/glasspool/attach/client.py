@@ -74,6 +74,8 @@ class Process:
             )
         if response.status != 200:
             message = typed(Reply, json.loads(response.read())).message
+            if response.status == 404 or message.startswith("unknown field"):
+                message += ". It runs an older glasspool: use the command installed with it"
             raise Gone(message) if response.status == 410 else Refused(message, response.status)
 
     @contextmanager

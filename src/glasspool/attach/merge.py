@@ -61,15 +61,20 @@ def _stats(every: Sequence[Stats]) -> Stats:
         ledger.record(Account(every[0].name), stats)
     holds = grouped((hold for one in every for hold in one.holds), _hold_key)
     limits = grouped((limit for one in every for limit in one.limits), _limit_key)
+    shared = any(one.stores for one in every)
     (total,) = ledger.totals()
     return replace(
         total,
         sources=total.sources or every[-1].sources,  # A ledger leaves out those of stopped pools.
         auto=all(one.auto for one in every),
         rate_limit=next((one.rate_limit for one in every if one.rate_limit), None),
-        holds=tuple(sorted(map(_hold, holds), key=lambda hold: -hold.waiting)[:20]),
+        holds=tuple(
+            sorted((_hold(same, shared) for same in holds), key=lambda hold: -hold.waiting)[:20]
+        ),
         limits=tuple(
-            sorted((_limit(same, len(every)) for same in limits), key=lambda x: not x.alarming)
+            sorted(
+                (_limit(same, len(every), shared) for same in limits), key=lambda x: not x.alarming
+            )
         )[:100],
         progress=tuple(batch for one in every for batch in one.progress),
     )
@@ -79,8 +84,11 @@ def _hold_key(hold: Hold) -> Hashable:
     return hold.task, hold.key, hold.reason
 
 
-def _hold(same: Sequence[Hold]) -> Hold:
+def _hold(same: Sequence[Hold], shared: bool) -> Hold:
+    """Add up the jobs that a limit holds, unless each process counts those of a `shared` store."""
     longest = max(same, key=lambda hold: hold.waiting)
+    if shared and longest.reason != "auto":
+        return longest
     return replace(longest, waiting=sum(hold.waiting for hold in same))
 
 
@@ -88,9 +96,11 @@ def _limit_key(limit: LimitStats) -> Hashable:
     return limit.task, limit.key, limit.rule, limit.alarming
 
 
-def _limit(same: Sequence[LimitStats], processes: int) -> LimitStats:
-    """Show the lowest of a limit that each process has for itself."""
+def _limit(same: Sequence[LimitStats], processes: int, shared: bool) -> LimitStats:
+    """Show the lowest of a limit that each process has. A store shares all but "auto"."""
     lowest = min(same, key=lambda limit: limit.value)
+    if shared and lowest.rule != "auto":
+        return lowest
     count = min(len(same), processes)
     return replace(lowest, detail=messages.in_processes(lowest.detail, count, processes))
 

@@ -79,7 +79,7 @@ def status(of: Snapshot) -> str:
     """The one word that matters most about a pool."""
     if of.fate != "live":
         return of.fate
-    if not (of.pid or of.members):
+    if not of.has_process:
         return "no process"
     return "not answering" if of.silent_for else "stuck" if of.stats.stuck else of.stats.state
 

@@ -45,6 +45,9 @@ MAX_FOLLOWERS = 64
 LAST_EVENTS = 50
 MAX_WATCH = 10.0  # seconds of fast sampling that one request buys
 
+_ONE_KIND = (("ready",), ("scheduled",))
+_SECOND = "second"  # the cursor of the page that follows one that was read without a search
+
 _ids = itertools.count(1)
 _forked_at = -math.inf
 
@@ -154,12 +157,20 @@ class Session:
         return self.monitor.profiler.read(query.seconds)
 
     def jobs(self, wanted: Filter) -> Page:
-        page = jobs.page(self.pool.jobs, wanted, self.origin)
-        if "ready" not in wanted.states:
-            return page
-        held = {job.id for job in self.pool.waiting(len(page.jobs)) if job.reason == "limit"}
-        found = (replace(job, reason="limit") if job.id in held else job for job in page.jobs)
-        return replace(page, jobs=tuple(found))
+        """Read a page of jobs. A search copies the whole queue, so the next ones need none."""
+        home, plain = self.pool.jobs, Filter(states=wanted.states, limit=wanted.limit)
+        if wanted == plain and wanted.states in _ONE_KIND and not self.pool.stats().sources:
+            later, every = (
+                wanted.states == ("scheduled",),
+                self.waiting(Query(limit=wanted.limit + 1)),
+            )
+            found = [job for job in every if (job.starts_in is not None) == later]
+            return Page(tuple(found[: wanted.limit]), _SECOND if found[wanted.limit :] else None)
+        if wanted.cursor == _SECOND:
+            if (cursor := jobs.page(home, plain).cursor) is None:
+                return Page(())
+            wanted = replace(wanted, cursor=cursor)
+        return jobs.page(home, wanted, self.origin)
 
     def count(self, wanted: Filter) -> int:
         return jobs.count(self.pool.jobs, wanted)

@@ -25,7 +25,13 @@ from glasspool.observe.ledger import Total
 Q = TypeVar("Q")
 T = TypeVar("T")
 
-_unpack = lru_cache(maxsize=256)(published.unpack)  # A summary lasts for several readings.
+SILENT_AFTER = 7.0  # seconds with no new summary, after which a process's figures count as old
+
+
+@lru_cache(maxsize=256)
+def _unpack(text: str) -> tuple[published.Summary | None, float]:
+    """Decode a summary once, and note when it was first seen, which needs no common clock."""
+    return published.unpack(text), time.monotonic()
 
 
 @contextmanager
@@ -49,7 +55,13 @@ class Stored(Member):
 
     def __init__(self, backlog: Backlog, name: str) -> None:
         self.backlog, source = backlog, backlog.stats()
-        stats = Stats(name=clean(name), state="stopped", max_workers=0, sources=(source,))
+        paused = source.orders and any(one[:2] == ("paused", None) for one in backlog.orders())
+        stats = Stats(
+            name=clean(name),
+            state="paused" if paused else "stopped",
+            max_workers=0,
+            sources=(source,),
+        )
         point = Point(-1, 0, 0, 0, 0, None, None, source.ready)
         self.last = Snapshot(0, "", 0.0, stats, Trend(), points=(point,), time=time.time())
 
@@ -74,13 +86,18 @@ class Published(Written):
 
     refusal = "a process does not publish that: ask on its own host, without --store"
 
-    def __init__(self, instance: str, summary: published.Summary, stored: Snapshot) -> None:
+    def __init__(
+        self, instance: str, summary: published.Summary, seen: float, stored: Snapshot
+    ) -> None:
         self.instance, self.moment, self.past_events = instance, summary.moment, summary.events
         stats, (backlog,) = summary.moment.snapshot.stats, stored.stats.sources
         own = next(iter(stats.stores), backlog)
         link = replace(backlog, consuming=own.consuming, stalled_for=own.stalled_for)
         stats = replace(stats, sources=(link, *stats.streams))
-        self.last = replace(summary.moment.snapshot, stats=stats)
+        age = time.monotonic() - seen
+        self.last = replace(
+            summary.moment.snapshot, stats=stats, silent_for=age * (age > SILENT_AFTER)
+        )
 
 
 class StoreReader(Reader):
@@ -110,7 +127,9 @@ class StoreReader(Reader):
                     self._backlogs[name] = Backlog.open(self._address, name)
                 home = stored[clean(name)] = Stored(self._backlogs[name], name)
                 summaries = {id: _unpack(text) for id, text in home.backlog.members().items()}
-                processes = [Published(id, one, home.last) for id, one in summaries.items() if one]
+                processes = [
+                    Published(id, x, seen, home.last) for id, (x, seen) in summaries.items() if x
+                ]
                 found += sorted(processes, key=lambda one: (one.last.host, one.last.pid)) or [home]
         self._stored, self.members = stored, [one for one in found if one.matches(self.target)]
         return self
@@ -129,7 +148,8 @@ class StoreReader(Reader):
         """The store answers for jobs and orders, and the processes for everything else."""
         if verb.request is Query:
             return self.members
-        if verb.method == "POST" and not all(self.target in (None, x.name) for x in self.members):
+        one_process = any(self.target not in (None, x.name) for x in self.members)
+        if verb.request is not Filter and one_process:
             raise Refused("a store steers every process of a name: steer one on its own host", 409)
         return [self._stored[name] for name in dict.fromkeys(one.name for one in self.members)]
 

@@ -64,6 +64,11 @@ class Snapshot:
         return f"{self.process}/#{self.id}"
 
     @property
+    def has_process(self) -> bool:
+        """False for a name that is known only from its store."""
+        return bool(self.pid or self.members)
+
+    @property
     def size(self) -> int:
         """The workers of one process, which is what a resize sets."""
         return max(one.stats.max_workers for one in self.members or [self])
@@ -82,7 +87,7 @@ class Snapshot:
     def backlog(self, task: str | None = None) -> TaskBacklog:
         """Count the waiting jobs of the pool or of one task, in memory and in every source.
 
-        A task's `dead` is its letters in the store or, with no store, its jobs that have died.
+        A task's `dead` is its letters in the store or, if not stored, its jobs that have died.
         """
         stats, sources = self.stats, self.stats.distinct_sources()
         if task is None:
@@ -100,7 +105,7 @@ class Snapshot:
             stored,
             ready=stored.ready + own.queued,
             scheduled=stored.scheduled + own.scheduled,
-            dead=stored.dead if stats.stores else own.dead,
+            dead=stored.dead if any(task in one.tasks for one in sources) else own.dead,
         )
 
     def brief(self) -> "Snapshot":

@@ -180,7 +180,8 @@ def listing(reader: Reader) -> str:
 def no_pools(store: str | None, reader: Reader) -> str:
     if store is not None:
         return f"no pool has used {reader.place}"
-    return f"no pools are running as this user on this machine (looked in {reader.place})"
+    where = f"looked in {reader.place}; --store reaches other hosts"
+    return f"no pools are running as this user on this machine ({where})"
 
 
 def no_match(target: str | None, store: str | None, reader: Reader) -> click.ClickException:

@@ -28,16 +28,14 @@ from glasspool.cli.demo.site import HOOKS, HOSTS, THROTTLED, TRANSLATOR, WAVE
 
 TICK = 0.1
 DRAIN_TIMEOUT = 15.0
-SUBSCRIBERS = 2000
+SUBSCRIBERS = 1000
 COUNTS = ("submitted", "succeeded", "dead", "cancelled", "retries", "timeouts")
 
 
-class NotFound(Exception):
-    pass
-
-
-class ServerError(Exception):
-    pass
+class HttpError(Exception):
+    def __init__(self, status: int, url: str) -> None:
+        super().__init__(f"HTTP {status} from {_url(url)}")
+        self.status = status  # `classify` reads this, as it does in a real client's errors.
 
 
 def _url(url: str) -> str:
@@ -58,7 +56,7 @@ class Crawler:
             self.fetch_page,
             name="fetch_page",
             retries=3,
-            retry_on=(ServerError, OSError),
+            retry_on="transient",
             backoff=Backoff(0.3, cap=2),
             key=_host,
             max_concurrency=4,
@@ -95,8 +93,7 @@ class Crawler:
                 if response.status == 429:
                     raise RetryAfter(float(response.headers["Retry-After"]), hold=True)
                 if response.status != 200:
-                    error = NotFound if response.status == 404 else ServerError
-                    raise error(f"HTTP {response.status} from {_url(url)}")
+                    raise HttpError(response.status, url)
                 while chunk := response.read1():
                     job.sleep(0)  # raises once the job has been asked to cancel
                     body += chunk
@@ -114,9 +111,10 @@ class Crawler:
     def feed(self) -> None:
         """Submit work until the pool closes. A full queue sheds it, as a web service would."""
         began = time.monotonic()
-        readers = (f"http://shop.test/newsletter/reader-{n}" for n in range(SUBSCRIBERS))
+        later = self.newsletter.options(delay=3600)
         with suppress(PoolClosed):
-            self.newsletter.options(delay=3600).push_many(readers)
+            for reader in range(SUBSCRIBERS):
+                later.push(f"http://shop.test/newsletter/reader-{reader}")
         for tick in count():
             try:
                 self._submit(tick, time.monotonic() - began)
