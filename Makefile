@@ -56,6 +56,7 @@ bench-features: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.scrape
 	$(VENV)/bin/python -m benchmarks.console
 	$(VENV)/bin/python -m benchmarks.commands
+	$(VENV)/bin/python -m benchmarks.backlog
 	$(VENV)/bin/python -m benchmarks.store
 	$(VENV)/bin/python -m benchmarks.streams
 

@@ -65,8 +65,9 @@ def run(*args):
 async def test_a_stream_that_is_down_is_not_shown_as_empty(redis, make_pool):
     pool = make_pool()
     consume(pool, redis, 3)
+    letter = pool.dead_letters()[0].id
     redis.client.shutdown(nosave=True)
-    for args in (["dead"], ["dead", "--id", "1-0.0000"]):
+    for args in (["dead"], ["dead", "--id", letter]):
         code, output = run(*args)
         assert (code, "cannot read" in output) == (1, True)
         assert "no dead letter" not in output.lower()

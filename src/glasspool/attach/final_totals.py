@@ -103,9 +103,7 @@ class TotalsListener:
         self._listener.close()
 
     def _listen(self) -> socket.socket:
-        with suppress(FileExistsError):
-            os.makedirs(self._home, 0o700)
-        folder.check(self._home)
+        folder.prepare(self._home)
         listener = socket.create_server(self._path, family=socket.AF_UNIX, backlog=128)
         listener.setblocking(False)
         return listener

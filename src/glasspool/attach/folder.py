@@ -49,6 +49,13 @@ def check(folder: str) -> None:
     )
 
 
+def prepare(folder: str) -> None:
+    """Make the folder unless it is there, and check it."""
+    with suppress(FileExistsError):
+        os.makedirs(folder, 0o700)
+    check(folder)
+
+
 def search(find: Callable[[str], list[T]]) -> list[T]:
     """Run `find` on the runtime folder for a client, which finds nothing if there is none."""
     home = runtime_folder()

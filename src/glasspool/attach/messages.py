@@ -18,7 +18,7 @@ QUEUE_FULL = "the queue is full, so try again once it has room"
 _ACTIONS = {
     "cancel": (
         "unfinished job",
-        "Running ones are asked to end. Stored ones become dead letters, which can be replayed.",
+        "Running ones are asked to end. Pushed ones become dead letters, which can be replayed.",
     ),
     "replay": ("dead letter", "Each runs again, with all its retries."),
     "purge": ("dead letter", "This deletes them for good."),

@@ -103,9 +103,7 @@ class Server:
             session.disown()
 
     def _listen(self) -> socket.socket:
-        with suppress(FileExistsError):
-            os.makedirs(self.home, 0o700)
-        folder.check(self.home)
+        folder.prepare(self.home)
         listener = socket.socket(socket.AF_UNIX)
         self._sockets.add(listener)
         # Under its real name it always listens, or a client would take it for a dead one.

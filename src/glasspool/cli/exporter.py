@@ -1,6 +1,7 @@
 """`glasspool exporter`: every pool of this user on the host, from one port."""
 
 import signal
+import zlib
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import click
 from prometheus_client import CollectorRegistry
 
-from glasspool.attach.folder import runtime_folder
+from glasspool.attach.folder import prepare, runtime_folder
 from glasspool.attach.wire import VERSION
 from glasspool.cli.exporter_collector import Collector
 from glasspool.cli.targets import Command, reader_of, store_option
@@ -49,13 +50,15 @@ def exporter(
     home, reader = runtime_folder(), reader_of(None, store)
     if store is not None:
         reader.refresh()  # refuses a wrong address
-    memory = Path(home, f"exporter-{port}.v{VERSION}.json") if port and store is None else None
+    of_store = "" if store is None else f"-{zlib.crc32(ascii(reader.place).encode()):08x}"
+    memory = Path(home, f"exporter-{port}.v{VERSION}{of_store}.json") if port else None
     registry = CollectorRegistry()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt), ExitStack() as stack:
         try:
             check_period("--interval", interval)
             check_period("--stalled-after", stalled_after)
+            prepare(home)
             collector = Collector(reader, home if store is None else None, memory)
         except ValueError as error:
             raise click.UsageError(str(error)) from None

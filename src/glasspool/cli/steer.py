@@ -133,7 +133,7 @@ def cancel(
 ) -> None:
     """Withdraw waiting jobs, and ask running ones to end: the one JOB, or all that match.
 
-    Stored jobs become dead letters, so `replay` undoes this and `purge` completes it.
+    Pushed jobs become dead letters, so `replay` undoes this and `purge` completes it.
     """
     target = next(iter(given), None)
     if len(given) > 1 or wanted == Filter():
