@@ -1,6 +1,6 @@
 """Kill the processes of a stored pool at random, and count the jobs that are lost or repeated.
 
-Run `python -m benchmarks.store_crash [sqlite|redis]`. Four processes each push their share of the
+Run `python -m benchmarks.store_crash [STORE...]`. Four processes each push their share of the
 jobs and run everybody's. One job in ten has a delay, and one in ten fails its first attempt.
 """
 
@@ -13,14 +13,25 @@ import tempfile
 import time
 from array import array
 from collections import Counter
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from benchmarks.postgres_server import PostgresServer
 from benchmarks.streams_redis import RedisServer
 from glasspool import Pool, current_job
-from glasspool.durable.store import Store
+from glasspool.durable.store import Backlog
 
 PROCESSES = 4
+STORES = ["sqlite", "redis", "postgres"]
+
+
+@contextmanager
+def new_store(kind):
+    """The address of an empty store of this kind, and a scratch folder."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="store-")))
+        server = {"redis": RedisServer, "postgres": PostgresServer}.get(kind)
+        yield stack.enter_context(server()).url if server else str(folder / "jobs.db"), folder
 
 
 def numbers(path):
@@ -82,10 +93,10 @@ def run(address, folder, jobs, kills, seed):
             with processes[share] as victim:
                 victim.kill()
             processes[share] = start(share)
-        with closing(Store(address).open("crash")) as backend:
+        with closing(Backlog.open(address, "crash")) as backlog:
             wait_until(lambda: count("pushed-*") == jobs)
-            wait_until(lambda: not any(sum(each[:3]) for each in backend.count().values()))
-            dead = sum(each.dead for each in backend.count().values())
+            wait_until(lambda: not ((left := backlog.stats()).ready + left.scheduled + left.taken))
+            dead = backlog.stats().dead
     finally:
         for process in processes:
             process.communicate()
@@ -96,16 +107,14 @@ def run(address, folder, jobs, kills, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("stores", nargs="*", default=["sqlite", "redis"])
+    parser.add_argument("stores", nargs="*", default=STORES)
     parser.add_argument("--jobs", type=int, default=200_000)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=1)
     options, failed = parser.parse_args(), False
     for kind in options.stores:
-        with ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="crash-")))
-            redis = kind == "redis" and stack.enter_context(RedisServer())
-            address, began = redis.url if redis else str(folder / "jobs.db"), time.monotonic()
+        with new_store(kind) as (address, folder):
+            began = time.monotonic()
             found = run(address, folder, options.jobs, options.kills, options.seed)
         print(
             f"{kind}: {options.jobs:,} jobs and {options.kills} kills, {found['in_a_push']} "

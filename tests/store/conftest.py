@@ -1,6 +1,7 @@
 import threading
 from contextlib import ExitStack
 
+import psycopg
 import pytest
 
 from benchmarks.postgres_server import PostgresServer
@@ -36,7 +37,9 @@ def address(request, path):
         return path
     server = request.getfixturevalue(f"{request.param}_server")
     if request.param == "postgres":
-        return server.new_database()
+        with psycopg.connect(server.url) as connection:
+            connection.execute("DROP SCHEMA public CASCADE; CREATE SCHEMA public")
+        return server.url
     server.client.flushall()
     return server.url
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import store_crash
+from benchmarks import fleet, store_crash
 from glasspool import Pool
-from glasspool.durable.store import Store
+from glasspool.durable.store import Backlog
+from glasspool.model.jobs import Selection
 from tests.support import PATIENCE, run_python, until
 
 ROOT = Path(__file__).parents[2]
@@ -49,6 +50,11 @@ only_sqlite = pytest.mark.parametrize("address", ["sqlite"], indirect=True)
 COMMAND = [sys.executable, "-m", "glasspool"]
 
 
+def counts(backlog):
+    stats = backlog.stats()
+    return stats.ready, stats.scheduled, stats.taken, stats.dead
+
+
 def glasspool(*arguments):
     return subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, timeout=PATIENCE)
 
@@ -61,14 +67,36 @@ def test_kills_lose_no_job(address, tmp_path, monkeypatch):
 
 
 @only_sqlite
-def test_a_job_that_kills_its_process_dies_alone(app, connect):
+def test_a_job_that_kills_its_process_dies_alone(app, backlog):
     app("push(['a', 'poison', *'bcdefg'])")
     runs = [app("pool.drain()") for _ in range(6)]
     assert [run.returncode for run in runs] == [-signal.SIGKILL] * 5 + [0]
     assert {word for run in runs for word in run.stdout.split()} == set("abcdefg")
-    ((job, letter),) = connect().letters(10)
-    assert "poison" in job.payload
-    assert "its process died 5 times" in letter
+    ((letter,), _) = backlog.page(Selection(whole=True))
+    assert (letter.state, letter.args) == ("dead", ("poison",))
+    assert "its process died 5 times" in letter.error
+
+
+@only_sqlite
+def test_a_long_job_that_deploys_cut_short_stops_no_other(app):
+    deploy = "pool.start()\nwhile not pool.stats().in_flight: time.sleep(0.01)\n"
+    app("push(['slow'])")
+    assert [app(deploy + "os._exit(9)").returncode for _ in range(4)] == [9] * 4
+    last = "push('ab')\nwhile pool.stats().succeeded < 2: time.sleep(0.01)\nopen('go', 'w')"
+    assert app(deploy + last).stdout.split()[0] == "slow"
+
+
+def test_a_job_whose_thread_never_returns_is_a_letter_once_its_process_exits(app, backlog):
+    app("say.options(attempt_timeout=0.05).push('slow'); pool.wait_idle()")
+    assert counts(backlog) == (0, 0, 0, 1)
+
+
+@pytest.mark.timeout(120)
+def test_shared_limits_hold_through_kills(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    found = fleet.kills("sqlite", seconds=4, size=3)
+    assert found.pop("kills") > 0
+    assert not any(found.values()), found
 
 
 @only_sqlite
@@ -83,11 +111,11 @@ def test_a_job_that_kills_its_process_spares_the_jobs_of_other_pools(app, addres
     assert [app(start + "pool.drain()").returncode for _ in range(3)] == [-signal.SIGKILL] * 3
     finish = "pool.wait_idle(0.3); open('go', 'w'); other.drain(); pool.drain()"
     assert app(start + finish).returncode == -signal.SIGKILL
-    with closing(Store(address).open("other")) as backend:
-        assert backend.count() == {}
+    with closing(Backlog.open(address, "other")) as backlog:
+        assert backlog.count(Selection()) == 0
 
 
-def test_an_exit_waits_only_for_running_jobs(app, connect):
+def test_an_exit_waits_only_for_running_jobs(app, backlog):
     ended = app(
         "say.push_many(['slow'] * 2 + ['x'] * 20); say.options(delay=5).push('late')\n"
         "while pool.stats().in_flight < 2: time.sleep(0.01)\n"
@@ -96,17 +124,17 @@ def test_an_exit_waits_only_for_running_jobs(app, connect):
     )
     assert (ended.returncode, ended.stdout) == (0, "slow\nslow\n")
     assert "20 ready and 1 scheduled jobs stay in" in ended.stderr
-    assert connect().count()["say"][:4] == (20, 1, 0, 0)
+    assert counts(backlog) == (20, 1, 0, 0)
 
 
-def test_another_pool_may_push_while_the_program_exits(app, connect):
+def test_another_pool_may_push_while_the_program_exits(app, backlog):
     ended = app(
         "def late():\n"
         "    while not pool.closed: time.sleep(0.01)\n"
         "    say.push('late')\n"
         "plain.task(late).push()"
     )
-    assert (ended.stderr, connect().count()["say"].ready) == ("", 1)
+    assert (ended.stderr, counts(backlog)[0]) == ("", 1)
 
 
 @pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
@@ -131,7 +159,7 @@ def test_a_fork_of_a_running_pool_repeats_no_job(app):
     assert sorted(ended.stdout.split()) == sorted([*map(str, range(200)), "child", "parent"])
 
 
-def test_consume_runs_a_pool_until_sigterm(app, connect):
+def test_consume_runs_a_pool_until_sigterm(app, backlog):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen([*COMMAND, "consume", "app:pool", "--workers=1"], **pipes) as worker:
         try:
@@ -139,12 +167,12 @@ def test_consume_runs_a_pool_until_sigterm(app, connect):
             app("push(['slow', 'a', 'b'])")
             assert worker.stdout.readline() == "slow\n"
             worker.terminate()
-            until(lambda: connect().count()["say"].ready == 2 and "Fin" in worker.stderr.readline())
+            until(lambda: counts(backlog)[0] == 2 and "Fin" in worker.stderr.readline())
             Path("go").touch()
             assert worker.wait(PATIENCE) == 0
         finally:
             worker.kill()
-    assert connect().count()["say"][:4] == (2, 0, 0, 0)
+    assert counts(backlog) == (2, 0, 0, 0)
 
 
 @only_sqlite

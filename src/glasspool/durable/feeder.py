@@ -81,6 +81,7 @@ class Feeder(ABC):
         self._ended: deque[Delivery] = deque()
         self._waker = Waker()
         self._suspects = Suspects(self)
+        self._renewing, self._has_left = threading.Lock(), False
         self._mean_size = 1.0  # of the jobs in the last batch
         self._refresh = self._reached = self._leaving = self._process_ending = False
         self._surplus = 0
@@ -196,7 +197,10 @@ class Feeder(ABC):
         while not self.left.is_set():
             renew_at = clock() + self.interval
             try:
-                self.renew()
+                with self._renewing:
+                    if self._has_left:
+                        break
+                    self.renew()
                 while (left := renew_at - clock()) > 0 and not self.left.is_set():
                     if self.listen(left):
                         self.wake()
@@ -238,6 +242,8 @@ class Feeder(ABC):
         return self.failing_since is not None and clock() >= self.failing_since + timeout
 
     def _guarded_leave(self) -> None:
+        with self._renewing:  # A renewal that came later would make it a member again.
+            self._has_left = True
         try:
             self.leave()
         except Exception as error:

@@ -103,7 +103,7 @@ class SharedGate:
         for left, (job, at, seconds, fault) in enumerate(claim.ended, 1 - len(claim.ended)):
             self.running = others + claim.running - left
             if self.breaker is not None:
-                self.breaker.ended(job, self._load, self.now + at - local_now, seconds, fault)
+                self.breaker.ended(job, self._load, at, seconds, fault)
         self.running = others + claim.running
         forbidding = filter(None, (self.rules[0], self.breaker))
         shut = any(

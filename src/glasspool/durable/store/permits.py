@@ -37,7 +37,7 @@ class PlainJob(NamedTuple):
 
 class EndedAttempt(NamedTuple):
     job: PlainJob
-    at: float
+    at: float  # on the store's clock
     seconds: float
     fault: Fault | None
 
@@ -82,7 +82,8 @@ class Permits(Rule):
         )
         self._breaker: Rule | None = None
         self._others = 0
-        self._offset = 0.0  # the store's clock less ours
+        # The store's clock less ours. It errs low, but never puts a start before its own grant.
+        self._offset = 0.0
 
     @property
     def running(self) -> int:
@@ -126,14 +127,15 @@ class Permits(Rule):
             self.hold_until = max(self.hold_until, now + fault.hold)
         if self.limits.breaker is None:
             return False
-        self._ended.append(EndedAttempt(PlainJob(job.id, job.failed), now, seconds, fault))
+        plain = PlainJob(job.id, job.failed)
+        self._ended.append(EndedAttempt(plain, now + self._offset, seconds, fault))
         return self._tell_breaker(self._ended[-1])
 
     def _tell_breaker(self, ended: EndedAttempt) -> bool:
         """A failure cannot wait for the store's verdict, so a copy of the breaker gives one."""
         if self._breaker is None:
             return False
-        now = ended.at + self._offset
+        now = ended.at
         load: Any = SimpleNamespace(running=self.running + self._others, announce=lambda *_: None)
         excused = self._breaker.ended(ended.job, load, now, ended.seconds, ended.fault)
         if ended.fault is not None and self._breaker.opens_at(ended.job, load, now) > now:
