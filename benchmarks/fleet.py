@@ -132,9 +132,11 @@ class Fleet:
 
 @contextmanager
 def fleet_on(kind, rate=200, places=6, size=PROCESSES):
-    with new_store(kind) as (address, folder):
-        with closing(Fleet(address, folder, rate, places, size)) as fleet:
-            yield fleet, address
+    with (
+        new_store(kind) as (address, folder),
+        closing(Fleet(address, folder, rate, places, size)) as fleet,
+    ):
+        yield fleet, address
 
 
 def use(kind, seconds):

@@ -182,7 +182,7 @@ def test_consume_runs_a_pool_until_sigterm(app, backlog):
         ("consume app:plain", "has no store"),
         ("consume app:producer", "produce_only=True"),
         ("consume app:pool --retries=1", "--retries is for a stream"),
-        ("ls --store=missing.db", "there is no store at"),
+        ("ls --store=missing.db", "No such file"),
         ("dead --store=app.py", "not a database"),
     ],
 )

@@ -23,6 +23,8 @@ from glasspool.threads.waker import Waker
 #: Turns begin at least this far apart, so that quick jobs are taken and settled in batches. After
 #: a turn that took none ahead, the gap is the shorter one, since a worker waits for the next.
 BATCH_WINDOW, SHORT_WINDOW = 0.005, 0.001
+#: A feeder that keeps up with a quick producer waits this long, to leave that the time to push.
+LONG_WINDOW = 0.02
 
 #: A drain, or a feeder that is leaving, gives up on a source that has failed for this long.
 FAILURE_TIMEOUT = 10.0
@@ -73,6 +75,8 @@ class Feeder(ABC):
         self.heartbeat_at = -inf
         #: How long the last exchange took.
         self.round_trip = 0.0
+        #: Whether that exchange took every job that the source had.
+        self.emptied = False
         self.failing_since: float | None = None
         #: It is set once the source has heard every outcome, or never will.
         self.left = threading.Event()
@@ -220,7 +224,8 @@ class Feeder(ABC):
                 took = self._attempt_turn()
                 if leaving and (self._process_ending or not self.held) and self._has_told_all():
                     break
-                window = BATCH_WINDOW if took > self.width() else SHORT_WINDOW
+                window = LONG_WINDOW if self.emptied else BATCH_WINDOW
+                window = window if took > self.width() else SHORT_WINDOW
                 if (rest := began + window - clock()) > 0:
                     sleep(rest)
                 if not took:

@@ -200,6 +200,9 @@ class StoreFeeder(Feeder):
             elif gates.abort():  # Another process was deciding.
                 sleep(min(due_in, 0.01))
             self._poked |= bool(jobs)
+            self.emptied = len(jobs) < room and all(
+                not w.limited and w.per_key == room for w in wants
+            )
         deliveries = self._deliveries(jobs)
         take_at = max(-inf if self._poked else self._take_at, gates.pool_opens)
         self.due_at = -inf if self._changes else min(gates.due_at, take_at if room > 0 else inf)
