@@ -185,3 +185,8 @@ def test_cache_hits_neither_swamp_the_service_nor_pin_the_limit(hit):
 
     run = Cached(Service(16, 0.05, SIZES["varied"]), [AutoConcurrency()]).run(10**6, until=4)
     assert 0.8 * 16 < run.busy / run.now < 2 * 16
+
+
+def test_a_job_that_is_refused_for_ever_at_long_intervals_dies():
+    run = Simulation(Service(1, refuses=lambda load: 1), [AutoConcurrency(0.01), Paced(1, 100)])
+    assert run.run(1, until=10_000).dead == [1]

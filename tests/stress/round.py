@@ -99,7 +99,7 @@ class Round:
                 retries=2,
                 backoff=0,
                 max_concurrency="auto",
-                breaker=Breaker(2, give_up_after=0.01),
+                breaker=Breaker(2, on=Exception, give_up_after=0.01),
                 rate_limit=[RateLimit(100, per=0.002), RateLimit(60, 0.002, lambda t: t.key)],
             ),
         ]

@@ -17,7 +17,7 @@ STALL_TIMEOUT = 1.0  # seconds without an end, beyond a few job lengths, that ma
 PACE, CROWD = 16, 24  # A stall lets in this many jobs a second, until this many are running.
 SWAMPED = 60.0  # seconds that one of the first jobs may take before the crowd is blamed
 UNLIKE = 60  # An attempt that is this many times shorter than usual is another kind of work.
-MOST_EXCUSES = 12  # for a job that keeps losing the service to other jobs
+MOST_EXCUSES = 12  # for a job that is refused again and again
 REMEMBER = 60.0  # seconds for which an idle key's limit, or one that ended a stall, is kept
 ANNOUNCE_EVERY = 10.0  # seconds
 
@@ -97,6 +97,7 @@ class AutoConcurrency(Rule):
             if self._opening:
                 self.limit = max(working, self.limit)
                 self._size = self.limit if self._rate else min(self.limit, CROWD)
+                # A rate limit's pace is safe, so its opening may last for more than four jobs.
                 self._first_until = min(self._first_until, now + (0.25 if self._rate else -0.01))
             else:
                 self._stall = Stall(job.id, max(working, 1), now - self._active_at)
@@ -133,8 +134,8 @@ class AutoConcurrency(Rule):
         self._length += longer * (0.5 if longer > 0.0 else 0.1)
         if fault is not None:
             return fault.kind != "rejected" and self._failed(job, load, now, seconds, fault)
-        if seconds > LEAST_WORK / 4 > self._usual * UNLIKE / 4 > 0:  # Only a cache was measured.
-            self._curve = None
+        if 0 < self._usual < LEAST_WORK / UNLIKE and seconds > LEAST_WORK / 4:
+            self._curve = None  # Until now a cache has answered, so the search starts afresh.
             self._begin_round(START)
         self._usual += (seconds - self._usual) * 0.1
         if brake is not None and (limit := brake.succeeded(self.limit, now - seconds)) > self.limit:
@@ -164,12 +165,13 @@ class AutoConcurrency(Rule):
             self._begin_round(max(self.limit, stall.running))
 
     def _failed(self, job: JobView, load: Load, now: float, seconds: float, fault: Fault) -> bool:
+        """Give way if a failure shows overload. Returns whether the failure is excused."""
         if self._rate and fault.kind == "overloaded":
             # A rate limit lets its whole allowance go at once, so even starts are tried first.
             self._paced_at = self._paced_at if now < self._paced_until else now
             self._paced_until = now + REMEMBER
             if now - seconds < self._paced_at + min(self._length, 1):
-                return fault.retries > 0
+                return fault.retries > 0 and job.failed < MOST_EXCUSES
         brake = self._brake = self._brake or Brake()
         was_down = brake.down
         counts = job.failed < 2  # A job that keeps failing says more of itself than of the load.
