@@ -29,7 +29,7 @@ class CallCodec:
         self._function = function
         self._classes = Classes(function)
         self._result_classes = Classes(function, any_model=True)
-        self._fitting: set[object] = set()  # The function takes calls of these shapes.
+        self._misfits: dict[object, str] = {}  # The answer of `misfit` for each shape of call.
 
     def encode(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None = None) -> str:
         if not kwargs and (text := scalars(args)) is not None:
@@ -45,23 +45,26 @@ class CallCodec:
         if type(data) is list and len(data) == 2:
             args, kwargs = data
             if type(args) is list and type(kwargs) is dict:
-                if (shape := (len(args), *kwargs) if kwargs else len(args)) not in self._fitting:
-                    self._check_fit(args, kwargs)
-                    if len(self._fitting) < _MAX_SHAPES:
-                        self._fitting.add(shape)
+                if why := self.misfit(args, kwargs):
+                    raise ValueError(f"its arguments do not fit the function: {why}")
                 return self.rebuild(args, kwargs) if '"$' in text else (tuple(args), kwargs)
         raise ValueError("it is not a list of arguments and an object of keywords")
 
-    def _check_fit(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        try:
-            # A decorator may add or remove arguments, so only the outermost signature counts.
-            signature = inspect.signature(self._function, follow_wrapped=False)  # type: ignore[arg-type]
-        except (TypeError, ValueError):  # There is no function, or it is built in.
-            return
-        try:
-            signature.bind(*args, **kwargs)
-        except TypeError as error:
-            raise ValueError(f"its arguments do not fit the function: {error}") from None
+    def misfit(self, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> str:
+        """Say why the function cannot be called with these arguments, or return "" if it can."""
+        shape = (len(args), *kwargs) if kwargs else len(args)
+        if (why := self._misfits.get(shape)) is None:
+            why = ""
+            with suppress(TypeError, ValueError):  # There is no function, or it is built in.
+                # A decorator may add or remove arguments, so only the outermost signature counts.
+                signature = inspect.signature(self._function, follow_wrapped=False)  # type: ignore[arg-type]
+                try:
+                    signature.bind(*args, **kwargs or {})
+                except TypeError as error:
+                    why = str(error)
+            if len(self._misfits) < _MAX_SHAPES:
+                self._misfits[shape] = why
+        return why
 
     def flatten(
         self, args: Sequence[Any], kwargs: Mapping[str, Any]

@@ -1,6 +1,5 @@
 """A declared task: turns a call into a row for the store, a row into a job, and back."""
 
-import inspect
 import os
 import socket
 from collections.abc import Callable, Hashable, Mapping
@@ -52,23 +51,8 @@ class DeclaredTask:
         self._policy, self._unique, self._pool_limits = port.policy, unique, port.host.limits
         self._rank = _rank(port.policy)
         self._views: dict[tuple[float, str], _View] = {}
-        self._misfits: dict[object, str] = {}
-        if schedule is not None and (misfit := self._misfit((), None)):
+        if schedule is not None and (misfit := self.codec.misfit((), None)):
             raise TypeError(f"{self.name} has a schedule, so it cannot need arguments: {misfit}")
-
-    def _misfit(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> str:
-        """Why the function cannot be called with these arguments, or "" if it can."""
-        shape = (len(args), *kwargs) if kwargs else len(args)
-        if (why := self._misfits.get(shape)) is None:
-            why = ""
-            with suppress(ValueError, TypeError):  # A built-in may have no signature.
-                signature = inspect.signature(self.port.function, follow_wrapped=False)
-                try:
-                    signature.bind(*args, **kwargs or {})
-                except TypeError as error:
-                    why = str(error)
-            _remember(self._misfits, shape, why)
-        return why
 
     # A call becomes a row.
 
@@ -79,7 +63,7 @@ class DeclaredTask:
         policy, limits = view.policy, self.limits
         payload = _within_limit("its arguments take", self.codec.encode(args, kwargs))
         rank, key, unique, label = self._rank, "", "", ""
-        notes: Notes = {"unbound": True} if self._misfit(args, kwargs) else {}
+        notes: Notes = {"unbound": True} if self.codec.misfit(args, kwargs) else {}
         if limits.key or policy.label or limits.weighted or self._pool_limits.weighted:
             checked = view.check(args, kwargs)
             key, label = digest(checked.key) if limits.key else "", checked.label or ""
