@@ -7,7 +7,7 @@ import time
 import pytest
 import redis
 
-from glasspool import RateLimit
+from glasspool import Breaker, RateLimit
 from tests.streams.helpers import DEAD, Seen, fail
 from tests.support import needs, until
 
@@ -85,7 +85,10 @@ def test_a_key_whose_breaker_is_open_holds_up_no_other(rig):
     add(rig, "up", range(500, 550))
     seen = Seen()
     task = rig.pool(2).task(
-        lambda m: fail(m) if host(m) == "down" else seen(m), retries=5, breaker=True, key=host
+        lambda m: fail(m) if host(m) == "down" else seen(m),
+        retries=5,
+        breaker=Breaker(on=ValueError),
+        key=host,
     )
     consumer = rig.consume(task)
     until(lambda: len(seen) == 50 and consumer.stats().set_aside > 300)
