@@ -1,5 +1,5 @@
 wsgi_app = "shop.wsgi"
-workers = 4
+workers = 2
 preload_app = True  # A new worker is a fork, so it answers at once.
 max_requests = 200
 max_requests_jitter = 100

@@ -84,6 +84,8 @@ def _run(job: Entry, events: Events) -> BaseException | None:
         if policy.total_timeout and skipped >= policy.total_timeout:
             late = JobTimeout(f"no result within total_timeout={policy.total_timeout}")
             return _die(job, after_attempts(job, late), worker.attempt, events)
+        if job.receipt is not None:
+            job.receipt.report(job, "retry", failure, 0, 0)
 
 
 def _die(job: Entry, failure: Failure, attempts: int, events: Events) -> BaseException:

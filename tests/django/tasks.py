@@ -1,8 +1,13 @@
 """Django wants tasks at the level of a module."""
 
+import asyncio
 import queue
+import threading
+from contextvars import ContextVar
 
+from asgiref.sync import sync_to_async
 from django.tasks import task
+from django.utils import timezone, translation
 
 from glasspool import current_job
 
@@ -42,3 +47,40 @@ def stuck(then):
 @task
 def hang():
     current_job().sleep(3600)
+
+
+note = ContextVar("note", default=None)
+
+
+def surroundings():
+    found = [translation.get_language(), timezone.get_current_timezone_name(), note.get()]
+    translation.activate("de")
+    timezone.activate("Asia/Tokyo")
+    note.set("left behind")
+    return found
+
+
+@task
+def untidy():
+    return surroundings()
+
+
+@task
+async def auntidy():
+    return surroundings()
+
+
+@task
+async def where():
+    """Its loop, its job, and the thread of its sync calls."""
+    thread = await sync_to_async(threading.get_ident)()
+    return id(asyncio.get_running_loop()), current_job().task, thread
+
+
+@task
+async def ahang():
+    await asyncio.sleep(3600)
+
+
+def reindex(product, version):
+    return version

@@ -3,23 +3,27 @@
 import asyncio
 import sys
 import threading
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from datetime import datetime, timedelta
 from queue import SimpleQueue
 
 import django
 import pytest
+from django.conf import settings
 from django.core import checks
 from django.core.management import CommandError, call_command
+from django.core.signals import request_started
 from django.db.models import TextChoices
 from django.tasks import TaskResultStatus, default_task_backend, signals, task, task_backends
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist, TaskResultMismatch
 from django.test import override_settings
-from django.utils import timezone
+from django.utils import timezone, translation
 from prometheus_client import CollectorRegistry
 
-from glasspool import JobCancelled, JobTimeout, QueueFull, RateLimit
-from glasspool.django import Backend
+import glasspool.django
+from glasspool import JobCancelled, JobCrashed, JobTimeout, QueueFull, RateLimit
+from glasspool.django import Backend, definitions
+from glasspool.model.jobs import select
 from glasspool.testing import inline
 from tests.django import tasks
 from tests.support import PATIENCE, until
@@ -42,11 +46,13 @@ class Site:
         if signal is signals.task_finished:
             self.finished.put(task_result)
 
-    def pool(self, params=(), **options):
+    def pool(self, params=(), started=True, **options):
         options = {"store": self.store, "backoff": 0, **options}
         backend = {"BACKEND": "glasspool.django.Backend", "OPTIONS": options, **dict(params)}
         self.stack.enter_context(override_settings(TASKS={"default": backend}))
         self.stack.callback(default_task_backend.pool.stop)
+        if started:
+            glasspool.django.start()
         return default_task_backend.pool
 
     def next(self):
@@ -119,7 +125,7 @@ def test_a_return_value_that_is_not_json_fails_with_no_retry(site):
     site.pool(retries=3)
     tasks.not_json.enqueue()
     result = site.next()
-    assert (result.status, result.attempts, kinds(result)) == (FAILED, 1, [TypeError])
+    assert (result.status, result.attempts, kinds(result)) == (FAILED, 1, [JobCrashed])
 
 
 def test_a_timeout_fails_the_result(site):
@@ -131,13 +137,12 @@ def test_a_timeout_fails_the_result(site):
 @stored
 @pytest.mark.parametrize(("then", "status"), [(0, FAILED), (1, SUCCESSFUL)])
 def test_a_thread_that_outlives_its_timeout_changes_the_result_only_by_success(site, then, status):
-    pool = site.pool(attempt_timeout=0.2)
+    site.pool(attempt_timeout=0.2)
     result = tasks.stuck.enqueue(then)
     assert kinds(site.next()) == [JobTimeout]
     tasks.go.put(None)
-    until(lambda: not pool.stats().overdue)
-    result.refresh()
-    assert (result.status, kinds(result)) == (status, [JobTimeout])
+    until(lambda: result.refresh() or result.is_finished)
+    assert (result.status, kinds(result)) == (status, [] if then else [JobTimeout])
 
 
 def test_a_timeout_that_the_task_obeys_is_retried(site):
@@ -150,7 +155,7 @@ def test_a_running_task_that_an_operator_cancels_fails(site):
     pool = site.pool(retries=3)
     tasks.hang.enqueue()
     until(lambda: len(site.heard) == 2)
-    assert pool.host.cancel(1)
+    assert pool.host.jobs.cancel(select(task=tasks.hang.module_path))
     result = site.next()
     assert (result.status, result.attempts, kinds(result)) == (FAILED, 1, [JobCancelled])
     assert pool.wait_idle(PATIENCE)
@@ -159,20 +164,87 @@ def test_a_running_task_that_an_operator_cancels_fails(site):
 
 @stored
 def test_a_waiting_task_that_an_operator_cancels_fails_and_can_be_replayed(site):
-    letters = SimpleQueue()
-    pool = site.pool(max_workers=1, on_dead_letter=letters.put)
-    tasks.stuck.enqueue(1)
-    until(lambda: len(site.heard) == 2)
+    pool = site.pool(paused=True)
     result = tasks.echo.enqueue(7)
-    until(lambda: pool.host.cancel(2))
-    assert letters.get(timeout=PATIENCE).args == (7,)
+    assert pool.store.backlog.cancel(select(result.id)) == 1
     result.refresh()
     assert (result.status, result.attempts, kinds(result)) == (FAILED, 0, [JobCancelled])
-    assert site.next() == result
-    tasks.go.put(None)
-    assert site.next().task == tasks.stuck
-    until(pool.replay)
+    assert pool.replay(result.id) == 1
+    pool.resume()
     assert site.next().return_value == [[7], {}]
+
+
+@stored
+def test_a_running_task_has_its_attempt_in_its_result(site):
+    site.pool()
+    result = tasks.stuck.enqueue(1)
+    until(lambda: len(site.heard) == 2)
+    result.refresh()
+    tasks.go.put(None)
+    assert (result.status, result.attempts, result.finished_at) == (RUNNING, 1, None)
+    assert result.started_at <= site.next().started_at
+
+
+@stored
+def test_an_enqueue_starts_no_stored_task(site):
+    pool = site.pool(started=False)
+    result = tasks.echo.enqueue()
+    until(lambda: pool.stats().stores[0].ready)
+    assert pool.job(result.id).state == "ready"
+    request_started.send(None)
+    assert site.next().id == result.id
+
+
+@stored
+def test_a_unique_task_has_the_id_of_its_twin(site):
+    pool = site.pool(paused=True)
+    reindex = glasspool.django.task(tasks.reindex, unique=lambda product, version: product)
+    site.stack.callback(definitions.defined.pop, reindex.module_path)
+    ids = [reindex.enqueue("tea", version).id for version in range(3)]
+    pool.resume()
+    result = site.next()
+    assert (set(ids), result.return_value) == ({result.id}, 2)
+
+
+@pytest.mark.parametrize("untidy", [tasks.untidy, tasks.auntidy], ids=["sync", "async"])
+def test_each_task_starts_with_a_clean_language_time_zone_and_context(site, untidy):
+    site.pool(max_workers=1)
+    clean = [settings.LANGUAGE_CODE, settings.TIME_ZONE, None]
+    with translation.override("fr"):
+        for _ in range(2):
+            untidy.enqueue()
+            assert site.next().return_value == clean
+        with inline():
+            assert untidy.enqueue().return_value == clean
+        assert (translation.get_language(), tasks.note.get()) == ("fr", None)
+
+
+def test_async_tasks_share_the_pools_loop_and_take_either_kind_of_around(site):
+    entered = []
+
+    @contextmanager
+    def plain():
+        entered.append(threading.get_ident())
+        yield
+
+    @asynccontextmanager
+    async def awaited():
+        entered.append(id(asyncio.get_running_loop()))
+        yield
+
+    site.pool(around=[plain, awaited])
+    for _ in range(2):
+        tasks.where.enqueue()
+        loop, name, thread = site.next().return_value
+        assert (name, entered[-2:], entered[1]) == (tasks.where.module_path, [thread, loop], loop)
+
+
+@pytest.mark.parametrize("around", [None, nullcontext])
+def test_a_timeout_cancels_an_async_task(site, around):
+    pool = site.pool(attempt_timeout=0.1, around=around)
+    tasks.ahang.enqueue()
+    assert kinds(site.next())[-1] is JobTimeout
+    until(lambda: not pool.stats().overdue)
 
 
 @stored
@@ -252,14 +324,14 @@ def limited(customer):
     raise OSError
 
 
-def test_the_decorator_takes_a_tasks_options(site):
+@pytest.mark.parametrize("task", [glasspool.django.task] + [task] * (django.VERSION >= (6, 1)))
+def test_the_decorator_takes_a_tasks_options(site, task):
     pool, given = site.pool(), []
-    if django.VERSION < (6, 1):
-        with pytest.raises(TypeError):
-            task(limited, retries=1)
-        return
+    site.stack.callback(definitions.defined.pop, f"{__name__}.limited")
     with pytest.raises(InvalidTask, match="unknown option 'retry'"):
         task(limited, retry=1)
+    with pytest.raises(InvalidTask, match="customer" if site.store else "store"):
+        task(limited, schedule=60)
 
     def note(customer):
         given.append(customer)
@@ -280,7 +352,11 @@ def test_a_result_is_kept_for_a_bounded_time(site):
     with pytest.raises(TaskResultMismatch):
         tasks.flaky.get_result(result.id)
     default_task_backend.pool.resume()
-    assert site.next() == asyncio.run(default_task_backend.aget_result(result.id))
+    value = site.next().return_value
+    until(lambda: result.refresh() or result.is_finished)
+    assert result.return_value == value
+    assert result.enqueued_at <= result.started_at <= result.finished_at
+    assert result == asyncio.run(default_task_backend.aget_result(result.id))
 
     def gone():
         try:
@@ -315,10 +391,11 @@ def test_a_bad_option_is_a_failed_system_check():
 
 
 def test_inline_finishes_a_task_before_enqueue_returns(site, tmp_path):
-    site.pool(retries=2, backoff=3600)
+    site.pool(started=False, retries=2, backoff=3600)
     with inline() as jobs:
         result = tasks.flaky.using(run_after=timezone.now() + timedelta(days=1)).enqueue(2)
         assert (result.status, result.attempts) == (SUCCESSFUL, 3)
+        assert kinds(result) == [ConnectionError] * 2
         if site.store:
             assert tasks.flaky.get_result(result.id) == result
         assert tasks.aecho.enqueue(5).return_value == 5

@@ -2,17 +2,15 @@
 
 import json
 import os
-import runpy
 import subprocess
 import sys
 import textwrap
-from contextlib import ExitStack
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from unittest import mock
 
+import psycopg
 import pytest
 
+from benchmarks.postgres_server import PostgresServer
 from tests.support import PATIENCE, needs, run_python
 from tests.web.recipes import recipe
 
@@ -20,24 +18,48 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "django_webhooks"
 postgres = needs("pg_ctlcluster")
 
 
-def test_the_examples_own_tests_pass_and_touch_no_store(tmp_path):
-    env = {**os.environ, "SHOP_DATA": str(tmp_path)}
-    subprocess.run([sys.executable, "manage.py", "test"], cwd=EXAMPLE, env=env, check=True)
-    assert list(tmp_path.iterdir()) == []
+@pytest.fixture(scope="module")
+def server():
+    with PostgresServer(fsync="off") as server:
+        yield server
+
+
+@pytest.fixture
+def env(server):
+    """It names a new database, as the example's settings expect."""
+    name = server.new_database().rpartition("/")[2]
+    where = {"PGHOST": "127.0.0.1", "PGPORT": str(server.port), "PGUSER": "postgres"}
+    return {**os.environ, **where, "PGDATABASE": name}
+
+
+def connect(server, env):
+    return psycopg.connect(server.url, dbname=env["PGDATABASE"], autocommit=True)
+
+
+@postgres
+@pytest.mark.parametrize("how", [[], ["--parallel=2"]], ids=["serial", "parallel"])
+def test_the_examples_own_tests_pass_in_the_test_database_alone(server, env, how):
+    command = [sys.executable, "manage.py", "test", *how]
+    subprocess.run(command, cwd=EXAMPLE, env=env, check=True, timeout=2 * PATIENCE)
+    with connect(server, env) as real:
+        assert not real.execute("SELECT 1 FROM pg_tables WHERE schemaname = 'public'").fetchall()
+        assert not real.execute("SELECT 1 FROM pg_database WHERE datname ~ '^test_'").fetchall()
 
 
 @postgres
 @pytest.mark.timeout(300)
-def test_every_webhook_arrives_on_a_short_bad_day():
-    command = [sys.executable, EXAMPLE / "bad_day.py", "--orders=250", "--outage=3", "--slowest=60"]
-    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
-    assert found["arrived"] == found["marked in the database"] == 250
-    assert found["connections dropped"] > 0
-    assert found["workers started"] > 8 + found["workers killed"] > 8
+def test_nothing_is_lost_on_a_short_bad_day():
+    command = [sys.executable, EXAMPLE / "bad_day.py", "--step=0.7", "--rate=15"]
+    found = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=False).stdout)
+    assert set(found["faults"].values()) == {0}, found
+    assert found["orders"] > found["webhooks with the new argument"] > 0
+    assert found["orders"] > found["reindexes"] > 0
+    assert found["orders rolled back"] > 0
+    assert found["ticks"] > 3
 
 
 @postgres
-def test_a_dropped_connection_breaks_a_worker_only_without_the_recipe():
+def test_a_dropped_connection_breaks_a_worker_only_without_the_recipe(env):
     program = recipe("django_connections") + textwrap.dedent("""
         from django.conf import settings
         from glasspool import Pool
@@ -50,10 +72,7 @@ def test_a_dropped_connection_breaks_a_worker_only_without_the_recipe():
                 assert pool.submit(ask, "SELECT pg_terminate_backend(pg_backend_pid())").exception()
                 print(pool.submit(ask, "SELECT 1").exception() is None)
     """)
-    start_postgres = runpy.run_path(str(EXAMPLE / "bad_day.py"))["start_postgres"]
-    with mock.patch.dict(os.environ), TemporaryDirectory() as folder, ExitStack() as stack:
-        start_postgres(stack, folder, subprocess.DEVNULL)
-        done = run_python(program)
+    done = run_python(program, env=env)
     assert done.stdout.split() == ["False", "True"], done.stderr
 
 

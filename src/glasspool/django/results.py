@@ -1,150 +1,71 @@
-"""What has become of each job, as data that travels with it and, with a store, is kept there."""
+"""Shows a job as Django's `TaskResult`."""
 
 import json
-import logging
-import os
-import socket
-import threading
 from dataclasses import replace
-from datetime import datetime
-from typing import Any, TypedDict
-from uuid import uuid4
+from datetime import UTC, datetime
+from typing import Any
 
+from django.conf import settings
 from django.tasks import Task, TaskResult, TaskResultStatus
 from django.tasks.base import TaskError
-from django.utils import timezone
 from django.utils.json import normalize_json
 
-from glasspool.model.errors import JobCrashed, PoolError
-from glasspool.model.protocols import JobStore
-from glasspool.model.text import format_traceback
+from glasspool.durable.ids import pushed_at
+from glasspool.model.jobs import JobInfo
 
-#: The format of a stored result. It is part of the key, so that another format is never misread.
-VERSION = 1
-
-#: The result of a job that has not finished is kept this long after it is due or last attempted.
-KEEP_UNFINISHED = 30 * 86400
-
-#: A job that is retried for days keeps only its latest errors.
-MAX_ERRORS = 20
-
-_TIMES = ("enqueued_at", "started_at", "last_attempted_at", "finished_at")
-
-log = logging.getLogger("glasspool")
-
-
-class State(TypedDict):
-    """A `TaskResult` as JSON's data, without the arguments."""
-
-    id: str
-    task: str
-    priority: int
-    queue_name: str
-    run_after: str | None
-    status: str
-    times: dict[str, str]
-    errors: list[dict[str, str]]
-    worker_ids: list[str]
-    value: Any
+_STATUS = {"running": "RUNNING", "dead": "FAILED", "succeeded": "SUCCESSFUL"}
 
 
 def as_json(value: Any) -> Any:
-    """What Django promises of arguments and results, so that a store changes no task's input."""
+    """Convert arguments or a result as Django promises, so that a store changes no task's input."""
     return json.loads(json.dumps(normalize_json(value)))
 
 
-def new_state(task: Task) -> State:
-    return State(
-        id=uuid4().hex,
-        task=task.module_path,
-        priority=int(task.priority),
-        queue_name=str(task.queue_name),
-        run_after=task.run_after and task.run_after.isoformat(),
-        status=TaskResultStatus.READY.value,
-        times={"enqueued_at": timezone.now().isoformat()},
-        errors=[],
-        worker_ids=[],
-        value=None,
-    )
+def meta_of(task: Task) -> dict[str, Any]:
+    """What a result must show, and the pool has no field for."""
+    run_after = {"run_after": task.run_after.isoformat()} if task.run_after else {}
+    return {"queue_name": str(task.queue_name), **run_after}
 
 
-def note_start(state: State) -> None:
-    now, times = timezone.now().isoformat(), state["times"]
-    times.pop("finished_at", None)  # A dead letter has been replayed.
-    times.update(started_at=times.get("started_at", now), last_attempted_at=now)
-    state["worker_ids"].append(f"{socket.gethostname()}:{os.getpid()}:{threading.get_native_id()}")
-    state["status"] = TaskResultStatus.RUNNING.value
-
-
-def note_error(state: State, error: BaseException) -> None:
-    """The job is ready again, unless the pool goes on to say that it is dead."""
-    if isinstance(error, JobCrashed) and error.__cause__ is not None:
-        error = error.__cause__
-    path = f"{type(error).__module__}.{type(error).__qualname__}"
-    entry = {"exception_class_path": path, "traceback": format_traceback(error, own_frames=False)}
-    state["errors"] = [*state["errors"], entry][-MAX_ERRORS:]
-    state["status"] = TaskResultStatus.READY.value
-
-
-def note_end(state: State, status: TaskResultStatus) -> None:
-    state["times"]["finished_at"] = timezone.now().isoformat()
-    state["status"] = status.value
-
-
-def to_result(task: Task, state: State, args: Any, kwargs: Any) -> TaskResult:
-    """A snapshot, which shares nothing with `state`."""
-    status, times, run_after = state["status"], state["times"], state["run_after"]
+def to_result(task: Task, backend: str, job: JobInfo) -> TaskResult:
+    """Only a job from a store of format 1 has `status` or `enqueued_at` in its `meta`."""
+    meta, history = job.meta, job.history
+    status = TaskResultStatus(meta.get("status") or _STATUS.get(job.state, "READY"))
+    errors = [
+        TaskError(exception_class_path=each.error_class, traceback=each.traceback)
+        for each in history
+        if each.error_class
+    ]
+    # A job may die of what no attempt raised, such as a timeout or a cancel.
+    if job.error_class and not (history and history[-1].error_class == job.error_class):
+        errors.append(TaskError(exception_class_path=job.error_class, traceback=job.traceback))
+    succeeded_at = history[-1].ended if history and job.state == "succeeded" else None
+    workers = [each.worker for each in history if each.worker]
     result = TaskResult(
         task=replace(
             task,
-            priority=state["priority"],
-            queue_name=state["queue_name"],
-            run_after=run_after and datetime.fromisoformat(run_after),
+            backend=backend,
+            priority=int(job.priority),
+            queue_name=meta.get("queue_name", task.queue_name),
+            run_after=datetime.fromisoformat(meta["run_after"]) if "run_after" in meta else None,
         ),
-        id=state["id"],
-        status=TaskResultStatus(status),
-        args=args,
-        kwargs=kwargs,
-        backend=task.backend,
-        errors=[TaskError(**error) for error in state["errors"]],
-        worker_ids=list(state["worker_ids"]),
-        **{name: datetime.fromisoformat(times[name]) if name in times else None for name in _TIMES},
+        id=job.id,
+        status=status,
+        enqueued_at=_time(meta.get("enqueued_at") or pushed_at(str(job.id))),
+        started_at=_time(history[0].started) if workers else None,
+        last_attempted_at=_time(history[-1].started) if workers else None,
+        finished_at=_time(job.time if job.state == "dead" else succeeded_at),
+        args=job.args or (),
+        kwargs=job.kwargs or {},
+        backend=backend,
+        errors=errors,
+        # Django counts the attempts by this list, and the history has only the latest ones.
+        worker_ids=[""] * (job.attempts - len(workers) if workers else 0) + workers,
     )
-    object.__setattr__(result, "_return_value", normalize_json(state["value"]))
+    object.__setattr__(result, "_return_value", normalize_json(job.result))
     return result
 
 
-class Results:
-    """The results in a pool's store. Without a store, a job's own copy is the only one."""
-
-    def __init__(self, store: JobStore | None, keep: float) -> None:
-        self._store = store
-        self._keep = keep
-
-    def load(self, result_id: str) -> tuple[State, list[Any], dict[str, Any]] | None:
-        text = self._store and self._store.get(_key(result_id))
-        return tuple(json.loads(text)) if text else None
-
-    def save(self, state: State, args: Any, kwargs: Any, delay: float = 0) -> None:
-        if self._store is not None:
-            keep = self._keep if "finished_at" in state["times"] else delay + KEEP_UNFINISHED
-            self._store.put(_key(state["id"]), json.dumps([state, args, kwargs]), keep)
-
-    # An attempt uses these two, as a job must not fail for the sake of its record.
-
-    def refresh(self, state: State) -> None:
-        try:
-            if found := self.load(state["id"]):
-                state.update(found[0])
-        except PoolError as error:
-            log.warning("could not read the result of task %s: %s", state["id"], error)
-
-    def update(self, state: State, args: Any, kwargs: Any) -> None:
-        try:
-            self.save(state, args, kwargs)
-        except PoolError as error:
-            log.warning("could not save the result of task %s: %s", state["id"], error)
-
-
-def _key(result_id: str) -> str:
-    return f"django:{VERSION}:{result_id}"
+def _time(seconds: float | None) -> datetime | None:
+    zone = UTC if settings.USE_TZ else None
+    return None if seconds is None else datetime.fromtimestamp(seconds, zone)

@@ -21,7 +21,7 @@ class AttemptRecord(NamedTuple):
     """One attempt of a stored job whose policy has `keep`. Times are seconds since the epoch."""
 
     started: float
-    ended: float
+    ended: float | None  # It is None while the attempt runs.
     worker: str  # the host and the process
     error_class: str | None = None  # its dotted path
     traceback: str | None = None
@@ -38,6 +38,7 @@ class JobInfo:
     attempts: int = 0  # how many have started
     due: float | None = None  # when a waiting job was or will be ready
     error: str | None = None  # the last attempt's, on one line
+    error_class: str | None = None  # the dotted path of what a stored job died of
     priority: float = 0
     time: float = 0.0  # when it died, or else when it was pushed
     traceback: str = field(default="", repr=False)
@@ -49,6 +50,7 @@ class JobInfo:
     kwargs: dict[str, Any] | None = field(default=None, repr=False)
     result: Any = field(default=None, repr=False)
     history: tuple[AttemptRecord, ...] = field(default=(), repr=False)
+    meta: dict[str, Any] = field(default_factory=dict, repr=False)  # See `JobStore.push`.
 
     def letter(self) -> DeadLetter:
         """A dead job as `Pool.dead_letters` lists it."""

@@ -12,7 +12,7 @@ from glasspool.model.options import Policy, PolicyOptions
 from glasspool.model.protocols import Watched
 
 if TYPE_CHECKING:
-    from glasspool.model.jobs import Home
+    from glasspool.model.jobs import Home, JobInfo
     from glasspool.model.sources import SourceStats
     from glasspool.model.stats import Hold, LimitStats
 
@@ -287,8 +287,15 @@ class JobStore(Protocol):
         kwargs: Mapping[str, Any],
         block: bool,
         id: str | None = None,
+        meta: Mapping[str, Any] | None = None,
     ) -> str:
-        """Store a job, under `id` if that was made beforehand, and return the id that it has."""
+        """Store a job, under `id` if that was made beforehand, and return the id that it has.
+
+        `meta` is JSON's data that an integration keeps with the job, apart from its arguments.
+        """
+
+    def in_hand(self, id: str) -> "JobInfo | None":
+        """A job that this process has taken, as it was then. This never waits for the store."""
 
     def push_many(self, port: Port, items: Iterable[Any], meter: Meter) -> int:
         """Store a job for each item. After an error, the items before it have been stored."""

@@ -77,7 +77,7 @@ class Backlog:
 
     def page(self, selection: Selection, cursor: str | None = None, limit: int = PAGE) -> Page:
         jobs, cursor = self._page(selection, cursor, limit)
-        return [self._info(job, selection.whole) for job in jobs], cursor
+        return [self.info(job, selection.whole) for job in jobs], cursor
 
     def _page(
         self, selection: Selection, cursor: str | None, limit: int
@@ -136,7 +136,7 @@ class Backlog:
             for state in selection.states
         )
 
-    def _info(self, job: StoredJob, whole: bool) -> JobInfo:
+    def info(self, job: StoredJob, whole: bool) -> JobInfo:
         notes, state = read_notes(job.notes), _job_state(job)
         private: dict[str, Any] = {}
         if whole:
@@ -145,8 +145,12 @@ class Backlog:
                 private["args"], private["kwargs"] = codec.decode(job.payload)
             with suppress(ValueError, KeyError):
                 private["result"] = codec.decode_result(notes["result"])
+            # A take writes no time, so a running attempt is dated from when it could first start.
+            running = [(job.at / 1000, None, job.owner)] if state == "running" else []
             with suppress(TypeError):
-                private["history"] = tuple(AttemptRecord(*a[:5]) for a in notes.get("history", ()))
+                attempts = [*notes.get("history", ()), *running]
+                private["history"] = tuple(AttemptRecord(*each[:5]) for each in attempts)
+            private["meta"] = notes.get("meta", {})
         return JobInfo(
             id=clean(job.id),
             task=clean(job.task),
@@ -155,6 +159,7 @@ class Backlog:
             attempts=notes.get("failed", 0) + (state in ("running", "succeeded")),
             due=job.at / 1000 if state in _WAITING else None,
             error=clean(notes["error"]) if "error" in notes else None,
+            error_class=notes.get("error_class") if state == "dead" else None,
             priority=0 - job.rank,
             time=_time(job),
             traceback=clean_block(notes.get("traceback", "")),
@@ -188,7 +193,7 @@ class Backlog:
         if not bury:
             return self._edit([Change(job, None) for job in jobs], "cancelled")
         why = f"JobCancelled: the job was cancelled{f' by {clean(by)}' if by else ''}"
-        death = {"error": why, "traceback": f"{why}\n"}
+        death = {"error": why, "error_class": "glasspool.JobCancelled", "traceback": f"{why}\n"}
         deaths = [Change(job, "dead", write_object(read_notes(job.notes) | death)) for job in jobs]
         return self._edit(deaths, "dead")
 

@@ -20,12 +20,14 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
     "options": dict,  # those of its view that differ from its task's
     "costs": list,  # under each weighted rate limit
     "expires": _NUMBER,  # when its `total_timeout` passes, in seconds since the epoch
+    "meta": dict,  # what an integration, such as Django's, keeps with the job
     "unbound": bool,  # Its arguments did not fit even its producer's function.
     # These are about its attempts since it was pushed or replayed.
     "failed": int,
     "excused": int,
     "error": str,
     "traceback": str,
+    "error_class": str,  # of its last death, as a dotted path
     "crashes": int,  # how many processes died while they had it
     "poison": bool,  # It is to blame for that.
     "unfit_since": _NUMBER,  # when a process first found that its code could not run it

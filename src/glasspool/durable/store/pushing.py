@@ -10,10 +10,12 @@ from glasspool.durable.ids import new_ids
 from glasspool.durable.store.address import Store
 from glasspool.durable.store.backlog import Backlog
 from glasspool.durable.store.feeder import StoreFeeder
+from glasspool.durable.store.notes import read_object, write_object
 from glasspool.durable.store.progress import BatchProgress
 from glasspool.durable.store.standin import StandIn
 from glasspool.durable.store.tasks import DeclaredTask
 from glasspool.model.errors import PoolClosed, PoolDraining, PoolError, QueueFull
+from glasspool.model.jobs import JobInfo
 from glasspool.model.schedules import Schedule
 from glasspool.model.sourcing import Host, Meter, Port
 from glasspool.rules.limits import Limits
@@ -121,9 +123,16 @@ class PoolStore:
         kwargs: Mapping[str, Any],
         block: bool,
         id: str | None = None,
+        meta: Mapping[str, Any] | None = None,
     ) -> str:
         row = self._tasks[port.name].row(port, id or next(new_ids()), args, kwargs)
+        if meta:
+            row = row._replace(notes=write_object({**read_object(row.notes), "meta": meta}))
         return self._store_all(port, [row], port.policy.submit_timeout if block else 0)
+
+    def in_hand(self, id: str) -> JobInfo | None:
+        delivery = (self._inline() or self._feeder).held.get(id)
+        return None if delivery is None else self.backlog.info(delivery.record, whole=True)
 
     def push_many(self, port: Port, items: Iterable[Any], meter: Meter) -> int:
         progress = self._own_feeder().upkeep.progress[port.name] = BatchProgress(meter)

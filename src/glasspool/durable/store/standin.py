@@ -22,6 +22,8 @@ class StandIn:
 
     def __init__(self, block: object) -> None:
         self.block = block
+        self.held: dict[str, Delivery] = {}
+        self._tasks: dict[str, DeclaredTask] = {}
         folder = tempfile.mkdtemp(prefix="glasspool-inline-")
         self.backlog = Backlog(Store(os.path.join(folder, "jobs.db")).open("inline"))
         weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
@@ -32,13 +34,21 @@ class StandIn:
         (job,) = backend.get([id])
         # The job leaves its line first, or it would be the twin of any job that it pushes.
         backend.edit([Change(job, None)])
-        delivery = task.delivery(self, job, clock())
-        task.port.host.run_inline(delivery)
+        self._tasks[task.name] = task
+        delivery = self.held[id] = task.delivery(self, job._replace(state="taken"), clock())
+        try:
+            task.port.host.run_inline(delivery)
+        finally:
+            del self.held[id]
         backend.push([row._replace(id=id, unique="" if delivery.outcome else row.unique)])
         if delivery.outcome is not None:
-            (job,) = backend.get([id])
+            job = backend.get([id])[0]._replace(notes=delivery.record.notes)
             backend.edit([task.change(job, delivery.outcome, delivery.started)])
         return id
 
     def collect(self, delivery: Delivery) -> None:
-        """`push` reads the outcome itself."""
+        """Note an attempt that is about to be retried. `push` reads the last outcome itself."""
+        if (outcome := delivery.outcome) is not None and outcome.kind == "retry":
+            job = delivery.record
+            change = self._tasks[job.task].change(job, outcome, delivery.started)
+            delivery.record = job._replace(notes=change.notes)

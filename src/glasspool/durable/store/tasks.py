@@ -163,7 +163,8 @@ class DeclaredTask:
             return Change(job, "succeeded", write_object(notes | self._result(outcome.value)), keep)
         notes.update(outcome.attempts._asdict(), error=failure.summary)
         if kind == "dead":
-            return Change(job, "dead", write_object({**notes, "traceback": failure.traceback}))
+            notes.update(traceback=failure.traceback, error_class=_class_path(failure.error))
+            return Change(job, "dead", write_object(notes))
         left = max(notes["expires"] - wall(), 0) if "expires" in notes else outcome.delay
         return self._wait(job, write_object(notes), min(outcome.delay, left))
 
@@ -206,9 +207,12 @@ def _attempt(outcome: Outcome, started: float) -> list[Any]:
     now = wall()
     fields: list[Any] = [now - (clock() - started), now, f"{socket.gethostname()}:{os.getpid()}"]
     if (failure := outcome.failure) is not None:
-        kind = type(failure.error)
-        fields += f"{kind.__module__}.{kind.__qualname__}", failure.traceback
+        fields += _class_path(failure.error), failure.traceback
     return fields
+
+
+def _class_path(error: BaseException) -> str:
+    return f"{type(error).__module__}.{type(error).__qualname__}"
 
 
 def _options_to_store(view: Policy, task: Policy) -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import os
 from argparse import ArgumentParser
 from typing import Any
 
@@ -21,16 +22,19 @@ class Command(BaseCommand):
         add("--workers", type=int, metavar="N", help="Tasks at once.")
         add("--metrics-port", type=int, metavar="PORT", help="Serve /metrics and /healthz.")
         add("--metrics-host", default="127.0.0.1", metavar="ADDRESS")
+        log_format = os.environ.get("GLASSPOOL_LOG_FORMAT")
+        add("--log-format", choices=["console", "json"], default=log_format)
 
     def handle(self, *_: Any, **options: Any) -> None:
         backend = task_backends[options["backend"]]
         if not (isinstance(backend, Backend) and backend.supports_get_result):
             raise CommandError(
-                f"TASKS[{backend.alias!r}] must be a glasspool.django.Backend with a 'store' in "
-                "its OPTIONS, which is where a separate worker finds the tasks."
+                f"TASKS[{backend.alias!r}] must be a glasspool.django.Backend with a DATABASE or "
+                "a 'store', which is where a separate worker finds the tasks."
             )
-        serving = options["metrics_port"], options["metrics_host"]
+        serving = options["metrics_port"], options["metrics_host"], options["log_format"]
+        pool = backend.prepare(produce_only=False, shutdown_timeout=None)
         try:
-            run_stored(backend.as_worker(), options["workers"], *serving)
+            run_stored(pool, options["workers"], *serving)
         except (click.ClickException, ValueError) as error:
             raise CommandError(str(error)) from None
