@@ -44,7 +44,7 @@ async def test_a_job_a_letter_and_an_opened_process_are_steered_alone(program):
         await top.press("4", "slash", *str(second), "enter")
         await top.sees(str(second), without=[str(first)])
         await top.press("c", "y")
-        await top.until(lambda: each()[second].cancelled)
+        await top.until(lambda: each()[second].dead == 2)
         await top.press("5")
         await top.sees("no such mailbox")
         await top.press("enter", "slash", *str(first), "enter")
@@ -59,8 +59,8 @@ async def test_a_job_a_letter_and_an_opened_process_are_steered_alone(program):
         await top.sees("PAUSED")
         await top.press("escape", "escape")
         await top.sees("2 processes", "‖ paused", "● running")
-    states = {pid: (s.state, s.cancelled, s.dead_letters_stored) for pid, s in each().items()}
-    assert states == {first: ("running", 0, 0), second: ("paused", 1, 1)}
+    states = {pid: (s.state, s.queued, s.dead_letters_stored) for pid, s in each().items()}
+    assert states == {first: ("running", 18, 0), second: ("paused", 17, 2)}
 
 
 @in_loop

@@ -94,7 +94,11 @@ class Overview(Pane):
         tiles["queued"].show(
             backlog.ready,
             f"oldest {seconds(backlog.oldest_ready_age)}" if backlog.ready else "",
-            "unbounded" if now.max_queue is None else f"max {now.max_queue:,}",
+            ""
+            if now.stores
+            else f"max {now.max_queue:,}"
+            if now.max_queue is not None
+            else "unbounded",
             f"{now.rejected:,} rejected" if now.rejected else "",
         )
         tiles["in_flight"].show(

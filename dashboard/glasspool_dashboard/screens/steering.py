@@ -72,11 +72,13 @@ class Steering(FilteredScreen):
     @work
     async def _send(self, action: Callable[[], Reply], turn: asyncio.Lock | None = None) -> None:
         """Act and show the reply. Actions that share a `turn` go in the order of their keys."""
+        working = self.set_interval(1, lambda: self.notify("Working…", timeout=1))
         try:
             async with turn or asyncio.Lock():
                 reply = await ask(action)
         except ControlError as error:
             reply = Reply(str(error), complete=False)
+        working.stop()
         self.app.clear_notifications()
         self.notify(
             clip(reply.message[:1].upper() + reply.message[1:], 300),
@@ -181,7 +183,6 @@ class Steering(FilteredScreen):
                 self.run_worker(act())
 
         async def act() -> None:
-            self.notify("Working…", timeout=verbs.BULK_TIMEOUT)
             wanted = await counted.wait()
             self._send(lambda: pool.act(verbs.ACTIONS[verb], wanted))
 
