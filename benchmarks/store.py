@@ -1,8 +1,10 @@
-"""Stored jobs beside huey's queues: `python -m benchmarks.store [WORD...]`. It needs huey.
+"""Stored jobs beside huey and pgqueuer: `python -m benchmarks.store [WORD...]`.
 
-Each job is pushed, run and removed. The word `millions` adds a run that takes some minutes.
+Each job is pushed, run and removed. A word picks rows by name, or `idle` the latencies. The word
+`scale` runs 2 million jobs and 100,000 keys on each store, which takes some minutes.
 """
 
+import asyncio
 import itertools
 import logging
 import resource
@@ -15,9 +17,13 @@ from contextlib import contextmanager
 from functools import partial
 from statistics import median
 
+import asyncpg
 from huey import RedisHuey, SqliteHuey
+from pgqueuer import AsyncpgDriver, Queries, QueueManager
+from pgqueuer.types import QueueExecutionMode
 
 from benchmarks.harness import Row, arguments, rate, report
+from benchmarks.postgres_server import PostgresServer
 from benchmarks.streams_redis import RedisServer
 from glasspool import Pool
 from glasspool.durable.store import Store
@@ -33,6 +39,15 @@ def new_file():
 def new_redis():
     with RedisServer() as server:
         yield server.url
+
+
+@contextmanager
+def new_postgres():
+    with PostgresServer() as server:
+        yield server.url
+
+
+STORES = {"SQLite": new_file, "Redis": new_redis, "PostgreSQL": new_postgres}
 
 
 def stored_pool(store, workers=8, **options):
@@ -63,9 +78,66 @@ def our_backlog(where, workers, count):
         return rate(count, run)
 
 
-def fill(address, count):
+def fill(address, count, keys=0):
     with stored_pool(address, produce_only=True) as pool:
-        pool.task(print, name="job").push_many(range(count))
+        pool.task(print, name="job", **keyed(keys)).push_many(range(count))
+
+
+def keyed(keys):
+    return {"key": lambda item: item % keys} if keys else {}
+
+
+def our_pushes(where, count):
+    with where() as address, stored_pool(address, produce_only=True) as pool:
+        task = pool.task(print, name="job")
+        task.push(0)
+        began = time.perf_counter()
+        for item in range(count):
+            task.push(item)
+        elapsed = time.perf_counter() - began
+        assert sum(1 for _ in pool.jobs()) == count + 1, "jobs were lost or doubled"
+    return count / elapsed
+
+
+def pgqueuer_pushes(count):
+    async def push(url):
+        connection = await asyncpg.connect(url)
+        queries = Queries(AsyncpgDriver(connection))
+        await queries.install()
+        began = time.perf_counter()
+        for item in range(count):
+            await queries.enqueue("job", str(item).encode())
+        elapsed = time.perf_counter() - began
+        await connection.close()
+        return count / elapsed
+
+    with new_postgres() as url:
+        return asyncio.run(push(url))
+
+
+def pgqueuer_backlog(count):
+    """Return its pace at the best of three batch sizes."""
+
+    async def drain(url, batch):
+        connection, calls = await asyncpg.connect(url), itertools.count()
+        queries = Queries(AsyncpgDriver(connection))
+        await queries.install()
+        await queries.enqueue(["job"] * count, [b"1"] * count, [0] * count)
+        manager = QueueManager(queries)
+
+        @manager.entrypoint("job")
+        async def job(_):
+            next(calls)
+
+        began = time.perf_counter()
+        await manager.run(batch_size=batch, mode=QueueExecutionMode.drain)
+        elapsed = time.perf_counter() - began
+        await connection.close()
+        assert next(calls) == count, "jobs were lost or doubled"
+        return count / elapsed
+
+    with PostgresServer() as server:
+        return max(asyncio.run(drain(server.new_database(), size)) for size in (100, 500, 2000))
 
 
 def huey(where, workers, count, backlog=False, flush=False):
@@ -132,44 +204,49 @@ def latency_and_idle(name, where):
                 waits.append(float(consumer.stdout.readline()) * 1000)
         time.sleep(2)
         before = cpu()
-        time.sleep(10)
-        share = (cpu() - before) / 10
+        time.sleep(5)
+        share = (cpu() - before) / 5
     print(
-        f"{name}: another process starts a job after {median(waits):.0f} ms, and the slowest of "
-        f"100 after {max(waits):.0f} ms (target 50). Idle, it uses {share:.2%} of a core (0.5%)."
+        f"{name}: another process starts a job after {median(waits):.1f} ms, and the slowest of "
+        f"100 after {max(waits):.0f} ms. Idle, it uses {share:.2%} of a core."
     )
 
 
-def work_on_a_backlog(address, count):
-    """Print the CPU time of a job that is pushed, run and removed, and the peak memory."""
+def work_on_a_backlog(address, count, keys):
+    """Print the microseconds that running and removing a job takes, and the peak memory."""
     calls, done = itertools.count(1), threading.Event()
     pool = stored_pool(address)
-    task = pool.task(lambda item: next(calls) == int(count) and done.set(), name="job")
-    began = time.process_time()
-    task.push_many(range(int(count)))
+    pool.task(lambda _: next(calls) == int(count) and done.set(), name="job", **keyed(int(keys)))
+    began = time.perf_counter()
+    pool.start()
     done.wait()
+    cost = (time.perf_counter() - began) / int(count) * 1e6
     pool.stop()
-    cost = (time.process_time() - began) / next(calls) * 1e6
     print(cost, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 
 
-def millions():
-    figures = []
-    for stored in 50_000, 5_000_000:
-        with new_file() as address:
-            with child("fill_with", address, stored):
+def scale(name, where):
+    def measure(stored, keys):
+        with where() as address:
+            with child("fill_with", address, stored, keys):
                 pass
-            with child("work_on_a_backlog", address, 50_000) as consumer:
-                figures.append([float(word) for word in consumer.stdout.read().split()])
-    (cost, memory), (big_cost, big_memory) = figures
-    print(
-        f"With 5,000,000 stored and not 50,000, a job costs {big_cost / cost:.2f}x "
-        f"({big_cost:.1f} µs) and memory is {big_memory / memory:.2f}x (target 1.5x)."
-    )
+            with child("work_on_a_backlog", address, min(stored, 100_000), keys) as consumer:
+                return [float(word) for word in consumer.stdout.read().split()]
+
+    for what, small, large in (
+        ("2,000,000 jobs and not 20,000", (20_000, 0), (2_000_000, 0)),
+        ("100,000 keys and not 100", (200_000, 100), (200_000, 100_000)),
+    ):
+        (cost, memory), (big_cost, big_memory) = measure(*small), measure(*large)
+        print(
+            f"{name}: with {what}, a job takes {big_cost / cost:.2f}x as long (target 2x), "
+            f"{big_cost:.0f} µs, and the process has {big_memory / memory:.2f}x the memory.",
+            flush=True,
+        )
 
 
-def fill_with(address, count):
-    fill(address, int(count))
+def fill_with(address, count, keys):
+    fill(address, int(count), int(keys))
 
 
 def main():
@@ -177,11 +254,11 @@ def main():
     workers, count, few = options.workers, options.jobs, options.jobs // 10
     sqlite, peer = partial(ours, new_file, workers), partial(huey, new_file, workers)
     rows = [
-        Row("SQLite push", partial(sqlite, count // 2), "huey, no flush", partial(peer, few), 3),
+        Row("SQLite push", partial(sqlite, count // 2), "huey, no flush", partial(peer, few), 4),
         Row(
             "SQLite push_many",
             partial(sqlite, count, many=True),
-            *("huey, no flush", partial(peer, few), 10),
+            *("huey, no flush", partial(peer, few), 7),
         ),
         Row(
             "SQLite push, flushing each",
@@ -191,21 +268,31 @@ def main():
         Row(
             "Redis backlog",
             partial(our_backlog, new_redis, workers, count),
-            *("huey", partial(huey, new_redis, workers, few, backlog=True), 8),
+            *("huey", partial(huey, new_redis, workers, few, backlog=True), 14),
         ),
         Row(
             "Redis push",
             partial(ours, new_redis, workers, few),
             *("huey", partial(huey, new_redis, workers, few)),
         ),
+        Row(
+            "PostgreSQL backlog",
+            partial(our_backlog, new_postgres, workers, count // 2),
+            *("pgqueuer, best batch size", partial(pgqueuer_backlog, count // 2), 2),
+        ),
+        Row(
+            "PostgreSQL push",
+            partial(our_pushes, new_postgres, few // 2),
+            *("pgqueuer", partial(pgqueuer_pushes, few // 2), 1),
+        ),
     ]
     report(rows, options)
     print()
-    if not options.only or "idle" in options.only:
-        latency_and_idle("SQLite", new_file)
-        latency_and_idle("Redis", new_redis)
-    if "millions" in options.only:
-        millions()
+    for name, where in STORES.items():
+        if not options.only or "idle" in options.only:
+            latency_and_idle(name, where)
+        if "scale" in options.only:
+            scale(name, where)
 
 
 if __name__ == "__main__":

@@ -120,6 +120,7 @@ class SqliteBackend(SqlBackend):
         self._database = Database(self.address, FORMAT, flush, create)
         self._files = OwnerFiles(self.address, self.me)
         self._room = 0  # The bytes that may be pushed before the disk is looked at again.
+        self._closes = 0
         self._heard: object = None
         self._heard_at = -math.inf
         self._synced: object = None
@@ -185,10 +186,12 @@ class SqliteBackend(SqlBackend):
         """Listeners notice every commit."""
 
     def listen(self, timeout: float) -> bool:
-        end = clock() + timeout
+        end, closes = clock() + timeout, self._closes
         while True:
             poll = BUSY_POLL if clock() < self._heard_at + 1 else POLL
             time.sleep(max(min(poll, end - clock()), 0))
+            if closes != self._closes:  # Its pool has ended, and the files may be about to go.
+                return False
             heard, self._heard = self._heard, self._database.version()
             if heard != self._heard:
                 self._heard_at = clock()
@@ -213,4 +216,5 @@ class SqliteBackend(SqlBackend):
             self._synced = written
 
     def close(self) -> None:
+        self._closes += 1
         self._database.close()
