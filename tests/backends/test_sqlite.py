@@ -142,7 +142,7 @@ def test_a_deleted_file_refuses_pushes_and_still_gives_its_jobs(store, path, suf
 
 
 def test_a_locked_file_raises_in_time_and_works_afterwards(store, path, monkeypatch):
-    monkeypatch.setattr(database, "PATIENCE", 0.05)
+    monkeypatch.setattr(database, "LOCK_TIMEOUT", 0.05)
     store.push([job()])
     with closing(sqlite3.connect(path)) as rival:
         rival.execute("BEGIN IMMEDIATE")
@@ -171,7 +171,7 @@ def test_a_job_may_read_the_files(store, path, tmp_path):
 def test_a_job_that_reads_the_files_during_a_turn_lets_no_other_writer_in(store, path, tmp_path):
     source = """
     from glasspool.durable import database
-    database.PATIENCE = 0.1
+    database.LOCK_TIMEOUT = 0.1
     store.push([job()])
     """
     errors = []

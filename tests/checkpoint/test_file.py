@@ -207,7 +207,7 @@ def test_a_file_of_one_byte_is_not_taken_for_a_new_one(run, path):
 
 
 def test_a_locked_file_is_named(run, path, monkeypatch):
-    monkeypatch.setattr(database, "PATIENCE", 0)
+    monkeypatch.setattr(database, "LOCK_TIMEOUT", 0)
     run([1])
     with closing(sqlite3.connect(path)) as other:
         other.execute("BEGIN IMMEDIATE")

@@ -19,7 +19,7 @@ if sys.platform == "linux":
 T = TypeVar("T")
 
 #: The longest that a call waits for another thread's or process's write.
-PATIENCE = 10.0
+LOCK_TIMEOUT = 10.0
 
 _ADVICE = {
     sqlite3.SQLITE_BUSY: "Another process has held it too long, and may be frozen.",
@@ -96,8 +96,8 @@ class Database:
         """
         if self._connection is None or self._pid != os.getpid():
             self._open()
-        if not self._lock.acquire(timeout=PATIENCE):
-            raise self.error(f"it has been locked for {PATIENCE:g} s", sqlite3.SQLITE_BUSY)
+        if not self._lock.acquire(timeout=LOCK_TIMEOUT):
+            raise self.error(f"it has been locked for {LOCK_TIMEOUT:g} s", sqlite3.SQLITE_BUSY)
         try:
             if (connection := self._connection) is not None:
                 if connection.in_transaction:
@@ -116,8 +116,8 @@ class Database:
     ) -> T:
         guard = self._guard
         try:
-            if guard and not guard.lock(PATIENCE):
-                raise self.error(f"it has been locked for {PATIENCE:g} s", sqlite3.SQLITE_BUSY)
+            if guard and not guard.lock(LOCK_TIMEOUT):
+                raise self.error(f"it has been locked for {LOCK_TIMEOUT:g} s", sqlite3.SQLITE_BUSY)
             try:
                 return _transact(connection, work, args, begin)
             except sqlite3.OperationalError as error:
@@ -174,7 +174,7 @@ class Database:
             raise self._explained(error) from error
 
     def _open(self) -> None:
-        deadline = clock() + PATIENCE
+        deadline = clock() + LOCK_TIMEOUT
         while True:
             try:
                 with _opening:
@@ -196,14 +196,18 @@ class Database:
         if os.path.getsize(self.path) == 1:  # SQLite would take it for empty, and overwrite it.
             raise self.error("file is not a database", sqlite3.SQLITE_NOTADB)
         connection = sqlite3.connect(
-            self.path, timeout=0, isolation_level=None, check_same_thread=False
+            self.path,
+            timeout=0,
+            isolation_level=None,
+            check_same_thread=False,
+            cached_statements=256,
         )
         try:
             connection.text_factory = lambda text: text.decode(errors="replace")
             if self._stored_version(connection) < self._format.version:
                 self._create(connection)
             connection.executescript(
-                f"""PRAGMA busy_timeout = {PATIENCE * 1000:.0f};
+                f"""PRAGMA busy_timeout = {LOCK_TIMEOUT * 1000:.0f};
                 PRAGMA synchronous = {"FULL" if self._flush else "NORMAL"};
                 PRAGMA wal_autocheckpoint = 8000;
                 PRAGMA journal_size_limit = 16000000;

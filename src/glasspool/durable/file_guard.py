@@ -11,6 +11,7 @@ import os
 import struct
 import time
 import weakref
+from contextlib import suppress
 
 from glasspool.threads.clock import clock
 
@@ -26,7 +27,8 @@ class _InUse:
         for suffix, span in _IN_USE.items():
             self._descriptors.append(descriptor := os.open(path + suffix, os.O_RDONLY))
             lock = struct.pack("hhqqi4x", fcntl.F_RDLCK, os.SEEK_SET, *span, 0)
-            fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, lock)
+            with suppress(OSError):  # Some sandboxes lack these locks, and SQLite's own remain.
+                fcntl.fcntl(descriptor, fcntl.F_OFD_SETLK, lock)
 
     def __del__(self) -> None:
         for descriptor in self._descriptors:
@@ -44,7 +46,8 @@ class FileGuard:
     def __init__(self, path: str, inodes: tuple[int, int]) -> None:
         key = os.getpid(), os.stat(path).st_dev, inodes
         self._in_use = _in_use[key] = _in_use.get(key) or _InUse(path)
-        self._log = os.open(f"{path}-wal", os.O_RDONLY)  # SQLite locks no part of the log.
+        log = f"{path}-wal"  # SQLite locks no part of it. NFS locks only a file open for writing.
+        self._log = os.open(log, os.O_RDWR if os.access(log, os.W_OK) else os.O_RDONLY)
 
     def lock(self, timeout: float) -> bool:
         """Wait until no other connection is writing, and return whether that came in time."""

@@ -6,6 +6,7 @@ a POSIX lock, `flock` is not dropped when a job opens and closes the file.
 
 import fcntl
 import os
+import threading
 import weakref
 from contextlib import suppress
 from functools import partial
@@ -24,11 +25,15 @@ class OwnerFiles:
         self._database = database
         self._folder = Path(f"{database}-owners")
         self._me = me
+        self._taking = threading.Lock()
         self._file: FileIO | None = None
 
     def hold(self) -> None:
         """Take this owner's lock, or take it again if somebody has deleted or replaced its file."""
-        path = self._folder / self._me
+        with self._taking:  # A second thread would unlock the file that the first had just named.
+            self._hold(self._folder / self._me)
+
+    def _hold(self, path: Path) -> None:
         with suppress(FileNotFoundError):
             if self._file and os.path.samestat(os.fstat(self._file.fileno()), path.stat()):
                 return
@@ -45,7 +50,7 @@ class OwnerFiles:
         draft.rename(path)
 
     def status(self, owner: str) -> Literal["live", "silent", "dead"]:
-        """A missing file proves nothing, since a cleaner may have taken it from a live owner."""
+        """Test an owner's lock. A missing file proves nothing, as a cleaner may have taken it."""
         try:
             with (self._folder / owner).open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -72,6 +77,6 @@ class OwnerFiles:
 
 @hooks.after_fork
 def _close_in_child() -> None:
-    """A child shares its parent's locks, and would make a dead parent look alive."""
+    """Close a child's copies of the files, whose locks would make a dead parent look alive."""
     for files in list(_held):
         files.close()

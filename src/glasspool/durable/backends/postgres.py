@@ -19,7 +19,14 @@ from glasspool.durable.backends import tables
 from glasspool.durable.backends.postgres_connection import TIMEOUT, PostgresConnection, parse_url
 from glasspool.durable.backends.protocol import NewJob, StoredJob, StoreError
 from glasspool.durable.backends.sql import SqlBackend
-from glasspool.durable.backends.tables import JOB, WAITING, Transaction, as_arrays, milliseconds
+from glasspool.durable.backends.tables import (
+    JOB,
+    WAITING,
+    Transaction,
+    as_arrays,
+    by_column,
+    milliseconds,
+)
 from glasspool.threads.clock import clock
 
 T = TypeVar("T")
@@ -68,6 +75,7 @@ _SETTINGS = f"""SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = of
     SET LOCAL idle_in_transaction_session_timeout = {HOLD_TIMEOUT * 1000};
     SET LOCAL tcp_user_timeout = {HOLD_TIMEOUT * 1000}"""
 
+_NO_FLUSH = "SET LOCAL synchronous_commit = off"
 _WRITE = f"BEGIN ISOLATION LEVEL READ COMMITTED; {_SETTINGS}"
 _BEGIN = {
     "read": f"BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; {_SETTINGS}; SELECT {_NOW}",
@@ -82,7 +90,8 @@ _APPEND = f"""INSERT INTO glasspool_inbox ({JOB}, pool, size)
     VALUES ($1, $2, $3, $4, $5, $6, $7, $8, {_NOW} + $9, $10, nextval('glasspool_seq'), '', $11,
         length($8))""".encode()
 
-_TYPES = {"n": "::bigint", "m": "::bigint", "r": "::float8"}
+#: The columns that are not text, of a job or a batch.
+_CASTS = dict.fromkeys(["at", "seq", "n", "m"], "::bigint") | {"rank": "::float8", "r": "::float8"}
 
 
 class PostgresTransaction:
@@ -93,6 +102,7 @@ class PostgresTransaction:
         self._pool = pool
         self._unsent: list[bytes] = []
         self.now = now
+        self.must_last = True
 
     def run(self, sql: str, **values: Any) -> None:
         values.update(pool=self._pool, now=self.now)
@@ -108,16 +118,17 @@ class PostgresTransaction:
         return list(zip(*map(json.loads, arrays), strict=True)) if arrays[0] else []
 
     def insert(self, jobs: Sequence[StoredJob], conflict: str = "") -> None:
-        if jobs:
-            arrays = ", ".join(f"json_array_elements_text(:all_{name})" for name in JOB.split(", "))
-            columns = zip(JOB.split(", "), zip(*jobs, strict=True), strict=True)
-            self.run(
-                f"""INSERT INTO glasspool_jobs ({JOB}, pool, size)
-                SELECT id, task, key, rank::float8, digest, label, notes, payload, at::bigint,
-                    state, seq::bigint, owner, :pool, length(payload)
-                FROM ROWS FROM ({arrays}) AS new ({JOB}) {conflict}""",
-                **{f"all_{name}": column for name, column in columns},
-            )
+        if not jobs:
+            return
+        shared, varied = by_column(jobs)
+        arrays = ", ".join(f"json_array_elements_text(:new_{name})" for name in varied)
+        fields = [f":new_{name}" for name in shared] + [n + _CASTS.get(n, "") for n in varied]
+        self.run(
+            f"""INSERT INTO glasspool_jobs ({", ".join([*shared, *varied])}, pool, size)
+            SELECT {", ".join(fields)}, :pool, length(payload)
+            FROM ROWS FROM ({arrays}) AS new ({", ".join(varied)}) {conflict}""",
+            **{f"new_{name}": value for name, value in (shared | varied).items()},
+        )
 
     def reserve(self, count: int) -> Sequence[int]:
         if not count:
@@ -127,11 +138,11 @@ class PostgresTransaction:
 
     def batch(self, columns: str) -> str:
         names = enumerate(columns.split(", "))
-        fields = ", ".join([f"(e ->> {n}){_TYPES.get(name, '')} AS {name}" for n, name in names])
+        fields = ", ".join([f"(e ->> {n}){_CASTS.get(name, '')} AS {name}" for n, name in names])
         return f"(SELECT {fields} FROM jsonb_array_elements(:batch) AS e) AS batch"
 
     def among(self, column: str) -> str:
-        cast = "::bigint" if column == "seq" else ""
+        cast = _CASTS.get(column, "")
         return f"{column} = ANY(ARRAY(SELECT json_array_elements_text(:batch){cast}))"
 
     def join_jobs(self, selection: str) -> str:
@@ -251,7 +262,7 @@ class PostgresBackend(SqlBackend):
         with self._connection(mode) as connection:
             (now,) = connection.query(connection.bind(_BEGIN[mode], {"lock": self._home.lock}))
             result = work(db := PostgresTransaction(connection, self._pool, int(now)))
-            db.send("COMMIT")
+            db.send("COMMIT" if db.must_last else f"{_NO_FLUSH}; COMMIT")
             return result
 
     def _append(self, job: NewJob) -> None:
@@ -274,8 +285,7 @@ class PostgresBackend(SqlBackend):
         self._notified = clock()
         with suppress(StoreError), self._connection() as connection:  # The write itself stands.
             notify = f"pg_notify('glasspool_{self._home.lock}', '{self.me}')"
-            flush = "SET LOCAL synchronous_commit = off"
-            connection.query(f"{flush}; SELECT nextval('glasspool_news'), {notify}".encode())
+            connection.query(f"{_NO_FLUSH}; SELECT nextval('glasspool_news'), {notify}".encode())
 
     def listen(self, timeout: float) -> bool:
         end = clock() + timeout
@@ -286,7 +296,7 @@ class PostgresBackend(SqlBackend):
                     return True
                 if clock() >= end:
                     return False
-        self._look_again = clock() + NOTIFY_GAP
+        self._look_again, self._busy = clock() + NOTIFY_GAP, True
         return True
 
     def _hear(self, connection: PostgresConnection, timeout: float) -> bool:

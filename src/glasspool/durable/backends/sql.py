@@ -64,7 +64,7 @@ class SqlBackend(ABC):
         self.merged = Counter[str]()
         self._pool = pool
         self._unfiled = (INBOX_JOBS, 0)  # A script that pushes once must also file the inbox.
-        self._busy = False  # The last turn took jobs, so the next is likely to.
+        self._busy = False  # The next turn is likely to find jobs.
         self._unsure = False  # A turn failed, and may yet commit while it holds the lock.
         self._texts = ("", "")
         self._renewed = -math.inf
@@ -194,6 +194,8 @@ class SqlBackend(ABC):
         jobs = tables.take(jobs, self.me)
         if stale or (decided and any(opens for _, _, opens, *_ in tasks)):
             tasks = self._look(db, turn)
+        # If a plain take or deletion is undone, its job only runs again.
+        db.must_last = bool(turn.changes or due_tasks or decided)
         if jobs or decided or self._lease_is_old():
             self._own(db)
         return Taken(jobs, 0 if undone else max(_due_in(tasks, db.now), 0), decided)
@@ -236,7 +238,12 @@ class SqlBackend(ABC):
 
     def renew(self, declares: str, about: str) -> None:
         self._texts = declares, about
-        self._transact(lambda db: self._own(db, texts=True), "own")
+
+        def renew(db: Transaction) -> None:
+            self._own(db, texts=True)
+            db.must_last = False
+
+        self._transact(renew, "own")
 
     def forget(self, owner: str) -> None:
         self._write(lambda tables: self._forget(tables.db, owner), file=False)

@@ -10,6 +10,7 @@ import os
 import resource
 import time
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from itertools import chain
 from sqlite3 import Connection
 from typing import Any, Literal, TypeVar
@@ -18,7 +19,7 @@ from glasspool.durable.backends import migration, tables
 from glasspool.durable.backends.owners import OwnerFiles
 from glasspool.durable.backends.protocol import NewJob, StoredJob, StoreError
 from glasspool.durable.backends.sql import SqlBackend
-from glasspool.durable.backends.tables import JOB, Transaction, as_arrays, milliseconds
+from glasspool.durable.backends.tables import JOB, Transaction, as_arrays, by_column, milliseconds
 from glasspool.durable.database import Database, Format
 from glasspool.threads.clock import clock
 from glasspool.threads.wall import wall
@@ -26,7 +27,7 @@ from glasspool.threads.wall import wall
 T = TypeVar("T")
 
 #: How often `listen` asks whether another connection has written.
-POLL = 0.033
+POLL = 0.04
 
 #: How often it asks during the second after it has heard something.
 BUSY_POLL = 0.005
@@ -52,8 +53,20 @@ _APPEND = f"""INSERT INTO glasspool_inbox ({JOB}, pool, size)
     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {_LAST} + 1, '', ?, length(?8))"""
 
 
+@lru_cache(100)
+def _insert(shared: tuple[str, ...], varied: tuple[str, ...], count: int, conflict: str) -> str:
+    """Write an INSERT that takes the pool, the `shared` values, and `count` rows of the others."""
+    rows = ",".join([f"({','.join('?' * len(varied))})"] * count)
+    size = f"length(column{varied.index('payload') + 1})"
+    columns = ", ".join(("pool", *shared, *varied, "size"))
+    return f"""INSERT OR ROLLBACK INTO glasspool_jobs ({columns})
+        SELECT ?, {"?, " * len(shared)} *, {size} FROM (VALUES {rows}) WHERE true {conflict}"""
+
+
 class SqliteTransaction:
     """See `Transaction`."""
+
+    must_last = True
 
     def __init__(self, connection: Connection, pool: str) -> None:
         self._execute = connection.execute
@@ -70,17 +83,14 @@ class SqliteTransaction:
         return list(zip(*map(json.loads, arrays), strict=True))
 
     def insert(self, jobs: Sequence[StoredJob], conflict: str = "") -> None:
-        # A few fixed lengths keep the statements cached. SQLite before 3.32 takes 999 parameters.
-        start = 0
+        shared, varied = by_column(jobs) if jobs else ({}, {})
+        width, values = len(varied), list(chain.from_iterable(zip(*varied.values(), strict=True)))
+        start, fixed = 0, [self._pool, *shared.values()]
         while left := len(jobs) - start:
-            count = next(length for length in (80, 20, 4, 1) if length <= left)
-            rows = ",".join(["(?,?,?,?,?,?,?,?,?,?,?,?)"] * count)
-            self._execute(
-                f"""INSERT OR ROLLBACK INTO glasspool_jobs ({JOB}, pool, size)
-                SELECT *, ?1, length(column8) FROM (VALUES {rows})
-                WHERE true {conflict}""",
-                (self._pool, *chain.from_iterable(jobs[start : start + count])),
-            )
+            # A few fixed lengths keep the statements cached. Old SQLite takes 999 parameters.
+            count = next(n for n in (960 // width, 64, 16, 4, 1) if n <= left)
+            sql = _insert(tuple(shared), tuple(varied), count, conflict)
+            self._execute(sql, fixed + values[start * width : (start + count) * width])
             start += count
 
     def reserve(self, count: int) -> Sequence[int]:

@@ -87,6 +87,7 @@ _as_job = partial(tuple.__new__, StoredJob)
 
 # These read a job's fields by position, which is twice as fast as by name.
 _line = itemgetter(1, 2)
+_unique = itemgetter(4)
 _seq = itemgetter(10)
 _place = itemgetter(3, 10)  # Its rank and seq.
 
@@ -95,6 +96,8 @@ class Transaction(Protocol):
     """What an engine does for `Tables`. Each statement may use `:pool` and `:now`."""
 
     now: int
+    #: False if a crash of the server may undo this transaction, which saves waiting for its disk.
+    must_last: bool
 
     def run(self, sql: str, **values: Any) -> None:
         """Run a statement, by the time of the next read at the latest. A list is sent as JSON."""
@@ -141,6 +144,17 @@ def as_arrays(aggregate: str, columns: str, source: str) -> str:
 def _within(sizes: Iterable[int], max_bytes: int) -> int:
     """Count the first items to read, of which the last may pass `max_bytes`."""
     return bisect_left(list(accumulate(sizes)), max_bytes) + 1
+
+
+def by_column(jobs: Sequence[StoredJob]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Split jobs into the columns that they all share, which are sent once, and the others."""
+    shared, varied = {}, {}
+    for name, values in zip(JOB.split(", "), zip(*jobs, strict=True), strict=True):
+        if name not in ("id", "payload") and values.count(values[0]) == len(values):
+            shared[name] = values[0]
+        else:
+            varied[name] = values
+    return shared, varied
 
 
 def _groups(jobs: Iterable[StoredJob]) -> list[Group]:
@@ -224,26 +238,27 @@ class Tables:
 
     def _add(self, jobs: list[StoredJob], room: float = math.inf) -> list[str]:
         """Insert the first jobs that fit, or merge them into their twins. Return their ids."""
-        twins = self._twins(jobs)
-        ids: list[str] = []
-        new: dict[str, StoredJob] = {}
-        rewritten: dict[str, StoredJob] = {}
-        for job in jobs:
-            if job.unique and (twin := twins.get((job.task, job.unique))):
-                newer = twin._replace(label=job.label, notes=job.notes, payload=job.payload)
-                (new if twin.id in new else rewritten)[twin.id] = newer
-                self.merged[job.task] += 1
-                ids.append(twin.id)
-                continue
-            if len(new) >= room:
-                break
-            if job.unique:
-                twins[job.task, job.unique] = job
-            new[job.id] = job
-            ids.append(job.id)
+        ids, rewritten = [job.id for job in jobs], dict[str, StoredJob]()
+        if any(map(_unique, jobs)):
+            twins, new = self._twins(jobs), dict[str, StoredJob]()
+            for number, job in enumerate(jobs):
+                if job.unique and (twin := twins.get((job.task, job.unique))):
+                    newer = twin._replace(label=job.label, notes=job.notes, payload=job.payload)
+                    (new if twin.id in new else rewritten)[twin.id] = newer
+                    self.merged[job.task] += 1
+                    ids[number] = twin.id
+                elif len(new) < room:
+                    twins[job.task, job.unique] = new[job.id] = job
+                else:
+                    del ids[number:]
+                    break
+            jobs = list(new.values())
+        elif len(jobs) > room:
+            del ids[(fit := max(int(room), 0)) :]
+            jobs = jobs[:fit]
         self._rewrite(list(rewritten.values()), "label, notes, payload, size")
-        self.db.insert(added := list(new.values()))
-        self._account([], _groups(added))
+        self.db.insert(jobs)
+        self._account([], _groups(jobs))
         return ids
 
     def _twins(self, jobs: Iterable[StoredJob]) -> dict[tuple[str, str], StoredJob]:
