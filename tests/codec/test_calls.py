@@ -263,11 +263,10 @@ def test_text_that_no_longer_fits_is_a_value_error(value, reason):
 
 
 @pytest.mark.parametrize("text", ['[[1],{"new":2}]', "[[1,2,3],{}]", "[[],{}]"])
-def test_a_call_from_code_with_other_parameters_is_a_value_error(text):
+def test_a_call_from_code_with_other_parameters_is_a_misfit(text):
     codec = taking(int)
-    assert codec.decode('[[1],{"again":2}]') == ((1,), {"again": 2})
-    with pytest.raises(ValueError, match="do not fit the function"):
-        codec.decode(text)
+    assert codec.misfit((1,), {"again": 2}) == ""
+    assert "argument" in codec.misfit(*codec.decode(text))
 
 
 def test_a_field_that_a_model_lacks_is_never_dropped():

@@ -173,6 +173,15 @@ def test_a_push_is_checked_as_in_memory(pools, address, options):
     assert errors[0] == errors[1]
 
 
+def test_a_call_that_does_not_fit_its_function_dies_as_in_memory(pools, address):
+    letters = []
+    for store in None, address:
+        with pools(store) as pool:
+            pool.task(lambda item: None, retries=1, backoff=0).push(1, new=2)
+        letters += [(each.kwargs, each.attempts, each.summary) for each in pool.dead_letters()]
+    assert letters == letters[:1] * 2
+
+
 def test_jobs_are_found_and_cancelled_as_in_memory(pools, address):
     def account(store):
         pool = pools(store, paused=True)

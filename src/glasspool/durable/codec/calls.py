@@ -40,13 +40,10 @@ class CallCodec:
         return dumps(data)
 
     def decode(self, text: str) -> Call:
-        """Rebuild a call, which must fit the function's parameters."""
         data = _loads(text)
         if type(data) is list and len(data) == 2:
             args, kwargs = data
             if type(args) is list and type(kwargs) is dict:
-                if why := self.misfit(args, kwargs):
-                    raise ValueError(f"its arguments do not fit the function: {why}")
                 return self.rebuild(args, kwargs) if '"$' in text else (tuple(args), kwargs)
         raise ValueError("it is not a list of arguments and an object of keywords")
 

@@ -110,6 +110,8 @@ class DeclaredTask:
             args, kwargs = call = self.codec.decode(job.payload)
             if notes.get("poison"):
                 raise JobCrashed(f"its process died {notes.get('crashes')} times while it had it")
+            if (why := self.codec.misfit(args, kwargs)) and "unbound" not in notes:
+                raise TypeError(f"its arguments do not fit the function: {why}")
             left = notes["expires"] - wall() if "expires" in notes else None
             delivery = port.prepare(
                 collector, job.id, job, args, kwargs, job.label, ready_at, attempts, left
@@ -117,7 +119,7 @@ class DeclaredTask:
         except Exception as error:
             notes = read_notes(job.notes)
             unfit_for = wall() - notes.get("unfit_since", wall())
-            if unfit_for < UNFIT_TIMEOUT and not notes.keys() & {"poison", "unbound"}:
+            if unfit_for < UNFIT_TIMEOUT and not notes.get("poison"):
                 raise
             tries = notes.get("failed", 0) + notes.get("crashes", 0)
             return self.port.condemn(collector, job.id, job, call, job.label, error, tries)
