@@ -117,7 +117,22 @@ def burst_time(kind, warm, workers=64):
         while len(starts) < workers:
             sum(range(1000))
         release.set()
-    return (max(starts) - began) * 1e3
+    return (max(starts) - began) * 1e6
+
+
+def crowd(kind, workers=2000):
+    """Start so many workers, each on a job that waits until all have one, and end them."""
+
+    def run(job, count):
+        release = threading.Event()
+        with kind(workers) as pool:
+            for item in range(count):
+                pool.submit(lambda item: release.wait() and job(item), item)
+            while len(pool._threads) < workers:
+                time.sleep(0.01)
+            release.set()
+
+    return rate(workers, run)
 
 
 def row(work, measure, target=1, unit="jobs/s"):
@@ -140,8 +155,9 @@ def rows(port):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     get = partial(fetch, opener, f"http://127.0.0.1:{port}/")
     yield row("HTTP fetches", partial(waits, workers=OPTIONS.workers, wait=get, count=CALLS))
-    for which, warm in (("new", False), ("idle", True)):
-        yield row(f"a burst on 64 {which} workers", partial(burst_time, warm=warm), unit="ms")
+    for which, warm, target in (("new", False, 0.7), ("idle", True, 1)):
+        yield row(f"a burst on 64 {which} workers", partial(burst_time, warm=warm), target, "µs")
+    yield row("2,000 workers", crowd, 0.8)
     yield row("make a pool, one job, close", short_lived, 0.5, "pools/s")
 
 

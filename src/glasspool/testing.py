@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from glasspool.engine.completion import Completion
-from glasspool.engine.intake import detours
+from glasspool.engine.intake import inline_runners
 from glasspool.engine.job import DEAD, SUCCEEDED, Entry, after_attempts
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
@@ -33,7 +33,7 @@ def inline(*, run: bool = True) -> Iterator[list[JobRecord]]:
     records: list[JobRecord] = []
     unheard: list[BaseException] = []
 
-    def detour(scheduler: Scheduler, job: Entry) -> None:
+    def run_here(scheduler: Scheduler, job: Entry) -> None:
         job.id = job.id or next(scheduler.ids)
         records.append(job.record())
         pushed = job.pushed
@@ -43,11 +43,11 @@ def inline(*, run: bool = True) -> Iterator[list[JobRecord]]:
         elif (error := _run(job, scheduler.events)) is not None and pushed:
             unheard.append(error)
 
-    detours.append(detour)
+    inline_runners.append(run_here)
     try:
         yield records
     finally:
-        detours.remove(detour)
+        inline_runners.remove(run_here)
     if unheard:
         unheard[0].add_note(f"{len(unheard)} pushed job(s) died inside inline(), this one first")
         raise unheard[0]
@@ -90,9 +90,9 @@ def _run(job: Entry, events: Events) -> BaseException | None:
 
 def _die(job: Entry, failure: Failure, attempts: int, events: Events) -> BaseException:
     job.state = DEAD
-    if job.receipt is not None:
+    if (receipt := job.receipt) is not None:
         job.detail().failed = attempts
-        job.receipt.report(job, "dead", failure, 0, 0)
+        receipt.report(job, "dead", failure)
     Completion(events, set()).conclude([Ending(job, failure.error, Death(job, failure, attempts))])
     return failure.error
 

@@ -31,7 +31,7 @@ def test_an_overdue_worker_is_replaced_and_leaves_when_it_returns(make_pool, lat
 def test_a_stuck_pool_says_so_and_its_drain_reports_the_queue(
     make_pool, latch, log, monkeypatch, workers, options, limit, threads
 ):
-    monkeypatch.setattr(shutdown, "_STUCK_PATIENCE", 0)
+    monkeypatch.setattr(shutdown, "_STUCK_TIMEOUT", 0)
     pool = make_pool(workers, attempt_timeout=SOON, **options)
     pool.task(latch, max_concurrency=limit).push_many(range(5))
     (said,) = until(lambda: [fields for name, fields in log.at("error") if name == "pool.stuck"])
@@ -131,7 +131,7 @@ def test_a_push_abandoned_at_shutdown_timeout_leaves_a_letter(make_pool, latch, 
 
 
 def test_letters_that_a_stuck_handler_never_got_are_counted(make_pool, latch, log, monkeypatch):
-    monkeypatch.setattr(shutdown, "_PATIENCE", 0.2)
+    monkeypatch.setattr(shutdown, "_HANDLER_TIMEOUT", 0.2)
     with make_pool(1, shutdown_timeout=SOON, on_dead_letter=latch) as pool:
         pool.task(same, delay=600).push_many(range(12))
     assert [(name, fields["jobs"]) for name, fields in log.at("error")] == [

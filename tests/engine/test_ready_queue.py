@@ -44,18 +44,19 @@ def test_the_next_job_is_the_most_urgent_that_its_limits_allow(seed):
     for now in range(1, 1500):
         ready.tick(now)
         dice = rng.random()
-        if dice < 0.3:
-            job = Entry()
-            job.spec, job.queued_at, job.state = rng.choice(specs), now, QUEUED
-            limits = job.spec.limits
-            job.scope = (limits, rng.randrange(2)) if limits.key else limits
-            queued.append(job)
-            ready.put(job)
-        elif dice < 0.35 and queued:
+        if dice < 0.2:
+            burst = []
+            for spec in rng.choices(rng.sample(specs, 2), k=rng.choice([1, 1, 1, 4])):
+                burst.append(job := Entry())
+                job.spec, job.queued_at, job.state = spec, now + len(burst) / 10, QUEUED
+                job.scope = (spec.limits, rng.randrange(2)) if spec.limits.key else spec.limits
+            queued += burst
+            ready.put(burst)
+        elif dice < 0.25 and queued:
             job = queued.pop(rng.randrange(len(queued)))
             job.state = CANCELLED
             ready.remove(job, now)
-        elif dice < 0.65 and running:
+        elif dice < 0.6 and running:
             job, gate = running.pop(rng.randrange(len(running)))
             if held := rng.random() < 0.1:
                 holds[job.scope] = now + 10

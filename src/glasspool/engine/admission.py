@@ -11,6 +11,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures.thread import BrokenThreadPool
 from dataclasses import dataclass
+from enum import IntEnum
 from itertools import repeat, starmap
 from math import inf
 from weakref import ref
@@ -21,13 +22,27 @@ from glasspool.engine.workers import Worker
 from glasspool.model.errors import PoolClosed, PoolDraining, QueueFull
 
 
+class AdmissionPhase(IntEnum):
+    """How far a pool is closed. A pool only ever moves on to a later phase."""
+
+    OPEN = 0
+    LINGERING = 1  # The process is exiting. The jobs of any pool may still submit.
+    DRAINING = 2  # Only the pool's own jobs may submit.
+    REFUSING = 3  # Nobody may submit, as after `shutdown()`.
+    CANCELLING = 4  # Also, `cancel_futures` was asked for, so no job waits out an outage.
+    STOPPING = 5  # Also, the waiting jobs are to be dropped.
+
+
+OPEN, LINGERING, DRAINING, REFUSING, CANCELLING, STOPPING = AdmissionPhase
+
+
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Offer:
     """A producer's wait for a verdict. `tell` gets None for yes, or the error."""
 
     job: Entry
     tell: Callable[[Exception | None], object]
-    patience: float | None
+    timeout: float | None
     sender: object  # This is the pool for which the producer works, if any.
     worker: Worker | None = None  # This worker of the same pool is blocked meanwhile.
     forced: bool = False  # The producer cannot wait for an answer, so it must be yes.
@@ -41,15 +56,12 @@ class Admission:
         self._name = name
         self.inbox: deque[Entry] = deque()
 
-        # Any thread may set these, and each but `lingering` only ever turns true.
-        self.closed = False
-        self.strict = False  # The pool's own jobs are refused too.
-        self.stopping = False
-        self.cancelling = False  # `cancel_futures` was asked for, so no job waits out an outage.
-        self.lingering = False  # Only the exit has closed it, so it takes any pool's jobs.
+        # Threads race to close a pool, and to add to a set is atomic where to take a `max` is not.
+        self._phases = {OPEN}
 
         # Producers read these without the lock.
-        self.guarded = capacity < inf  # It is bounded or closed.
+        self.closed = False  # The phase is past `OPEN`.
+        self.may_refuse = capacity < inf  # The pool is bounded or closed.
         self.limit = capacity
         self.pending = 0  # These jobs have left the inbox, and are neither accepted nor refused.
         self.undecided: set[Entry] = set()  # These found no room, and their offers are to come.
@@ -65,22 +77,24 @@ class Admission:
             lambda offer, _: offer() is not None, alarm
         )
 
-    def close(self, stop: bool = False, strict: bool = False) -> None:
-        """Any thread may publish this. `Scheduler.shut` must follow, under the lock."""
-        if stop:
-            self.stopping = True
-        if strict:
-            self.strict = True
-        self.closed = self.guarded = True
+    @property
+    def phase(self) -> AdmissionPhase:
+        return max(list(self._phases))
+
+    def close(self, phase: AdmissionPhase) -> None:
+        """Publish a phase, from any thread. `Scheduler.shut` must follow, under the lock."""
+        self._phases.add(phase)
+        self.closed = self.may_refuse = True
 
     def refusal(self, sender: object) -> Exception | None:
-        """Why the closed pool refuses a job from a thread of the pool `sender`, or None."""
+        """Return the error with which a closed pool refuses a job from the pool `sender`."""
         if self.broken is not None:
             return self.unrun_error()
-        if self.stopping or self.sealed or self.strict:
-            kind = PoolClosed if self.stopping or self.sealed else PoolDraining
+        phase = STOPPING if self.sealed else self.phase
+        if phase >= REFUSING:
+            kind = PoolClosed if phase is STOPPING else PoolDraining
             return kind(f"cannot schedule new futures after shutdown of pool {self._name!r}")
-        if sender is self._pool or (sender is not None and self.lingering):
+        if sender is self._pool or (sender is not None and phase is LINGERING):
             return None
         return PoolDraining(
             f"cannot schedule new futures after shutdown: pool {self._name!r} is draining"
@@ -94,7 +108,7 @@ class Admission:
         return error
 
     def full_error(self, offer: Offer, unfinished: int) -> QueueFull:
-        waited = f" after {offer.patience:g} s" if offer.patience else ""
+        waited = f" after {offer.timeout:g} s" if offer.timeout else ""
         return QueueFull(
             f"pool {self._name!r} has no room{waited}: it holds {unfinished} "
             f"unfinished jobs, and max_workers + max_queue is {self.capacity:g}"
@@ -104,14 +118,15 @@ class Admission:
 
     def collect(self, unfinished: int) -> list[Entry]:
         """Empty the inbox, and return the jobs that fit. The caller accepts them and recounts."""
-        count, take = len(self.inbox), self.inbox.popleft
+        inbox, count = self.inbox, len(self.inbox)
         self.pending += count  # This comes first, so that a producer never counts too few.
+        jobs = [inbox.popleft()] if count == 1 else list(starmap(inbox.popleft, repeat((), count)))
         room = 0 if self.shut else self.capacity - unfinished
-        fit = count if count <= room else max(int(room), 0)
-        fitting = [take()] if fit == 1 else list(starmap(take, repeat((), fit)))
-        for _ in range(count - fit):
-            self.undecided.add(take())
-        return fitting
+        if count > room:
+            fit = max(int(room), 0)
+            self.undecided.update(jobs[fit:])
+            del jobs[fit:]
+        return jobs
 
     def recount(self) -> None:
         self.pending = len(self.line) + len(self.undecided)
@@ -125,8 +140,8 @@ class Admission:
         return True
 
     def keep_waiting(self, offer: Offer, now: float) -> None:
-        patience = inf if offer.patience is None else offer.patience
-        deadline = min(now + patience, offer.job.details.deadline if offer.job.details else inf)
+        timeout = inf if offer.timeout is None else offer.timeout
+        deadline = min(now + timeout, offer.job.details.deadline if offer.job.details else inf)
         if deadline < inf:
             self._deadlines.add(deadline, ref(offer))
         if offer.worker is not None:

@@ -86,3 +86,8 @@ def calling_worker() -> Worker | None:
     worker = context._worker
     live = worker is not None and worker.job is context._job and worker.attempt == context.attempt
     return worker if live else None
+
+
+def calling_pool() -> object:
+    """The scheduler of the pool for which this thread or coroutine is working, or None."""
+    return current.pool or ((worker := calling_worker()) and worker.pool)

@@ -6,6 +6,7 @@ from itertools import chain, islice
 from operator import attrgetter
 from typing import Any
 
+from glasspool.engine.admission import CANCELLING
 from glasspool.engine.completion import Completion
 from glasspool.engine.deadlines import SLICE
 from glasspool.engine.job import CANCELLED, DISCARDED, RETURNED, Entry
@@ -98,8 +99,7 @@ class Dropper:
         if self._admission.sealed:
             return False
         if not self._doomed:
-            self._admission.cancelling = True
-            self._admission.close(strict=True)
+            self._admission.close(CANCELLING)
             scheduler.shut()
             spared = self._about_to_start()
             self._doomed.extend(job for job in self._waiting() if job not in spared)

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from glasspool.engine import steering
-from glasspool.engine.context import calling_worker
-from glasspool.engine.intake import Intake, detours
-from glasspool.engine.job import TaskSpec
+from glasspool.engine.admission import DRAINING, LINGERING, REFUSING, STOPPING
+from glasspool.engine.context import calling_pool
+from glasspool.engine.intake import Intake, inline_runners
+from glasspool.engine.job import Receipt, TaskSpec
+from glasspool.engine.lock import noop
 from glasspool.engine.outbox import Ending, Loan
 from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
@@ -98,11 +100,11 @@ class Engine:
             self._ended()
             raise
         self._asleep = False
-        self._note_need_for_care()
+        self._update_intake()
         self.events.emit("pool.started", INFO, max_workers=self.max_workers)
 
-    def _note_need_for_care(self) -> None:
-        self.intake.careful = self._asleep or self.limits.weighted or hooks.forks_in_secret()
+    def _update_intake(self) -> None:
+        self.intake.must_prepare = self._asleep or self.limits.weighted or hooks.forks_in_secret()
 
     def restart_in_child(self) -> None:
         """After a fork: leave the parent's jobs behind, and wake up empty on first use."""
@@ -117,7 +119,7 @@ class Engine:
         self._reset(
             replace(self.settings, max_workers=old.workers.size, auto=old.ready.auto, paused=paused)
         )
-        self.intake.scheduler, self.intake.careful = self.runtime.scheduler, True
+        self.intake.scheduler, self.intake.must_prepare = self.runtime.scheduler, True
         if self.store is not None:
             self.store.after_fork()
             self.use_store(self.store)
@@ -180,7 +182,7 @@ class Engine:
 
     @property
     def inline(self) -> object:
-        return detours[-1] if detours else None
+        return inline_runners[-1] if inline_runners else None
 
     @property
     def auto(self) -> bool:
@@ -235,13 +237,14 @@ class Engine:
             death.letter() for death in scheduler.lock.call(scheduler.letters.all, reading=True)
         ]
 
-    # For sources.
+    # For sources. Every delivery was made by a `TaskPort`, and so is a `Receipt` too.
 
     def deliver(self, deliveries: "Sequence[Delivery]") -> None:
-        if self.events.verbose:
-            for each in [each for each in deliveries if not each.collector.is_store]:  # type: ignore[attr-defined]
-                each.job.trace(self.events, "job.submitted")  # type: ignore[attr-defined]
-        self._call(Scheduler.deliver, deliveries)
+        receipts = cast("Sequence[Receipt]", deliveries)
+        for receipt in receipts if self.events.verbose else ():
+            if receipt.job is not None and not receipt.collector.is_store:
+                receipt.job.trace(self.events, "job.submitted")
+        self._call(Scheduler.deliver, receipts)
 
     def recall(
         self, deliveries: "Iterable[Delivery]", fate: "Fate" = "unrun", running: bool = False
@@ -249,8 +252,9 @@ class Engine:
         if receipts := list(deliveries):
             self._call(steering.recall, receipts, fate, running)
 
-    def run_inline(self, delivery: Any) -> None:
-        detours[-1](self._awake(), delivery.job)
+    def run_inline(self, delivery: "Delivery") -> None:
+        if (job := cast("Receipt", delivery).job) is not None:
+            inline_runners[-1](self._awake(), job)
 
     def locked(self, fn: Callable[[], T]) -> T:
         return self._awake().lock.call(fn)
@@ -348,20 +352,19 @@ class Engine:
 
     def change_limits(self, limits: Limits, **changes: object) -> None:
         self._call(steering.change_limits, limits, changes)
-        self._note_need_for_care()
+        self._update_intake()
 
     # Waiting and ending.
 
     def review(self) -> None:
-        self.runtime.scheduler.lock.post(bool)
+        self.runtime.scheduler.lock.post(noop)
 
     def may_wait(self) -> bool:
         scheduler, me = self.runtime.scheduler, threading.get_ident()
-        calling = calling_worker()
-        own = scheduler in (current.pool, calling and calling.pool)
-        # A finalizer can also fire on a worker's thread before that has run any code of ours.
-        own = own or any(worker.thread.ident == me for worker in list(scheduler.workers.all))
-        return not (own or must_not_wait() or sys.is_finalizing())
+        if calling_pool() is scheduler or must_not_wait() or sys.is_finalizing():
+            return False
+        # A finalizer can fire on a new worker's thread before that has set `current.pool`.
+        return not any(worker.thread.ident == me for worker in list(scheduler.workers.all))
 
     def notify(self, request: "Request") -> None:
         self.wake()
@@ -378,7 +381,7 @@ class Engine:
             lock.call(partial(waiters.add, waker))
             if self.tasks.loop.sleep(waker, timeout):
                 return True
-            lock.call(bool)  # The worker that took the request counted as busy until now.
+            lock.call(noop)  # The worker that took the request counted as busy until now.
             return bool(waker.messages)
         finally:
             waiters.discard(waker)
@@ -391,14 +394,15 @@ class Engine:
 
     def _end(self, request: "Request", timeout: float | None, wait: bool) -> ShutdownReport:
         self.notify(request)
-        self.runtime.shutdown.request(request == "stop", timeout)
+        self.runtime.shutdown.request(STOPPING if request == "stop" else DRAINING, timeout)
         return self._report(wait, inf if timeout is None else clock() + timeout)
 
     def close(self, wait: bool = True, exiting: bool = False, linger: bool = False) -> None:
         """End in the way that the pool's options name. Any shutdown's timeout ends the wait."""
         stop, timeout = self.settings.shutdown_mode == "immediate", self.settings.shutdown_timeout
         self.notify("stop" if stop else "exit" if exiting else "drain")
-        self.runtime.shutdown.request(stop, timeout, linger=linger, final=True)
+        phase = STOPPING if stop else LINGERING if linger else DRAINING
+        self.runtime.shutdown.request(phase, timeout, final=True)
         if wait:
             self._report(True, 0)
 
@@ -407,7 +411,7 @@ class Engine:
         hooks.notice_fork()
         if not self._asleep:
             self.notify("exit")
-            self.runtime.shutdown.request(False)
+            self.runtime.shutdown.request(DRAINING)
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
         self.notify("exit" if cancel_futures else "drain")
@@ -416,7 +420,7 @@ class Engine:
             while cancel_futures and self._pull(shutdown.dropper.cancel_slice):
                 pass
         finally:
-            shutdown.request(False, strict=True)
+            shutdown.request(REFUSING)
         self._report(wait, inf)
 
     def _report(self, wait: bool, until: float) -> ShutdownReport:
@@ -443,7 +447,7 @@ class Engine:
         """The program got a Ctrl-C."""
         self.runtime.shutdown.interrupted = True
         self.notify("stop")
-        self.runtime.shutdown.request(True, self.settings.shutdown_timeout, final=True)
+        self.runtime.shutdown.request(STOPPING, self.settings.shutdown_timeout, final=True)
 
     def interrupt_wait(self) -> bool:
         """A Ctrl-C broke into a wait for the pool's end. Returns whether to go on waiting."""

@@ -5,6 +5,7 @@ All of it runs under the lock, and acts on a `Verdict` through the scheduler's o
 
 from typing import Any, NamedTuple
 
+from glasspool.engine.admission import CANCELLING
 from glasspool.engine.job import RETURNED, RUNNING, SUCCEEDED
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
@@ -51,7 +52,7 @@ def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> End
     withdrawn = asked == "caller" or job.withdrawn
     obeyed = isinstance(error, JobCancelled)
     admission = scheduler.admission
-    ending = admission.sealed or (admission.cancelling and job.spec.policy.breaker is not None)
+    giving_up = admission.sealed or (job.spec.policy.breaker and admission.phase is CANCELLING)
     retried = fault.retryable and (excused or job.retries_left) and not withdrawn
     if job.fate is RETURNED:
         # A job that a stop may have broken goes back to its source as it was, and does not die.
@@ -61,7 +62,7 @@ def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> End
     elif obeyed and withdrawn:
         return scheduler.meet_fate(job, error)
     else:
-        retried = retried and not ending
+        retried = retried and not giving_up
     if not retried or (job.sink is not None and not job.sink._unclaim()):
         stopped = obeyed and asked == "stop"
         return scheduler.kill(job, error, verdict.kept, worker.attempt, stopped, fault.hold)

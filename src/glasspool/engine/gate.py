@@ -55,13 +55,13 @@ class Gate:
         self.held = False
         self.wake_at = inf
 
-    def add(self, job: Entry) -> None:
-        rank = job.spec.rank
+    def lane(self, rank: float) -> deque[Entry]:
+        """Return the lane of a rank, making it if there is none."""
         if rank not in self.lanes:
             self.lanes[rank] = deque()
             heappush(self._ranks, rank)
             self._find_front()
-        self.lanes[rank].append(job)
+        return self.lanes[rank]
 
     def first(self) -> Entry:
         """The job that is next, which this leaves at the head of `front`. One must be waiting."""

@@ -7,7 +7,7 @@ from heapq import merge
 from itertools import chain, islice
 
 from glasspool.engine.deadlines import SLICE
-from glasspool.engine.intake import Intake
+from glasspool.engine.intake import Intake, Mode
 from glasspool.engine.job import DEAD, QUEUED, RUNNING, SCHEDULED, Details, Entry
 from glasspool.engine.letters import Death
 from glasspool.engine.scheduler import Scheduler
@@ -88,7 +88,7 @@ class MemoryHome:
                 id=job.id,
                 task=job.spec.name,
                 label=job.label,
-                time=job.time,  # type: ignore[arg-type]
+                time=job.time,
                 state="dead",
                 attempts=job.attempts,
                 error=job.summary,
@@ -129,23 +129,22 @@ class MemoryHome:
         """Under the lock. A job that has a future is never buried, as its caller has it."""
         jobs = [job for job in jobs if not job.ended]
         for job in jobs:
-            if job.spec.sourced or (bury and job.sink is None):
-                job.detail().fate = DEAD
-            self._scheduler.cancel(job)
+            leaves_letter = job.spec.sourced or (bury and job.sink is None)
+            self._scheduler.cancel(job, DEAD if leaves_letter else None)
         return len(jobs)
 
     def replay(self, selection: Selection, *, block: bool = True) -> int:
         """A letter goes only once its job is accepted. That runs in the first job's context."""
         lock, letters = self._scheduler.lock, self._scheduler.letters
         reserved: list[Death] = []
+        mode: Mode = "block" if block else "refuse"
         count = 0
         try:
             lock.call(partial(letters.reserve, self._deaths(selection), reserved))
             for death in reserved:
                 call, details = death.call, Details(carrier=death.carrier)
                 assert call is not None
-                mode = "block" if block else "refuse"
-                self._intake.admit(death.spec, call.fn, call.args, call.kwargs, None, mode, details)  # type: ignore[arg-type]
+                self._intake.admit(death.spec, call.fn, call.args, call.kwargs, None, mode, details)
                 lock.post(partial(letters.remove, [death]))
                 count += 1
         except PoolError as error:

@@ -9,20 +9,20 @@ from math import inf
 from typing import Any, Literal
 
 from glasspool.engine.admission import Offer
-from glasspool.engine.context import calling_worker
+from glasspool.engine.context import calling_pool, calling_worker
 from glasspool.engine.future import Job
 from glasspool.engine.instrumentation import STANDARD_SUBMIT, capture
 from glasspool.engine.job import OFFERED, Details, Entry, Sink, TaskSpec
 from glasspool.engine.keys import inert
 from glasspool.engine.scheduler import Scheduler
-from glasspool.engine.workers import current
 from glasspool.model import checks
 from glasspool.model.errors import QueueFull
 from glasspool.model.events import INFO, called_from_log
 from glasspool.model.options import RateLimit
 from glasspool.model.text import describe, redact
 from glasspool.threads.clock import clock
-from glasspool.threads.identity import must_not_wait
+from glasspool.threads.identity import has_gil, must_not_wait
+from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
 
 #: What a producer does about a full queue: wait, raise, or leave the verdict to a future.
@@ -31,8 +31,11 @@ Mode = Literal["block", "refuse", "defer"]
 #: With every worker busy, the timer collects an inbox this long, so a snapshot never has to.
 _LONG_INBOX = 1024
 
-#: While this holds a function, the last one gets every pool's jobs: see `glasspool.testing`.
-detours: list[Callable[[Scheduler, Entry], None]] = []
+#: The longest that a producer stands aside while the timer starts a worker for its job.
+_START_TIMEOUT = 0.02
+
+#: While this holds a function, the last one runs every pool's jobs: see `glasspool.testing`.
+inline_runners: list[Callable[[Scheduler, Entry], None]] = []
 
 
 class Intake:
@@ -40,11 +43,12 @@ class Intake:
     follows_patch = True
 
     def __init__(self, scheduler: Scheduler, wake: Callable[[], None]) -> None:
-        self.scheduler = scheduler  # A fork replaces it.
+        self.scheduler = scheduler  # A fork replaces the scheduler.
         self._events = scheduler.events
         self._wake = wake
-        #: The pool is asleep or may have been forked in secret, or its own rate limits have costs.
-        self.careful = True
+        #: Every job must go through `_prepare`: the pool has yet to start, or the server may fork
+        #: without telling Python, or the pool's own rate limits need each job's cost.
+        self.must_prepare = True
 
     def admit(
         self,
@@ -56,7 +60,12 @@ class Intake:
         mode: Mode = "block",
         details: Details | None = None,
     ) -> Entry:
-        job = Entry()  # It is filled in here, since an `__init__` would cost a tenth of the job.
+        """Make a job, put it in the inbox and see that a worker comes.
+
+        Each call of a method costs a plain job a twentieth more, so its steps are written out here,
+        and all that only some jobs need is in the methods below.
+        """
+        job = Entry()
         job.spec = spec
         job.fn = fn
         job.args = args
@@ -65,72 +74,50 @@ class Intake:
         job.state = OFFERED
         job.id = 0
         job.queued_at = clock()
-        job.scope = spec.limits
         job.details = details
-        if spec.limits.key is not None:
-            job.scope = (
-                spec.limits,
-                inert(job.apply(spec.limits.key), spec.limits.permits is not None),
-            )
+        job.scope = limits = spec.limits
+        if limits.key is not None:
+            job.scope = limits, inert(job.apply(limits.key), limits.permits is not None)
         if (
-            self.careful
-            or spec.detailed
-            or spec.limits.weighted
+            spec.must_prepare
+            or self.must_prepare
+            or limits.weighted
             or self._events.watchful
             or ThreadPoolExecutor.submit is not STANDARD_SUBMIT
         ):
-            if spec.sourced:  # Its source hands it over later, with others, or stores it.
-                return (
-                    self._apply_options(job)
-                    if spec.has_options or self.careful or spec.limits.weighted
-                    else job
-                )
             self._prepare(job)
+            if spec.sourced:  # The job's source will store it, or `deliver` it with others.
+                return job
         scheduler = self.scheduler
-        admission, workers = scheduler.admission, scheduler.workers
+        admission = scheduler.admission
         if sink is not None and isinstance(sink, Job):
             sink._entry, sink._scheduler = job, scheduler
-            sink.id = job.id = next(scheduler.ids)
-        elif job.details is not None and job.details.announcing is not None:
-            job.id = next(scheduler.ids)
-        if detours:
-            self._announce(job)
-            detours[-1](scheduler, job)
-            return job
-        if admission.closed and (error := admission.refusal(_sender())):
-            scheduler.lock.post(partial(scheduler.count_rejected, job))
-            raise self._rejected(job, error)
-        inbox = admission.inbox
+            sink.id = job.id = job.id or next(scheduler.ids)
+        if inline_runners:
+            return self._run_inline(job)
+        if admission.closed:
+            self._check_sender(job)
         try:
-            inbox.append(job)
-            if admission.guarded and (
-                len(inbox) + admission.pending + scheduler.unfinished > admission.limit
-                or admission.closed
-                or job in admission.undecided  # Room came only after it was collected.
-            ):
-                if not self._offer(job, mode):
-                    return job
-            elif (idle := workers.next_idle) is not None:
+            admission.inbox.append(job)
+            if admission.may_refuse and self._needs_verdict(job):
+                return self._offer(job, mode)
+            if (idle := scheduler.workers.next_idle) is not None:
                 if not idle.rung:
                     idle.ring()
-            elif not scheduler.alarm.poked and (
-                workers.vacancy or spec.timed or len(inbox) > _LONG_INBOX
-            ):
-                scheduler.alarm.poke()
+            elif not scheduler.alarm.poked:
+                self._call_timer(spec)
         except BaseException:  # After a Ctrl-C the job is either in or out, and nobody is stuck.
             scheduler.lock.post(partial(admission.retract, job))
             raise
-        if job.details is not None and job.details.announcing is not None:
-            self._announce(job)
-        return job
+        return job if job.details is None else self._announce(job)
 
-    def _apply_options(self, job: Entry) -> Entry:
-        """All the user code that a job's options call for runs here, on the producer's thread."""
-        if self.careful:
+    def _prepare(self, job: Entry) -> None:
+        """Run the user code that a job's options call for, and note the submitter's context."""
+        if self.must_prepare:
             self._wake()
         spec, events, pool_limits = job.spec, self._events, self.scheduler.ready.pool.limits
-        if spec.total_timeout and job.detail().deadline == inf:
-            job.detail().deadline = job.queued_at + spec.total_timeout
+        if spec.total_timeout and (details := job.detail()).deadline == inf:
+            details.deadline = job.queued_at + spec.total_timeout
         if (label := spec.policy.label) is not None and job.label is None:
             try:
                 job.detail().label = redact(str(job.apply(label)))
@@ -138,12 +125,9 @@ class Intake:
                 events.fault("label", error, task=spec.name)
         if spec.limits.weighted or pool_limits.weighted:
             job.detail().costs = _costs(job, (*spec.limits.rates, *pool_limits.rates))
-        return job
-
-    def _prepare(self, job: Entry) -> None:
-        """Apply a job's options, and note the context in which it is being submitted."""
-        spec, events = self._apply_options(job).spec, self._events
-        # A replay brings its job's own context.
+        if spec.sourced:  # A job that is kept outside the process has no submitter here.
+            return
+        # A replayed job already has the context in which it was first submitted.
         if not (job.details and job.details.carrier) and (
             carrier := capture(spec.policy.copy_context, self.follows_patch)
         ):
@@ -151,40 +135,80 @@ class Intake:
         if events.watchful and called_from_log():
             job.detail().from_log = True
         if events.verbose:
+            job.id = next(self.scheduler.ids)
             job.detail().announcing = announcing = threading.Lock()
             announcing.acquire()
 
-    def _announce(self, job: Entry) -> None:
+    def _announce(self, job: Entry) -> Entry:
+        """Emit `job.submitted`, if anyone was listening when the job was made."""
         if job.details is not None and job.details.announcing is not None:
             try:
                 job.trace(self._events, "job.submitted")
             finally:
                 job.details.announcing.release()
+        return job
 
-    def _offer(self, job: Entry, mode: Mode) -> bool:
-        """Wait for the verdict. False if it will go to the job's future, or to `admitted`."""
-        scheduler, sender = self.scheduler, _sender()
+    def _run_inline(self, job: Entry) -> Entry:
+        inline_runners[-1](self.scheduler, self._announce(job))
+        return job
+
+    def _check_sender(self, job: Entry) -> None:
+        """Raise unless the closed pool still takes jobs from this thread."""
+        scheduler = self.scheduler
+        if error := scheduler.admission.refusal(calling_pool()):
+            scheduler.lock.post(partial(scheduler.count_rejected, job))
+            raise self._rejected(job, error)
+
+    def _needs_verdict(self, job: Entry) -> bool:
+        """Whether the pool might refuse a job that has just been put in its inbox."""
+        scheduler, admission = self.scheduler, self.scheduler.admission
+        return (
+            len(admission.inbox) + admission.pending + scheduler.unfinished > admission.limit
+            or admission.closed
+            or job in admission.undecided  # There is room now, but was none when it was collected.
+        )
+
+    def _call_timer(self, spec: TaskSpec) -> None:
+        """No worker is idle, so ask the timer to start one or to collect the inbox, if need be."""
+        scheduler = self.scheduler
+        workers, unseen = scheduler.workers, len(scheduler.admission.inbox)
+        if not (workers.vacancy or spec.timed or unseen > _LONG_INBOX):
+            return
+        scheduler.alarm.poke()
+        # If this thread went on computing, each new worker would wait 10 ms or more for the GIL. So
+        # it waits for the timer's tick, as a standard executor waits for `Thread.start`. It does
+        # not while earlier jobs have no worker, since then something else holds the pool back.
+        backlog = unseen + scheduler.ready.pool.waiting - workers.starting
+        held = backlog > 1 or not workers.vacancy or scheduler.paused or spec.delay
+        if not held and has_gil() and not must_not_wait():
+            ticked = Waker()
+            timer.soon(ticked.put)
+            ticked.get(_START_TIMEOUT)
+
+    def _offer(self, job: Entry, mode: Mode) -> Entry:
+        """Wait for the pool's verdict on a job, or with "defer" have it sent to a future."""
+        scheduler, sender = self.scheduler, calling_pool()
         loop, worker = job.spec.loop, calling_worker()
         own = worker if worker and worker.pool is scheduler else None
-        patience = 0 if mode == "refuse" else job.spec.policy.submit_timeout
+        timeout = 0 if mode == "refuse" else job.spec.policy.submit_timeout
         if mode == "defer":
             if job.sink is None:
                 job.detail().admitted = Future()
-            offer = Offer(job, partial(self._defer_verdict, job), patience, sender, own)
+            offer = Offer(job, partial(self._defer_verdict, job), timeout, sender, own)
             scheduler.lock.post(partial(scheduler.decide, offer))
-            return False
+            return job
         verdict = Waker()
-        on_the_loop = patience != 0 and loop.would_block()
-        patience = 0 if on_the_loop else patience
+        on_the_loop = timeout != 0 and loop.would_block()
+        timeout = 0 if on_the_loop else timeout
         offer = Offer(
-            job, lambda error: verdict.put([error]), patience, sender, own, forced=must_not_wait()
+            job, lambda error: verdict.put([error]), timeout, sender, own, forced=must_not_wait()
         )
         scheduler.lock.send(partial(scheduler.decide, offer))
         if offer.forced:
-            return True
-        (error,) = verdict.get() if patience == 0 else loop.sleep(verdict, None)
+            return self._announce(job)
+        (error,) = verdict.get() if timeout == 0 else loop.sleep(verdict, None)
         if error is None:
-            return True
+            return self._announce(job)
         if on_the_loop and isinstance(error, QueueFull):
             error.add_note("To wait for room would block the pool's loop: use apush or acall.")
         raise self._rejected(job, error)
@@ -220,12 +244,6 @@ class Intake:
         )
         self._events.deliver(event, None, from_log)
         return error
-
-
-def _sender() -> object:
-    """The pool for which this thread or coroutine is working, if any."""
-    worker = calling_worker()
-    return current.pool or (worker and worker.pool)
 
 
 def _costs(job: Entry, rates: tuple[RateLimit, ...]) -> dict[Callable[..., float], float]:

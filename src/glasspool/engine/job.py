@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from math import inf
 from operator import call
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
 
 from glasspool.engine.loop import SharedLoop
 from glasspool.engine.tally import Tally
@@ -17,6 +17,9 @@ from glasspool.model.failure import Failure
 from glasspool.model.options import Policy
 from glasspool.model.outcomes import JobRecord
 from glasspool.rules.limits import Limits
+
+if TYPE_CHECKING:
+    from glasspool.model.sourcing import Collector, Fate
 
 T = TypeVar("T")
 
@@ -73,9 +76,8 @@ class TaskSpec:
         self.around = policy.around
         self.timed = bool(policy.total_timeout or policy.delay)
         self.longest_attempt = policy.attempt_timeout or policy.total_timeout or inf
-        #: Each of its jobs has `Details` to work out.
-        self.has_options = bool(self.timed or policy.copy_context or policy.label)
-        self.detailed = self.has_options or self.sourced
+        #: Each job must go through `Intake._prepare`.
+        self.must_prepare = bool(self.sourced or self.timed or policy.copy_context or policy.label)
 
 
 class Sink(Protocol):
@@ -105,6 +107,24 @@ class Sink(Protocol):
 
     def _ready(self) -> bool:
         """Whether a caller that waits on this sink has something to wake up to."""
+
+
+class Receipt(Sink, Protocol):
+    """The sink of a job that came from a source, through which that source hears of its end."""
+
+    collector: "Collector"
+    job: "Entry | None"  # This is None once the source has released the job.
+    poison: Failure | None  # The job is to die of this failure without running.
+
+    def report(
+        self,
+        job: "Entry",
+        kind: "Fate | Literal['retry']",
+        failure: Failure | None = None,
+        delay: float = 0,
+        hold: float = 0,
+    ) -> None:
+        """Give the source any outcome but a success. The fields are those of its `Outcome`."""
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -170,9 +190,8 @@ class Entry:
         return sink is not None and sink._asked_to_cancel()
 
     @property
-    def receipt(self) -> Any:
-        """The `port.Receipt` of a job that came from a source, or None."""
-        return self.sink if self.spec.sourced else None
+    def receipt(self) -> Receipt | None:
+        return cast("Receipt | None", self.sink) if self.spec.sourced else None
 
     @property
     def pushed(self) -> bool:

@@ -35,6 +35,10 @@ _yield_core = getattr(os, "sched_yield", None)  # Windows has none.
 _WORTH_A_TRY, _MOST_TRIES = 4e-6, 250
 
 
+def noop(*_: object) -> None:
+    """Do nothing. As a command, this makes the scheduler review its state."""
+
+
 class Lock:
     def __init__(self, on_enter: Command, on_leave: Command, nudge: Command) -> None:
         """`nudge` gets some other thread to take the lock soon, and so to run the commands."""

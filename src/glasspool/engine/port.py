@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from math import inf
-from typing import Any, Unpack
+from typing import Any, Literal, Unpack
 
 from glasspool.engine.coroutines import awaited
 from glasspool.engine.engine import Engine
@@ -16,18 +16,18 @@ from glasspool.model.errors import JobCancelled
 from glasspool.model.failure import Failure
 from glasspool.model.lazy import LAZY
 from glasspool.model.options import PolicyOptions
-from glasspool.model.sourcing import Attempts, Checked, Collector, Outcome
+from glasspool.model.sourcing import Attempts, Checked, Collector, Fate, Outcome
 from glasspool.threads.clock import clock
 
 _FRESH, _DONE = Attempts(), Outcome("done")
 
 
-class Receipt:
-    """A `Delivery` to its source, and to the scheduler the `Sink` of that job."""
+class SourcedJob:
+    """A job from a source. That source sees a `Delivery`, and the scheduler a `Receipt`."""
 
     __slots__ = (
-        *("collector", "doom", "id", "job", "outcome", "record", "scheduler", "size", "started"),
-        "suspicion",
+        *("collector", "id", "job", "outcome", "poison", "record", "scheduler", "size"),
+        *("started", "suspicion"),
     )
 
     def __init__(self, scheduler: Scheduler, collector: Collector, id: str, record: Any) -> None:
@@ -35,7 +35,7 @@ class Receipt:
         self.size = self.suspicion = 0
         self.started = 0.0
         self.outcome: Outcome | None = None
-        self.doom: Failure | None = None  # The job is to die of this without running.
+        self.poison: Failure | None = None
         self.job: Entry | None = None
 
     @property
@@ -51,7 +51,12 @@ class Receipt:
     # The rest is the pool's side.
 
     def report(
-        self, job: Entry, kind: Any, failure: Failure | None, delay: float, hold: float
+        self,
+        job: Entry,
+        kind: Fate | Literal["retry"],
+        failure: Failure | None = None,
+        delay: float = 0,
+        hold: float = 0,
     ) -> None:
         attempts = Attempts(job.failed, job.excused)
         overdue = kind == "dead" and job.overdue
@@ -146,13 +151,13 @@ class TaskPort:
         ready_at: float = inf,
         attempts: Attempts = _FRESH,
         time_left: float | None = None,
-    ) -> Receipt:
+    ) -> SourcedJob:
         intake, details = self.host.intake, None
         if label or attempts.failed or time_left is not None:
             details = Details(label or None)
             details.failed, details.excused = attempts
             details.deadline = inf if time_left is None else clock() + time_left
-        receipt = Receipt(intake.scheduler, collector, id, record)
+        receipt = SourcedJob(intake.scheduler, collector, id, record)
         receipt.job = job = intake.admit(
             self._spec, self._run, args, kwargs, receipt, "block", details
         )
@@ -170,9 +175,9 @@ class TaskPort:
         label: str | None,
         error: BaseException,
         attempts: int = 0,
-    ) -> Receipt:
-        receipt = Receipt(self.host.intake.scheduler, collector, id, record)
-        receipt.doom, receipt.job = Failure.of(error).kept(), (job := Entry())
+    ) -> SourcedJob:
+        receipt = SourcedJob(self.host.intake.scheduler, collector, id, record)
+        receipt.poison, receipt.job = Failure.of(error).kept(), (job := Entry())
         job.spec, job.fn, job.sink, job.id = self._spec, self.function, receipt, id
         job.args, job.kwargs = call or (None, None)  # type: ignore[assignment]
         job.details, job.state = Details(label or None, failed=attempts), OFFERED

@@ -1,6 +1,6 @@
 """Which queued job starts next. Used only under the scheduler's lock."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from math import inf
@@ -45,23 +45,25 @@ class ReadyQueue:
             lambda gate, when: gate.wake_at == when, alarm
         )
 
-    def put(self, job: Entry) -> None:
-        gate = self.gates.get(job.scope) or self._add_gate(job)
-        rank = job.spec.rank
-        if rank == gate.rank:
-            gate.front.append(job)
-        else:
-            gate.add(job)
-        gate.waiting += 1
-        self.pool.waiting += 1
-        if gate.held:
-            self.held_jobs += 1
-        if gate.ticket is None or rank < gate.ticket[0]:
-            self._issue_ticket(gate)
+    def put(self, jobs: Sequence[Entry]) -> None:
+        """Queue jobs. A run of jobs that are alike, as in a burst, looks up its lane only once."""
+        self.pool.waiting += len(jobs)
+        scope = spec = None
+        for job in jobs:
+            if job.scope is not scope or job.spec is not spec:
+                scope, spec = job.scope, job.spec
+                gate = self.gates.get(scope) or self._add_gate(job)
+                lane = gate.front if spec.rank == gate.rank else gate.lane(spec.rank)
+                if gate.ticket is None or spec.rank < gate.ticket[0]:
+                    self._issue_ticket(gate, job)
+            lane.append(job)
+            gate.waiting += 1
+            if gate.held:
+                self.held_jobs += 1
 
     def put_first(self, job: Entry) -> None:
         """Queue a job ahead of the others of its gate and priority."""
-        self.put(job)
+        self.put([job])
         (gate := self.gates[job.scope]).lanes[job.spec.rank].rotate(1)
         self._issue_ticket(gate)
 
@@ -192,19 +194,20 @@ class ReadyQueue:
         gate.rules = gate.limits.new_rules(self.auto, key)
         return gate
 
-    def _issue_ticket(self, gate: Gate) -> None:
+    def _issue_ticket(self, gate: Gate, first: Entry | None = None) -> None:
+        """Open a gate and put it in the heap, for its first job or one that is about to be."""
         if gate.held:
             gate.held = False
             del self.held[gate]
             self.held_jobs -= gate.waiting
         gate.ticket = None
-        if not gate.waiting:
+        if first is None and not gate.waiting:
             return
-        tickets, first = self._tickets, gate.first()
+        tickets, first = self._tickets, first or gate.first()
         if len(tickets) > 2 * len(self.gates) + 64:
             tickets[:] = [ticket for ticket in tickets if ticket is ticket[3].ticket]
             heapify(tickets)
-        gate.ticket = (gate.rank, first.queued_at, next(self._order), gate)
+        gate.ticket = (first.spec.rank, first.queued_at, next(self._order), gate)
         heappush(tickets, gate.ticket)
 
     def _hold(self, gate: Gate, until: float) -> None:

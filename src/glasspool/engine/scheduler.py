@@ -10,7 +10,7 @@ there: whatever would is returned to the worker, or left in the outbox.
 from collections.abc import Callable, Sequence
 from itertools import count
 from math import inf
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from glasspool.engine.admission import Admission, Offer
 from glasspool.engine.deadlock import DeadlockDetector, Wait
@@ -24,11 +24,12 @@ from glasspool.engine.job import (
     SCHEDULED,
     SUCCEEDED,
     Entry,
+    Receipt,
     State,
     after_attempts,
 )
 from glasspool.engine.letters import Death, Letters
-from glasspool.engine.lock import Lock, try_lock
+from glasspool.engine.lock import Lock, noop, try_lock
 from glasspool.engine.outbox import Ending, Outbox
 from glasspool.engine.ready_queue import ReadyQueue
 from glasspool.engine.settings import Settings
@@ -44,6 +45,9 @@ from glasspool.threads.clock import clock
 from glasspool.threads.identity import HOLDERS
 from glasspool.threads.timer import Alarm
 
+if TYPE_CHECKING:
+    from glasspool.model.sourcing import Source
+
 #: A draining pool keeps this many idle workers. To put thousands to sleep, only to wake them one
 #: by one at the end, would double the time that they take to leave.
 _MOST_IDLE = 256
@@ -54,7 +58,7 @@ class Scheduler:
         self.events = events
         self.alarm = alarm
         #: Whoever supervises the scheduler from above hears of each `review`.
-        self.on_review: Callable[[float], object] = bool
+        self.on_review: Callable[[float], object] = noop
         self.ids = count(1)
         self.lock = Lock(self._catch_up, self.review, self.nudge)
         self.outbox = Outbox(events, alarm.poke)
@@ -66,52 +70,53 @@ class Scheduler:
         self.timers = Timers(alarm.set)
         self.letters = Letters(settings.max_dead_letters)
         self.deadlocks = DeadlockDetector(self.workers, self.ready, self.admission.blocked_workers)
-        self.sources: list[Any] = []  # Each is a `sourcing.Source`.
+        self.sources: list[Source] = []
         self.paused = settings.paused
         self.unfinished = self.scheduled = self.dead = 0
 
     # The four operations.
 
-    def accept(self, job: Entry) -> None:
-        spec = job.spec
-        spec.tally.submitted += 1
-        self.unfinished += 1
-        if spec.timed:
-            if spec.total_timeout:
-                self.timers.add_deadline(job)
-            if spec.delay:
-                self._schedule(job, job.queued_at + spec.delay)
-                return
-        job.state = QUEUED
-        self.ready.put(job)
+    def accept(self, jobs: Sequence[Entry]) -> None:
+        """Count new jobs, and queue them or schedule those that have a delay."""
+        self.unfinished += len(jobs)
+        for job in jobs:
+            job.state, spec = QUEUED, job.spec
+            spec.tally.submitted += 1
+            if spec.timed:
+                if spec.total_timeout:
+                    self.timers.add_deadline(job)
+                if spec.delay:
+                    self._schedule(job, job.queued_at + spec.delay)
+        self.ready.put([job for job in jobs if job.state is QUEUED] if self.scheduled else jobs)
 
     def start(self, worker: Worker, now: float) -> Entry | None:
         """Give the worker the next job, if one may start."""
-        while (gate := self.ready.peek(now, False)) is not None:
+        ready = self.ready
+        while (gate := ready.peek(now, False)) is not None:
             job = gate.front[0]
-            if job.details is not None and job.details.deadline <= now:
+            if (details := job.details) is not None and details.deadline <= now:
                 self.expire(job)
-            elif job.sink is not None and not job.sink._claim(True):
-                self.withdraw(job)
-            else:
+            elif job.sink is None or job.sink._claim(True):
                 break
+            else:
+                self.withdraw(job)
         else:
             return None
         job.state = RUNNING
         if not job.id:
             job.id = next(self.ids)
-        self.ready.take(gate, now)
+        ready.take(gate, now)
         worker.job, worker.gate, worker.started = job, gate, now
-        worker.waited = now - job.queued_at
-        spec, waits = job.spec, job.spec.tally.waits
-        waits.append(worker.waited)
+        worker.attempt = 1 if details is None else details.failed + 1
+        worker.waited = waited = now - job.queued_at
+        spec = job.spec
+        (waits := spec.tally.waits).append(waited)
         if len(waits) >= FOLD_AT:
             spec.tally.fold()
-        worker.attempt = 1 if job.details is None else job.details.failed + 1
         if spec.longest_attempt < inf:
             worker.expires = now + spec.longest_attempt
-            if job.details is not None and job.details.deadline < worker.expires:
-                worker.expires = job.details.deadline
+            if details is not None and details.deadline < worker.expires:
+                worker.expires = details.deadline
             self.timers.watch(worker.expires)
         return job
 
@@ -137,7 +142,7 @@ class Scheduler:
             self._schedule(job, now + delay)
         else:
             job.state, job.queued_at = QUEUED, now
-            self.ready.put(job)
+            self.ready.put([job])
 
     def finish(self, job: Entry, outcome: State) -> None:
         """End a job, from any state. The caller sees to it that the world is told."""
@@ -167,7 +172,7 @@ class Scheduler:
         for job in self.timers.scheduled.pop_due(now):
             self._count_scheduled(job, -1)
             job.state, job.queued_at = QUEUED, job.detail().due
-            self.ready.put(job)
+            self.ready.put([job])
 
     def _count_scheduled(self, job: Entry, change: int) -> None:
         job.spec.tally.scheduled += change
@@ -197,11 +202,15 @@ class Scheduler:
                 workers.report_in(worker)
             if admission.inbox or lock.commands or admission.line:
                 now = self._catch_up()
-            if not (self.paused or admission.sealed or workers.surplus):
+            if self.ready.pool.waiting and not (self.paused or admission.sealed or workers.surplus):
                 job = self.start(worker, now)
                 if job is not None:
                     idle = workers.next_idle
-                    if workers.vacancy if idle is None else not idle.rung:
+                    if (
+                        (workers.vacancy and not self.alarm.poked)
+                        if idle is None
+                        else not idle.rung
+                    ):
                         self._share_work(now)
                     return job
             if done is None:  # Otherwise it first drops that job, which may run finalizers.
@@ -315,23 +324,26 @@ class Scheduler:
         while admission.line and self.unfinished < admission.capacity:
             self.let_in(next(iter(admission.line)))
         if admission.inbox:
-            for job in admission.collect(self.unfinished):
-                self.accept(job)
+            self.accept(admission.collect(self.unfinished))
             admission.recount()
 
-    def deliver(self, receipts: Sequence[Any]) -> None:
-        """Accept jobs from a source, which takes only what there is room for."""
+    def deliver(self, receipts: Sequence[Receipt]) -> None:
+        """Accept jobs from a source, which takes only as many as there is room for."""
+        jobs = []
         for receipt in receipts:
-            job = receipt.job
-            job.spec.tally.outside["submitted"] -= receipt.collector.is_store
-            if (doom := receipt.doom) is None:
-                self.accept(job)
-                if self.admission.sealed:
-                    self.withdraw(job)
-            else:  # It joins no line, as its key may be what is wrong with it.
+            job, poison = receipt.job, receipt.poison
+            assert job is not None
+            if receipt.collector.is_store:  # A stored job was counted when it was pushed.
+                job.spec.tally.outside["submitted"] -= 1
+            if poison is None:
+                jobs.append(job)
+            else:  # A poison job dies without being queued, as its key may be what is wrong.
                 job.spec.tally.submitted += 1
                 self.unfinished, job.state = self.unfinished + 1, RUNNING
-                self.outbox.conclude(self.kill(job, doom.error, doom, job.failed))
+                self.outbox.conclude(self.kill(job, poison.error, poison, job.failed))
+        self.accept(jobs)
+        for job in jobs if self.admission.sealed else ():
+            self.withdraw(job)
 
     def decide(self, offer: Offer) -> None:
         """Answer a producer that could not be sure of its job, or leave it waiting in line."""
@@ -342,7 +354,7 @@ class Scheduler:
         refusal = admission.refusal(offer.sender) if admission.shut else None
         if offer.forced or (refusal is None and self.unfinished < admission.capacity):
             self.let_in(offer.job)
-        elif refusal is not None or offer.patience == 0:
+        elif refusal is not None or offer.timeout == 0:
             self.refuse(offer.job, refusal)
         else:
             admission.keep_waiting(offer, clock())
@@ -350,7 +362,7 @@ class Scheduler:
     def let_in(self, job: Entry) -> None:
         offer = self.admission.leave_line(job)
         job.queued_at = clock()
-        self.accept(job)
+        self.accept([job])
         self.admission.recount()
         offer.tell(None)
 
@@ -406,7 +418,7 @@ class Scheduler:
             ending.evicted = self.letters.add(death)
         else:
             job.detail().failed = attempts
-            receipt.report(job, "dead", kept, 0, hold)
+            receipt.report(job, "dead", kept, hold=hold)
         self.outbox.owe_letter(job)
         return ending
 
@@ -432,11 +444,13 @@ class Scheduler:
             return self.kill(job, error, after_attempts(job, error), attempts)
         self.finish(job, fate)
         if (receipt := job.receipt) is not None:
-            receipt.report(job, "unrun" if fate is RETURNED else "cancelled", None, 0, 0)
+            receipt.report(job, "unrun" if fate is RETURNED else "cancelled")
         return Ending(job, error)
 
-    def cancel(self, job: Entry) -> None:
-        """Withdraw a job that waits, or ask one that runs to end."""
+    def cancel(self, job: Entry, fate: State | None = None) -> None:
+        """Withdraw a job that waits, or ask one that runs to end. A `fate` replaces `job.fate`."""
+        if fate is not None:
+            job.detail().fate = fate
         if job.state is OFFERED:
             self.admission.retract(job)
             if job.sink is not None and not job.sink._resolved():

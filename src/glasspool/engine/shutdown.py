@@ -1,11 +1,14 @@
 """A pool's end: closing it, draining or halting it, dismissing its workers, and the report."""
 
 from collections.abc import Callable
+from enum import IntEnum
 from math import inf
 
+from glasspool.engine.admission import LINGERING, STOPPING, AdmissionPhase
 from glasspool.engine.completion import Completion
 from glasspool.engine.dropping import Dropper
 from glasspool.engine.job import Entry
+from glasspool.engine.lock import noop
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.timeouts import GRACE, Overrun
 from glasspool.engine.workers import Worker
@@ -16,9 +19,19 @@ from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 
 #: Past a shutdown's timeout, handlers are waited for as long as one finishes this often.
-_PATIENCE = 2.0
+_HANDLER_TIMEOUT = 2.0
 #: A drain waits this long for a stuck pool to get one of its overdue threads back.
-_STUCK_PATIENCE = 5.0
+_STUCK_TIMEOUT = 5.0
+
+
+class ShutdownPhase(IntEnum):
+    NOT_BEGUN = 0
+    BEGUN = 1  # The pool waits for its jobs, handlers and workers.
+    FINISHING = 2  # Those are gone, and one thread is telling the log and the end hooks.
+    FINISHED = 3
+
+
+_NOT_BEGUN, _BEGUN, _FINISHING, _FINISHED = ShutdownPhase
 
 
 class Shutdown:
@@ -35,12 +48,10 @@ class Shutdown:
         self._completion = completion
         self._on_end = on_end
 
-        # Each of these only ever turns true.
-        self.begun = False
+        self._phase = _NOT_BEGUN
+        # Each of these only ever turns true, in any phase.
         self.interrupted = False  # There has been a first Ctrl-C.
         self.abandoned = False  # Somebody gave up waiting, so the exit must not wait either.
-        self.finished = False  # It is over, and everyone has been told.
-        self._finishing = False
         self._cut_short = False  # A stop ended a drain that had work left.
 
         self._deadline = inf
@@ -54,7 +65,12 @@ class Shutdown:
         self.dropper = Dropper(scheduler, completion)
 
     @property
+    def finished(self) -> bool:
+        return self._phase is _FINISHED
+
+    @property
     def over(self) -> bool:
+        """Whether the pool has stopped, though its end hooks may still be running."""
         return self._scheduler.lock.unattended
 
     @property
@@ -62,42 +78,33 @@ class Shutdown:
         if self.over:
             return "stopped"
         if self._admission.closed:
-            return "stopping" if self._admission.stopping else "draining"
+            return "stopping" if self._admission.phase is STOPPING else "draining"
         return "paused" if self._scheduler.paused else "running"
 
     def request(
-        self,
-        stop: bool,
-        timeout: float | None = None,
-        *,
-        strict: bool = False,
-        linger: bool = False,
-        final: bool = False,
+        self, phase: AdmissionPhase, timeout: float | None = None, *, final: bool = False
     ) -> None:
-        """Any thread may ask, without the lock. The pool is closed by the time this returns.
+        """Close the pool and begin its end. Any thread may ask, without the lock.
 
-        `strict` and `linger` are `Admission`'s. A `final` timeout also ends the running pushes.
+        A `final` timeout also ends the running pushes.
         """
         if self.over:
             return
         deadline = inf if timeout is None else clock() + timeout
-        self._admission.lingering = linger and not self._admission.closed
-        self._scheduler.lock.post(lambda: self._begin(stop, strict, deadline, final))
-        self._admission.close(stop, strict)
+        self._scheduler.lock.post(lambda: self._begin(phase, deadline, final))
+        self._admission.close(phase)
 
-    def _begin(
-        self, stop: bool, strict: bool = False, deadline: float = inf, final: bool = False
-    ) -> None:
-        scheduler, draining = self._scheduler, self.begun
-        self._admission.close(stop, strict)
+    def _begin(self, phase: AdmissionPhase, deadline: float = inf, final: bool = False) -> None:
+        scheduler, draining = self._scheduler, self._phase > _NOT_BEGUN
+        self._admission.close(phase)
         scheduler.shut()
         scheduler.paused = False
         scheduler.ready.lift_pauses(clock())
-        if not self.begun:
-            self.begun, self._dead_before = True, scheduler.dead
-            if not stop:
+        if not draining:
+            self._phase, self._dead_before = _BEGUN, scheduler.dead
+            if phase is not STOPPING:
                 scheduler.outbox.announce("pool.draining", INFO, jobs=scheduler.unfinished)
-        if stop and not self._admission.sealed:
+        if phase is STOPPING and not self._admission.sealed:
             self._cut_short = draining and scheduler.unfinished > 0
             self._halt()
         if deadline < inf and not self.over:
@@ -118,7 +125,7 @@ class Shutdown:
     def fail(self, why: str, error: BaseException) -> None:
         if not self._admission.sealed:
             self._admission.broken = why, error
-            self._begin(True, True)
+            self._begin(STOPPING)
 
     def initializer_failed(self, worker: Worker, error: BaseException) -> None:
         self._scheduler.workers.retire(worker)
@@ -129,12 +136,12 @@ class Shutdown:
     def tick(self, now: float, stuck_since: float) -> list[Overrun]:
         """Act on a timeout. Returns the attempts to give up because the program is ending."""
         scheduler = self._scheduler
-        if self.begun and now >= stuck_since + _STUCK_PATIENCE:
-            self._begin(True)
+        if self._phase >= _BEGUN and now >= stuck_since + _STUCK_TIMEOUT:
+            self._begin(STOPPING)
         first_timeout = self._deadline <= now and not self.abandoned
         if self._deadline <= now:
             self._deadline = inf
-            self._begin(True)
+            self._begin(STOPPING)
             self.abandon()
         for when in (self._deadline, self._pushes_die_at):
             scheduler.alarm.set(when if when > now else inf)
@@ -162,7 +169,7 @@ class Shutdown:
         """Account for the jobs that an abandoned pool still runs. Any thread may ask."""
         self._process_ending = True
         self.abandon()
-        self.request(True)
+        self.request(STOPPING)
         self._scheduler.alarm.poke()
 
     def abandon(self) -> None:
@@ -170,7 +177,7 @@ class Shutdown:
         self.abandoned, self._completion.progress_at = True, clock()
 
     def review(self, now: float) -> None:
-        if not (self.begun or self.idle_waiters):
+        if self._phase is _NOT_BEGUN and not self.idle_waiters:
             return
         scheduler, admission = self._scheduler, self._admission
         workers = scheduler.workers
@@ -187,7 +194,7 @@ class Shutdown:
         if not admission.sealed and any(source.busy for source in list(scheduler.sources)):
             return
         _wake(self.idle_waiters)
-        if self.begun and (admission.sealed or not admission.lingering):
+        if self._phase >= _BEGUN and (admission.sealed or admission.phase is not LINGERING):
             self._wind_up(now)
 
     def _wind_up(self, now: float) -> None:
@@ -195,13 +202,13 @@ class Shutdown:
         if not self._admission.sealed:
             self._admission.sealed = workers.dismissing = True
             scheduler.shut()
-        if len(workers.all) > workers.overdue or workers.leaving or self._finishing:
+        if len(workers.all) > workers.overdue or workers.leaving or self._phase >= _FINISHING:
             return
         # The jobs of overdue threads have ended already. They get a moment to return, no more.
         if workers.overdue and not self.abandoned and now < workers.last_overdue_at + GRACE:
             scheduler.alarm.set(workers.last_overdue_at + GRACE)
         else:
-            self._finishing = True
+            self._phase = _FINISHING
             scheduler.outbox.call(self._finish)
 
     def worker_left(self, worker: Worker) -> None:
@@ -212,14 +219,14 @@ class Shutdown:
     def _leave(self, worker: Worker) -> bool:
         scheduler, workers = self._scheduler, self._scheduler.workers
         workers.leaving.remove(worker)
-        if self.begun:
+        if self._phase >= _BEGUN:
             self._dismissed.append(worker)
         if not workers.dismissing:
             return False
         busy = workers.all or workers.leaving or scheduler.outbox.unfinished or scheduler.unfinished
-        if busy or self._finishing:
+        if busy or self._phase >= _FINISHING:
             return False
-        self._finishing = True
+        self._phase = _FINISHING
         return True
 
     # The rest runs outside the lock.
@@ -232,11 +239,11 @@ class Shutdown:
             self._scheduler.events.emit("pool.stopped", INFO)
             self._on_end()
         finally:
-            self.finished = True
+            self._phase = _FINISHED
             _wake(self._end_waiters)
             _wake(self.idle_waiters)
 
-    def wait(self, until: float, check: Callable[[], object] = bool) -> None:
+    def wait(self, until: float, check: Callable[[], object] = noop) -> None:
         """Wait for the end. Past `until`, leave the running jobs of an abandoned pool behind.
 
         `check` is called before each sleep, and may raise.
@@ -251,7 +258,7 @@ class Shutdown:
                 if self.abandoned and now >= until and self._nothing_to_wait_for(now):
                     return
                 check()
-                waker.get(min(until - now if until > now else inf, _PATIENCE / 4))
+                waker.get(min(until - now if until > now else inf, _HANDLER_TIMEOUT / 4))
         finally:
             self._end_waiters.discard(waker)
         for worker in list(self._dismissed):
@@ -261,7 +268,7 @@ class Shutdown:
         scheduler, outbox = self._scheduler, self._scheduler.outbox
         if self.dropper.busy:
             return False
-        if now <= self._completion.progress_at + _PATIENCE:
+        if now <= self._completion.progress_at + _HANDLER_TIMEOUT:
             running = scheduler.ready.pool.running
             return bool(running) and not outbox.unfinished and not self._to_give_up(now)
         if owed := len(outbox.owed_letters):
@@ -277,7 +284,7 @@ class Shutdown:
         running = tuple(job.record() for job in _jobs_of(list(scheduler.workers.all)))
         cut_short = self._cut_short or any(source.cut_short for source in list(scheduler.sources))
         complete = self.over and not (unrun or running or cut_short)
-        dead = scheduler.dead - self._dead_before if self.begun else 0
+        dead = scheduler.dead - self._dead_before if self._phase >= _BEGUN else 0
         return ShutdownReport(complete, dead, unrun, running)
 
 

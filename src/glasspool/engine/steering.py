@@ -1,14 +1,17 @@
 """What people ask of a live pool, as commands that run under the scheduler's lock."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
-from glasspool.engine.job import CANCELLED, DEAD, RUNNING
+from glasspool.engine.job import CANCELLED, DEAD, RUNNING, Receipt
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import AUTO_CEILING, Settings
 from glasspool.model.outcomes import JobRecord
 from glasspool.rules.limits import Limits
 from glasspool.threads.clock import clock
+
+if TYPE_CHECKING:
+    from glasspool.model.sourcing import Fate
 
 
 def set_paused(scheduler: Scheduler, paused: bool) -> bool:
@@ -35,15 +38,15 @@ def change_limits(scheduler: Scheduler, limits: Limits, changes: dict[str, objec
     ready.renew_rules(limits, clock())
 
 
-def recall(scheduler: Scheduler, receipts: list[Any], fate: str, running: bool) -> None:
-    """Take a source's jobs back. One whose earlier attempt still has a thread is not given away."""
+def recall(scheduler: Scheduler, receipts: list[Receipt], fate: "Fate", running: bool) -> None:
+    """Take a source's jobs back, newest first so that none starts as another makes way."""
     for receipt in reversed(receipts):
         job = receipt.job
         if job is None or not (job.waiting or (running and job.state is RUNNING)):
             continue
         if fate != "unrun":
-            job.detail().fate = DEAD if fate == "dead" else CANCELLED
-        if fate != "unrun" or not job.overdue:
+            scheduler.cancel(job, DEAD if fate == "dead" else CANCELLED)
+        elif not job.overdue:  # No other process may get a job while a thread here is still in it.
             scheduler.cancel(job)
 
 
