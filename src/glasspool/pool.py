@@ -413,7 +413,7 @@ def _in_order(
 
 
 def _release(held: "weakref.ref[Engine]") -> None:
-    """Held weakly, or an ended pool that its own callbacks or letters lead to would never go."""
+    """Drain a dropped pool. The engine is held weakly, as its letters may lead back to the pool."""
     if (engine := held()) is not None:
         engine.release()
 
@@ -429,7 +429,7 @@ def _calling_module(pool: Pool) -> str:
 
 
 def _watch(registry: Any, attach: bool, engine: Engine) -> None:
-    """Imported here, so that a program pays only for what it uses."""
+    """Start a pool's metrics and socket, importing each only if it is wanted."""
     if registry is not None:
         with hooks.no_fork():
             from glasspool.observe import metrics

@@ -11,8 +11,8 @@ from concurrent.futures.thread import BrokenThreadPool, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, Literal
 
-from glasspool.engine import future
 from glasspool.engine.engine import Engine
+from glasspool.engine.future import Job
 from glasspool.engine.job import Entry, TaskSpec
 from glasspool.engine.unread import Unread
 from glasspool.model.errors import JobCrashed, PoolClosed
@@ -23,8 +23,8 @@ from glasspool.threads.waker import Waker
 _MACHINERY = ("_adjust_thread_count", "_initializer_failed", "prepare_context")
 
 
-class Job(future.Job[Any]):
-    """Its caller gets a `BaseException` as it was raised, and may wait for ever if it likes."""
+class StandardJob(Job[Any]):
+    """A future that gives a `BaseException` as it was raised, and never raises `PoolDeadlock`."""
 
     __slots__ = ()
 
@@ -39,7 +39,7 @@ class Job(future.Job[Any]):
 
 
 class _StandardEngine(Engine):
-    """A Ctrl-C drops none of its jobs. It only ends the wait that it breaks into."""
+    """An engine that drops no job at a Ctrl-C, which only ends the wait that it breaks into."""
 
     def interrupt(self) -> None:
         pass
@@ -53,7 +53,7 @@ class _StandardEngine(Engine):
 
 
 class StandIn(Pool):
-    """It behaves as `ThreadPoolExecutor` wherever the two differ, since nobody asked for it."""
+    """A pool that behaves as `ThreadPoolExecutor` wherever the two would differ."""
 
     _engine_class = _StandardEngine
 
@@ -74,13 +74,13 @@ class StandIn(Pool):
             name=executor._glasspool_maker if unnamed else prefix.strip("_- ") or prefix,
             logger=_StandardLog(),
         )
-        self._engine.intake.follows_patch = False  # Its jobs have come through every patch.
+        self._engine.intake.follows_patch = False  # The executor's `submit` has applied any patch.
 
     @classmethod
     def of(cls, executor: Any) -> "StandIn | Literal[False]":
         """Decide, at an executor's first job, who does its work."""
         pool = cls(executor) if _is_ordinary(executor) else None
-        with executor._shutdown_lock:  # a loser of this race is dropped, and so ends
+        with executor._shutdown_lock:  # A pool that loses this race is dropped, and so ends.
             if executor._glasspool is None:
                 if pool is None or executor._shutdown:
                     executor._glasspool = False
@@ -92,10 +92,10 @@ class StandIn(Pool):
     def submit_for(
         self, executor: Any, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Future[Any]:
-        if executor._max_workers != self._size:  # programs do set it
+        if executor._max_workers != self._size:  # Some programs set this private attribute.
             self._size = executor._max_workers
             self.resize(max(math.ceil(self._size), 1))
-        engine, job = self._engine, Job()
+        engine, job = self._engine, StandardJob()
         try:
             engine.intake.admit(engine.tasks.spec_for(fn, args), fn, args, kwargs, job)
             return job
@@ -104,7 +104,7 @@ class StandIn(Pool):
             raise
         except PoolClosed:
             if not executor._shutdown:
-                raise  # somebody used `glasspool drain` or `stop`, and this error says so
+                raise  # Somebody used `glasspool drain` or `stop`, and this error says so.
         raise RuntimeError("cannot schedule new futures after shutdown")
 
 
@@ -145,7 +145,7 @@ class _Threads(Set[threading.Thread]):
         return set(self._pool._threads)
 
     def clear(self) -> None:
-        """Old programs call it so as not to wait for the workers, which has no effect today."""
+        """Do nothing. Old programs call this so as not to wait for the workers at exit."""
 
     def __contains__(self, thread: object) -> bool:
         return thread in self.copy()
@@ -166,7 +166,7 @@ class _StandardLog:
         return level >= logging.WARNING
 
     def error(self, event: str, **fields: Any) -> None:
-        """The pool reports a raising callback while it handles the exception."""
+        """Log an event. A callback's exception is still being handled, so `exc_info` finds it."""
         kind = fields.get("kind")
         if event == "pool.attach_failed":
             print(f"glasspool run: {fields['detail']} ({fields['error']})", file=sys.stderr)

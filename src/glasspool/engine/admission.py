@@ -64,15 +64,15 @@ class Admission:
         self.may_refuse = capacity < inf  # The pool is bounded or closed.
         self.limit = capacity
         self.pending = 0  # These jobs have left the inbox, and are neither accepted nor refused.
-        self.undecided: set[Entry] = set()  # These found no room, and their offers are to come.
+        self.undecided: set[Entry] = set()  # These jobs found no room, and await their offers.
         self.sealed = False  # No job will be accepted or started again.
         self.broken: tuple[str, BaseException] | None = None
 
-        self.capacity = capacity  # This follows `limit`, once the inbox has been collected.
-        self.shut = False  # This follows `closed` in the same way.
+        self.capacity = capacity  # This takes the value of `limit` once the inbox is collected.
+        self.shut = False  # This takes the value of `closed` at the same point.
         self.line: OrderedDict[Entry, Offer] = OrderedDict()
         self.blocked_workers: dict[Worker, Entry] = {}
-        # These are weak, or a long `submit_timeout` would pin a job after it was let in.
+        # The offers are held weakly, or a long `submit_timeout` would pin accepted jobs.
         self._deadlines: DeadlineHeap[ref[Offer]] = DeadlineHeap(
             lambda offer, _: offer() is not None, alarm
         )
@@ -119,7 +119,7 @@ class Admission:
     def collect(self, unfinished: int) -> list[Entry]:
         """Empty the inbox, and return the jobs that fit. The caller accepts them and recounts."""
         inbox, count = self.inbox, len(self.inbox)
-        self.pending += count  # This comes first, so that a producer never counts too few.
+        self.pending += count  # Count first, so that a producer never sees too few jobs.
         jobs = [inbox.popleft()] if count == 1 else list(starmap(inbox.popleft, repeat((), count)))
         room = 0 if self.shut else self.capacity - unfinished
         if count > room:
@@ -132,7 +132,7 @@ class Admission:
         self.pending = len(self.line) + len(self.undecided)
 
     def join_line(self, offer: Offer) -> bool:
-        """False if the job has been accepted already."""
+        """Put a producer's offer in the line. False if its job has been accepted already."""
         if offer.job not in self.undecided:
             return False
         self.undecided.remove(offer.job)
@@ -148,7 +148,7 @@ class Admission:
             self.blocked_workers[offer.worker] = offer.job
 
     def leave_line(self, job: Entry) -> Offer:
-        """The job still counts as pending, until the caller has dealt with it and recounts."""
+        """Take a job's offer out of the line. The job counts as pending until `recount`."""
         offer = self.line.pop(job)
         if offer.worker is not None:
             self.blocked_workers.pop(offer.worker, None)

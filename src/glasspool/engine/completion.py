@@ -1,4 +1,4 @@
-"""Telling the world how a job ended: its future, the log, its callbacks and its handler.
+"""Reporting how a job ended: to its future, the log, its callbacks and its handler.
 
 All of this runs outside the lock, after the scheduler has counted the job.
 """
@@ -28,7 +28,7 @@ class Completion:
         self.tell(endings)
 
     def resolve(self, endings: Sequence[Ending]) -> None:
-        """Wake every caller, which runs no user code."""
+        """Give each job's outcome to its future, and wake its waiters. This runs no user code."""
         events = self._events
         for ending in endings:
             job, error, death = ending.job, ending.error, ending.death
@@ -40,7 +40,7 @@ class Completion:
             if sink is not None and error is not None:
                 sink._fail(job, error, unread)
             elif sink is not None and not sink._withdraw(job):
-                continue  # Its caller cancelled it, and runs its callbacks.
+                continue  # The caller that cancelled the job runs its callbacks.
             ending.sink = sink
             if job.state is CANCELLED:
                 ending.event = events.record("job.cancelled", DEBUG, **job.describe())
@@ -59,13 +59,13 @@ class Completion:
                 self._hand_over(job, ending.death, ending.error)
             if ending.evicted is not None and ending.evicted.call is not None:
                 self._warn_of_eviction(ending.evicted, job)
-            if not job.overdue:  # That thread has yet to tell the future how it got on.
+            if not job.overdue:  # A timed-out thread needs the sink later, to report its outcome.
                 job.empty()
                 job.sink = None
             self.progress_at = clock()
 
     def conclude_unrun(self, dropped: list[Entry], make_error: Callable[[], Exception]) -> None:
-        """These jobs were dropped by a shutdown, and keep their arguments for its report."""
+        """Fail the jobs that a shutdown dropped. They keep their arguments, for its report."""
         sinks = [(job, job.sink) for job in dropped if job.sink is not None]
         pushes = [job for job in dropped if job in self._owed_letters] if self._owed_letters else []
         for job, sink in sinks:

@@ -14,7 +14,7 @@ SLICE = 2000
 
 
 class DeadlineHeap(Generic[T]):
-    """Nothing is removed early. An item that `valid(item, when)` denies is skipped or swept out."""
+    """Items by their due time. One that `valid(item, when)` denies is skipped or swept out."""
 
     def __init__(self, valid: Callable[[T, float], bool], alarm: Callable[[float], None]) -> None:
         self._valid = valid
@@ -47,7 +47,7 @@ class DeadlineHeap(Generic[T]):
         self._heap.clear()
 
     def __iter__(self) -> Iterator[T]:
-        """The soonest first."""
+        """Yield the valid items, soonest first."""
         return (item for when, _, item in in_order(self._heap) if self._valid(item, when))
 
     def unordered(self) -> list[T]:

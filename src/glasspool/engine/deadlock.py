@@ -19,13 +19,13 @@ class Wait(NamedTuple):
 
 
 class DeadlockDetector:
-    """It is used only under the scheduler's lock, and only reads the parts that it is given."""
+    """Finds workers that can never go on. It is used only under the scheduler's lock."""
 
     def __init__(self, workers: Workers, ready: ReadyQueue, offers: dict[Worker, Entry]) -> None:
         self._workers = workers
         self._ready = ready
         self._offers = offers  # These workers wait for room in the queue.
-        self.waits: dict[Worker, Wait] = {}  # These wait for a result.
+        self.waits: dict[Worker, Wait] = {}  # These workers wait for a result.
         #: A shutdown's timeout is coming, and will end every wait.
         self.excused = False
 
@@ -33,7 +33,8 @@ class DeadlockDetector:
         """The offered jobs that must pass `max_queue`, as waiting for room would jam the pool."""
         if not self._ready.peek(now, past_pool_rules=True):
             for worker, job in self._offers.items():
-                # A crawl's job would keep its own key waiting on the limits of all the others.
+                # Every queued job is held by a limit. A keyed job that waits for room to push to
+                # its own task, as in a crawl, would stall its key until other keys' limits open.
                 limits = job.spec.limits
                 if limits.key is not None and worker.job and worker.job.spec.limits is limits:
                     return [job]

@@ -22,17 +22,17 @@ class Dropper:
         self._scheduler = scheduler
         self._admission = scheduler.admission
         self._completion = completion
-        self._doomed: deque[Entry] = deque()
-        self._lost: int | None = None  # This counts them, until `pool.stopping` has told of it.
+        self._to_drop: deque[Entry] = deque()
+        self._lost: int | None = None  # This many jobs are dropped and not yet announced.
         self._dropped: list[Entry] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self._doomed) or self._lost is not None
+        return bool(self._to_drop) or self._lost is not None
 
     def begin(self) -> None:
-        """The pool has halted, so every waiting job is to go."""
-        self._doomed.clear()
+        """Start to drop every waiting job, as the pool has halted."""
+        self._to_drop.clear()
         self._lost = self._lost or 0
 
     def unrun(self) -> Sequence[JobRecord]:
@@ -48,27 +48,27 @@ class Dropper:
         return queued + scheduler.timers.scheduled.unordered()
 
     def _next_slice(self) -> Iterable[Entry]:
-        """Each job that it yields has been won from its caller, and must be finished."""
-        doomed, claim = self._doomed, self._scheduler.claim
-        for _ in range(min(len(doomed), SLICE)):
-            job = doomed.popleft()
+        """Claim and yield the next jobs to drop. The caller must finish each one."""
+        to_drop, claim = self._to_drop, self._scheduler.claim
+        for _ in range(min(len(to_drop), SLICE)):
+            job = to_drop.popleft()
             if job.waiting and claim(job):
                 yield job
 
     def drop_slice(self) -> bool:
         """Drop some waiting jobs of a halted pool. Returns whether more are left."""
         scheduler = self._scheduler
-        if not self._doomed and (scheduler.ready.pool.waiting or scheduler.scheduled):
-            self._doomed.extend(self._waiting())
+        if not self._to_drop and (scheduler.ready.pool.waiting or scheduler.scheduled):
+            self._to_drop.extend(self._waiting())
         self._drop(self._next_slice())
-        if self._doomed:
+        if self._to_drop:
             scheduler.alarm.poke()
         elif self._lost is not None:
             self._announce_loss()
-        return bool(self._doomed)
+        return bool(self._to_drop)
 
     def _drop(self, jobs: Iterable[Entry]) -> None:
-        """Unstarted jobs are discarded, and those between attempts die of their last error."""
+        """Discard unstarted jobs, and let those between attempts die of their last error."""
         scheduler, outbox, dropped, dead = self._scheduler, self._scheduler.outbox, [], 0
         for job in jobs:
             if job.fate is RETURNED:
@@ -98,25 +98,25 @@ class Dropper:
         scheduler = self._scheduler
         if self._admission.sealed:
             return False
-        if not self._doomed:
+        if not self._to_drop:
             self._admission.close(CANCELLING)
             scheduler.shut()
             spared = self._about_to_start()
-            self._doomed.extend(job for job in self._waiting() if job not in spared)
+            self._to_drop.extend(job for job in self._waiting() if job not in spared)
         dropped = []
         for job in self._next_slice():
             retried = job.failed and job.spec.policy.breaker is None
             if retried and (job.sink is None or job.sink._unclaim()):
-                continue  # It has started, so it is finished with its retries.
+                continue  # A job that has started is left to finish, with its retries.
             if job.pushed or (job.failed and not retried):
-                dropped.append(job)  # It has no future to cancel, or has an error to die of.
+                dropped.append(job)  # The job has no future to cancel, or has an error to die of.
             else:
                 scheduler.finish(job, CANCELLED)
                 into.append(Ending(job))
         self._drop(dropped)
-        if not self._doomed and self._lost:
+        if not self._to_drop and self._lost:
             self._announce_loss()
-        return bool(self._doomed)
+        return bool(self._to_drop)
 
     def _about_to_start(self) -> set[Entry]:
         """The jobs that have a free worker, which the standard executor would have started."""

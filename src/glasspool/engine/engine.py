@@ -44,7 +44,7 @@ live: set["Engine"] = set()
 
 
 class Engine:
-    """It implements `sourcing.Host`, whose docstrings hold for it."""
+    """Implements `sourcing.Host`, where most of these methods are described."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Engine:
         log: Log,
         on_start: Callable[["Engine"], object],
     ) -> None:
-        # Its records take a sixth of the package's time to import, and need a pool to describe.
+        # The snapshot's records would add a sixth to `import glasspool`, so they wait for a pool.
         with hooks.no_fork():
             from glasspool.engine import snapshot
 
@@ -154,7 +154,7 @@ class Engine:
         return policy
 
     def view(self, spec: TaskSpec, options: Mapping[str, Any]) -> TaskSpec:
-        """The same task under other options. A breaker that a view brings guards the whole task."""
+        """Return a task's spec with other options. A breaker among them guards the whole task."""
         policy = self.policy_with(spec.policy, options)
         if spec.limits.fifo and policy.priority != spec.policy.priority:
             raise ValueError(f"{spec.name} is fifo, so none of its jobs may have its own priority")
@@ -271,14 +271,14 @@ class Engine:
         loan = Loan(scheduler.outbox)
         try:
             value = scheduler.lock.call(partial(loan.fill, cancel))
-            current.pool = scheduler  # The pool waits for these callbacks, so they must not wait.
+            current.pool = scheduler  # A drain waits for these callbacks, so they may not drain.
             self.runtime.completion.conclude(list(loan.endings))
             return value
         finally:
             current.pool = served
             try:
                 scheduler.lock.post(loan.close)
-            except KeyboardInterrupt:  # If it was not posted, a drain would never end.
+            except KeyboardInterrupt:  # Without this command, a drain would never end.
                 scheduler.lock.post(loan.close)
                 raise
 
@@ -407,7 +407,7 @@ class Engine:
             self._report(True, 0)
 
     def release(self) -> None:
-        """Nothing references the `Pool` any more: finish its work and free its threads."""
+        """Drain a pool that the program has dropped, so that its threads end."""
         hooks.notice_fork()
         if not self._asleep:
             self.notify("exit")
@@ -427,7 +427,7 @@ class Engine:
         scheduler, shutdown = self.runtime.scheduler, self.runtime.shutdown
         if wait and self.may_wait():
             self.wait_closed(until)
-        elif wait:  # It cannot wait for the end, but the report must cover this request.
+        elif wait:  # This thread cannot wait, but its report must list the jobs that a stop drops.
             while scheduler.lock.call(
                 lambda: scheduler.admission.sealed and shutdown.dropper.drop_slice()
             ):
@@ -444,13 +444,13 @@ class Engine:
             raise
 
     def interrupt(self) -> None:
-        """The program got a Ctrl-C."""
+        """Stop the pool, since the program got a Ctrl-C."""
         self.runtime.shutdown.interrupted = True
         self.notify("stop")
         self.runtime.shutdown.request(STOPPING, self.settings.shutdown_timeout, final=True)
 
     def interrupt_wait(self) -> bool:
-        """A Ctrl-C broke into a wait for the pool's end. Returns whether to go on waiting."""
+        """Act on a Ctrl-C during a wait for the pool's end. Returns whether to go on waiting."""
         shutdown = self.runtime.shutdown
         if shutdown.interrupted:
             shutdown.abandon()

@@ -93,7 +93,7 @@ def _overdue_returned(scheduler: Scheduler, worker: Worker, succeeded: bool) -> 
     assert job is not None
     _set_overdue(scheduler, worker, False)
     if death is not None and death.late == "succeeded":
-        worker.death = None  # Another of its attempts has withdrawn the letter.
+        worker.death = None  # Another of the job's attempts has withdrawn the letter.
     elif death is not None and (succeeded or not job.overdue):
         death.note_late(job, "succeeded" if succeeded else "failed")
     worker.telling = job
@@ -101,7 +101,7 @@ def _overdue_returned(scheduler: Scheduler, worker: Worker, succeeded: bool) -> 
 
 
 def late_value_wins(scheduler: Scheduler, worker: Worker) -> bool:
-    """An overdue thread has a value. If its job is being retried, that ends it as a success."""
+    """End a job that is being retried with its overdue thread's value. False if it has ended."""
     job = worker.job
     assert job is not None
     _overdue_returned(scheduler, worker, succeeded=True)

@@ -1,6 +1,5 @@
 """`Job`: a standard future that has no lock until somebody watches it."""
 
-import sys
 import threading
 from _thread import RLock
 from collections.abc import Callable, Iterable
@@ -16,7 +15,7 @@ from glasspool.engine.unread import Unread
 from glasspool.engine.waiting import wait_for
 from glasspool.model.events import DEBUG
 from glasspool.threads.callbacks import future_threads
-from glasspool.threads.identity import must_not_wait, on_main_thread
+from glasspool.threads.identity import called_from, must_not_wait, on_main_thread
 from glasspool.threads.waker import Waker
 
 R = TypeVar("R")
@@ -40,7 +39,7 @@ class _Watch:
 
 
 class _OfWatch:
-    """An attribute that a job has only once it is watched. From then on it is a plain one."""
+    """Makes a job's `_condition` and `_waiters` on first use. They are then plain attributes."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
@@ -70,7 +69,7 @@ class Job(Future[R]):
     _entry: Entry | None  # `Intake.admit` sets these two, and `id`.
     _scheduler: Scheduler
 
-    # Few jobs set these, so they have no slot.
+    # Few jobs set these attributes, so they have no slots.
     _asked = False
     _unread: Unread | None = None
     _sleepers: list[Waker] | None = None
@@ -115,8 +114,10 @@ class Job(Future[R]):
             # A signal handler or finalizer that broke into a watcher, or into the pool, must not
             # wait for this job's lock or change the state under it. The pool then tells everyone.
             held = self._watch is not None and self._watch.held_here()
-            if won and (held or must_not_wait() or _inside_a_watcher()):
-                if self._decided is not None:  # It ended first, and nobody will drop this claim.
+            if won and (held or must_not_wait() or called_from(_LOCKING, _ASLEEP)):
+                if (
+                    self._decided is not None
+                ):  # The job ended first, so nobody else drops the claim.
                     _claims.pop(self, None)
                 return self._decided is not FINISHED
             first = won and self._withdraw(job)
@@ -186,7 +187,7 @@ class Job(Future[R]):
             )
 
     def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
-        """From Python 3.15 asyncio reads a future through this, and never calls `exception`."""
+        """Give asyncio the outcome. From Python 3.15 it calls this in place of `exception`."""
         if self._state is FINISHED:
             return True, False, self._result, self.exception()
         cancelled = self.cancelled()
@@ -231,7 +232,7 @@ class Job(Future[R]):
                 future_threads.soon(self._tell, waiter)
 
     def _tell(self, waiter: Any) -> None:
-        """A waiter of `wait` or `as_completed`."""
+        """Give the outcome to a waiter of `wait` or `as_completed`."""
         if self._state is not FINISHED:
             waiter.add_cancelled(self)
         elif self._exception is None:
@@ -240,7 +241,7 @@ class Job(Future[R]):
             waiter.add_exception(self)
 
     def _end(self, state: str, result: Any, exception: BaseException | None) -> bool:
-        """False if the job had an outcome already."""
+        """Store an outcome and wake the waiters. False if the job had an outcome already."""
         first = self._decided is None
         if first:
             self._result, self._exception = result, exception
@@ -321,16 +322,7 @@ class Job(Future[R]):
         return self._decided is not None
 
 
+# A thread inside one of these may hold some job's lock, unless it is asleep in `Event.wait` there.
 _WATCHERS = (_base.wait, _base.as_completed, _base._yield_finished_futures, Job._unless_done)  # type: ignore[attr-defined]
 _LOCKING = frozenset(id(function.__code__) for function in _WATCHERS)
 _ASLEEP = getattr(threading.Event.wait, "__code__", None)
-
-
-def _inside_a_watcher() -> bool:
-    """Whether this thread may hold some job's lock. Another may hold the next, and want that."""
-    frame = sys._getframe()
-    while (caller := frame.f_back) is not None:
-        if id(caller.f_code) in _LOCKING and frame.f_code is not _ASLEEP:
-            return True
-        frame = caller
-    return False

@@ -78,7 +78,7 @@ class Gate:
         self.front = self.lanes[self.rank]
 
     def note_ended(self) -> None:
-        """A waiting job has ended. Its entry is skipped later, or swept out with many others."""
+        """Count a waiting job as gone. Its entry is skipped later, or swept out with others."""
         self.waiting -= 1
         self._stale += 1
         if self._stale > self.waiting + 64:

@@ -26,7 +26,7 @@ class MemoryHome:
         self._call = scheduler.lock.call
 
     def _copy_lines(self, states: tuple[JobState, ...]) -> list[list[list[Entry]]]:
-        """Under the lock: for each state, lists of jobs. Copying is quick, and a search is not."""
+        """Copy the lists of jobs in each state, so that they can be searched outside the lock."""
         scheduler = self._scheduler
         workers, gates = scheduler.workers.all, scheduler.ready.gates.values()
         lanes = (lane for gate in gates for lane in gate.lanes.values())
@@ -58,7 +58,7 @@ class MemoryHome:
                     yield job
 
     def _deaths(self, selection: Selection) -> list[Death]:
-        """Oldest first."""
+        """The selected dead letters, oldest first."""
         if "dead" not in selection.states:
             return []
         ids = None if selection.ids is None else set(selection.ids)
@@ -81,7 +81,7 @@ class MemoryHome:
         return list(filter(None, infos)), str(start + limit) if len(found) > limit else None
 
     def _info(self, job: Entry | Death, whole: bool) -> JobInfo | None:
-        """Under the lock. A job that has ended since it was found gives None."""
+        """Describe a job, under the lock. None if it has ended since it was found."""
         if isinstance(job, Death):
             call = job.call if whole else None
             return JobInfo(
@@ -120,13 +120,13 @@ class MemoryHome:
         return sum(1 for _ in self._unfinished(selection)) + len(self._deaths(selection))
 
     def cancel(self, selection: Selection, *, bury: bool = True, by: str | None = None) -> int:
-        """The newest go first, or they would start as the others made way."""
+        """Cancel the selected jobs, newest first so that none starts as another makes way."""
         jobs = list(self._unfinished(selection))[::-1]
         slices = (jobs[start : start + SLICE] for start in range(0, len(jobs), SLICE))
         return sum(self._call(partial(self._cancel, some, bury)) or 0 for some in slices)
 
     def _cancel(self, jobs: list[Entry], bury: bool) -> int:
-        """Under the lock. A job that has a future is never buried, as its caller has it."""
+        """Cancel jobs, under the lock. One with a future leaves no letter, as its caller knows."""
         jobs = [job for job in jobs if not job.ended]
         for job in jobs:
             leaves_letter = job.spec.sourced or (bury and job.sink is None)
@@ -134,7 +134,7 @@ class MemoryHome:
         return len(jobs)
 
     def replay(self, selection: Selection, *, block: bool = True) -> int:
-        """A letter goes only once its job is accepted. That runs in the first job's context."""
+        """Push dead letters again, in their first context. Each goes once its job is accepted."""
         lock, letters = self._scheduler.lock, self._scheduler.letters
         reserved: list[Death] = []
         mode: Mode = "block" if block else "refuse"
@@ -155,7 +155,7 @@ class MemoryHome:
         return count
 
     def purge(self, selection: Selection) -> int:
-        deaths = self._deaths(selection)  # This list keeps their finalizers from under the lock.
+        deaths = self._deaths(selection)  # This list keeps finalizers from running under the lock.
         return self._call(partial(self._scheduler.letters.remove, deaths)) or 0
 
 
@@ -170,7 +170,7 @@ class AllHomes:
         return [self._memory, *(source.home for source in self._sources if selection.shared)]
 
     def page(self, selection: Selection, cursor: str | None = None, limit: int = PAGE) -> Page:
-        """A cursor is the number of a home, and that home's own cursor."""
+        """Read a page across the homes. A cursor is a home's number and that home's own cursor."""
         first, _, inner = (cursor or "0:").partition(":")
         homes, jobs = self._homes(selection), list[JobInfo]()
         for number in range(int(first), len(homes)):

@@ -82,7 +82,7 @@ class Intake:
             spec.must_prepare
             or self.must_prepare
             or limits.weighted
-            or self._events.watchful
+            or self._events.check_submits
             or ThreadPoolExecutor.submit is not STANDARD_SUBMIT
         ):
             self._prepare(job)
@@ -132,7 +132,7 @@ class Intake:
             carrier := capture(spec.policy.copy_context, self.follows_patch)
         ):
             job.detail().carrier = carrier
-        if events.watchful and called_from_log():
+        if events.check_submits and called_from_log():
             job.detail().from_log = True
         if events.verbose:
             job.id = next(self.scheduler.ids)
@@ -214,7 +214,7 @@ class Intake:
         raise self._rejected(job, error)
 
     def _defer_verdict(self, job: Entry, error: Exception | None) -> None:
-        """This runs under the lock, so it leaves the telling to a callback thread."""
+        """Have a callback thread give a verdict to its future, as this runs under the lock."""
         if job.details is not None and job.details.admitted is not None:
             self.scheduler.outbox.call(self._answer_push, job, job.details.admitted, error)
         elif error is not None and job.sink is not None:

@@ -59,13 +59,13 @@ class TaskSpec:
     policy: Policy
     limits: Limits
     loop: SharedLoop
-    #: It is None for the spec that bare functions of one name share.
+    #: This is None for functions given to `Pool.submit`, which share one spec for each name.
     function: Callable[..., Any] | None = None
     #: A method's `key`, `label` and `cost` get this before a job's arguments, as the method does.
     instance: tuple[object, ...] = ()
-    #: Its jobs come through a `Port`, from a source that keeps them until they are done.
+    #: The jobs come through a `Port`, from a source that keeps them until they are done.
     sourced: bool = False
-    #: Its function is an `async def`, so its `around` is entered on the loop.
+    #: The function is an `async def`, so `around` is entered on the event loop.
     is_async: bool = False
 
     def __post_init__(self) -> None:
@@ -90,7 +90,7 @@ class Sink(Protocol):
         """Let the job wait again, for a retry. False if nobody wants its outcome any more."""
 
     def _succeed(self, job: "Entry", value: Any) -> bool:
-        """Under the lock. False if `_notify` and `_run_callbacks` must follow, outside it."""
+        """Store a value, under the lock. False if `_notify` and `_run_callbacks` must follow."""
 
     def _fail(self, job: "Entry", error: BaseException, unread: Unread | None) -> None: ...
 
@@ -103,7 +103,7 @@ class Sink(Protocol):
     def _asked_to_cancel(self) -> bool: ...
 
     def _resolved(self) -> bool:
-        """Whether its caller has the outcome already, having cancelled the job."""
+        """Whether the caller has cancelled the job, and so has its outcome already."""
 
     def _ready(self) -> bool:
         """Whether a caller that waits on this sink has something to wake up to."""
@@ -136,17 +136,17 @@ class Details:
     carrier: Carrier | None = None
     costs: Mapping[Callable[..., float], float] | None = None
     deadline: float = inf  # This is when `total_timeout` runs out.
-    announcing: LockType | None = None  # It is held until `job.submitted` has gone out.
-    from_log: bool = False  # A log handler submitted it, so to log its events would start a loop.
+    announcing: LockType | None = None  # This is held until `job.submitted` has gone out.
+    from_log: bool = False  # A log handler submitted the job, so logging its events would loop.
 
     admitted: Future[None] | None = None  # An `apush` that found no room awaits this.
 
     # The scheduler sets these.
-    due: float = inf  # This is when its delay or its backoff is over.
+    due: float = inf  # This is when the delay or the backoff is over.
     deadline_group: "dict[Entry, None] | None" = None  # See `Timers`.
     failed: int = 0  # This many attempts have ended in an error.
-    excused: int = 0  # This many of those spent no retry.
-    failure: Failure | None = None  # This is a light copy of the last of them.
+    excused: int = 0  # This many of the failed attempts spent no retry.
+    failure: Failure | None = None  # This is a light copy of the last failure.
     fate: State | None = None  # Whoever has asked to withdraw the job wants it to end so.
     overdue: int = 0  # This many threads are still in attempts that timed out.
 
@@ -165,8 +165,8 @@ class Entry:
     kwargs: dict[str, Any] | None
     sink: Sink | None
     state: State
-    id: int | str  # It is 0 until something needs it, which saves a queued job the number's memory.
-    queued_at: float  # This is when its present wait began.
+    id: int | str  # This is 0 until something needs it, which saves a queued job's memory.
+    queued_at: float  # This is when the job's present wait began.
     scope: Limits | tuple[Limits, Hashable]  # Jobs of one scope share their rules.
     details: Details | None
 
@@ -185,7 +185,7 @@ class Entry:
 
     @property
     def withdrawn(self) -> bool:
-        """Its caller has cancelled it, although the scheduler may not have heard yet."""
+        """Whether its caller has cancelled the job. The scheduler may not have heard yet."""
         sink = self.sink
         return sink is not None and sink._asked_to_cancel()
 
@@ -215,7 +215,7 @@ class Entry:
 
     @property
     def carrier(self) -> Carrier:
-        """The job's function, events and handler are all called through this."""
+        """What calls the job's function, events and handler in its submitter's context."""
         return (self.details and self.details.carrier) or call
 
     @property
@@ -236,8 +236,8 @@ class Entry:
 
     @property
     def retries_left(self) -> int:
-        retries, details = self.spec.policy.retries, self.details
-        return retries if details is None else max(retries - details.failed + details.excused, 0)
+        retries = self.spec.policy.retries
+        return retries and max(retries - self.failed + self.excused, 0)
 
     @property
     def costs(self) -> Mapping[Callable[..., float], float]:
@@ -262,7 +262,7 @@ class Entry:
 
     def empty(self) -> None:
         """Let go of the caller's objects. That may run finalizers, so never under the lock."""
-        if self.overdue:  # That thread may not even have read the arguments yet.
+        if self.overdue:  # A thread that timed out may not even have read the arguments yet.
             return
         if self.details is not None:
             self.details.carrier = self.details.failure = None
@@ -270,7 +270,7 @@ class Entry:
 
 
 def declared(error: Exception, stack: str = "") -> Failure:
-    """A failure that the pool declares, with the stack at which the job's thread stands."""
+    """Make a failure of the pool's own, such as a timeout, with the stack of the job's thread."""
     summary = f"{type(error).__name__}: {error}"
     if stack:
         error.add_note(stack.rstrip())

@@ -33,7 +33,7 @@ _lock = threading.RLock()
 
 
 def inert(key: Any, spelled: bool = False) -> Hashable:
-    """Equal keys give equal results, and no result runs user code."""
+    """Return a stand-in for a key, which runs no user code. Equal keys get equal stand-ins."""
     if type(key) in _BUILT_IN:
         return key  # type: ignore[no-any-return]
     if isinstance(key, tuple):

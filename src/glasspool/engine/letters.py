@@ -47,7 +47,7 @@ class Death:
 
     def note_late(self, job: Entry, late: Late) -> None:
         self.late = late
-        if (sink := job.sink) is not None:  # A callback thread may be letting go of it.
+        if (sink := job.sink) is not None:  # A callback thread may clear `sink` at any moment.
             sink._note_late(late)
 
     def letter(self, job: Entry | None = None, error: BaseException | None = None) -> DeadLetter:
@@ -71,7 +71,7 @@ class Death:
 
 
 class Letters:
-    """Records that are only text make room first, as a push's letter may be its only copy."""
+    """The newest dead letters. Those of futures are evicted first, as a push has no other copy."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -84,7 +84,7 @@ class Letters:
         return len(self._pushes) + len(self._texts)
 
     def add(self, death: Death) -> Death | None:
-        """Returns the letter that had to make room."""
+        """Keep a letter, and return any that was evicted to make room."""
         death.number = next(self._numbers)
         (self._texts if death.call is None else self._pushes)[death.id] = death
         if len(self._pushes) + len(self._texts) <= self.capacity:
@@ -93,7 +93,7 @@ class Letters:
         return (self._texts or self._pushes).popitem(last=False)[1]
 
     def all(self) -> list[Death]:
-        """Oldest first."""
+        """Every letter, oldest first."""
         kinds = list(self._pushes.values()), list(self._texts.values())
         return list(merge(*kinds, key=lambda death: death.number))
 
@@ -109,7 +109,7 @@ class Letters:
             death.reserved = False
 
     def remove(self, deaths: list[Death]) -> int:
-        """Returns how many of them were still here."""
+        """Forget these letters, and return how many were still here."""
         kinds = [self._texts if death.call is None else self._pushes for death in deaths]
         return sum(
             bool(kind.pop(death.id, None)) for kind, death in zip(kinds, deaths, strict=True)

@@ -28,7 +28,7 @@ Command = Callable[[], object]
 #: the holder. `del HOLDERS[lock]` releases it.
 try_lock = HOLDERS.setdefault
 
-#: In a forked child, this holds the parent's locks for good.
+#: In a forked child, this false thread id holds the parent's locks for good.
 _PARENT = -1
 
 _yield_core = getattr(os, "sched_yield", None)  # Windows has none.
@@ -51,11 +51,13 @@ class Lock:
         self._turnstile = threading.Lock()
 
     def acquire(self, me: int, in_line: bool = False, worth: float = 0) -> None:
-        """Workers wait `in_line`, so that one naps at a time: thousands would starve the holder.
+        """Wait for the lock, napping between tries.
+
+        Workers wait `in_line`, so that one naps at a time: thousands would starve the holder.
 
         Without the GIL the holder is about to leave, and a nap lasts as long as ten holds. So a
-        worker first keeps trying for as long as its jobs are `worth`. If they are tiny it naps at
-        once, since one worker is then faster than two.
+        worker first keeps trying for `worth` seconds, which is how long its last job took. After a
+        tiny job it naps at once, since one worker is then faster than two.
         """
         if self.inherited:
             raise SystemExit  # A job forked and the child returned from it: see `PoolThread`.
@@ -121,7 +123,7 @@ class Lock:
     def hold(self, fn: Callable[[], Any] | None = None, in_line: bool = False) -> Any:
         """Take the lock on this thread, whichever it is, and run the commands and then `fn`."""
         if sys.is_finalizing():
-            HOLDERS.pop(self, None)  # Its holder is frozen for good.
+            HOLDERS.pop(self, None)  # At finalization, a daemon that holds it never runs again.
         me = threading.get_ident()
         try:
             if try_lock(self, me) != me:

@@ -20,9 +20,9 @@ class Ending:
         self, job: Entry, error: BaseException | None = None, death: Death | None = None
     ) -> None:
         self.job = job
-        self.error = error  # It is None if the job was withdrawn while it waited.
-        self.death = death  # It is None unless the job is dead.
-        self.expected = False  # A shutdown's one warning covers it, so nobody need read its future.
+        self.error = error  # This is None if the job was withdrawn while it waited.
+        self.death = death  # This is None unless the job is dead.
+        self.expected = False  # A shutdown has warned of this death, so it is not logged as unread.
         self.evicted: Death | None = None  # This letter made room, and is dropped outside the lock.
         # `Completion.resolve` sets these: whose callbacks to run, and what to log.
         self.sink: Sink | None = None
@@ -30,14 +30,14 @@ class Ending:
 
 
 class Outbox:
-    """It is filled under the lock. The timer empties it onto future and callback threads."""
+    """Work that is queued under the lock, for the timer to give to future and callback threads."""
 
     def __init__(self, events: Events, poke: Callable[[], None]) -> None:
         self._events = events
         self._poke = poke
         self._endings: list[Ending] = []
         self._calls: list[Callable[[], object]] = []
-        #: Calls and lists of endings that have not been seen through. A drain waits for them.
+        #: How many calls and lists of endings are not done yet. A drain waits for them.
         self.unfinished = 0
         #: These jobs have ended, and their `on_dead_letter` has not returned yet.
         self.owed_letters: set[Entry] = set()
@@ -83,7 +83,7 @@ class Loan:
         return value
 
     def close(self) -> None:
-        """Take back what a Ctrl-C kept the caller from. To close a loan twice does no harm."""
+        """Give the outbox any endings that a Ctrl-C left unconcluded. A second call is harmless."""
         self._outbox.unfinished -= bool(self.endings)
         for ending in self.endings:
             if ending.job.sink is not None:

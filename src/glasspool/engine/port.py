@@ -133,7 +133,7 @@ class TaskPort:
             bounds.append(limits.places)
             for rule in gate.rules if gate else ():
                 if gate and rule.name == "auto" and (status := rule.status(gate, now)):
-                    bounds.append(2 * status.value)  # It grows only while jobs wait for it.
+                    bounds.append(2 * status.value)  # The limit grows only while jobs wait.
         return int(min(bounds))
 
     def check(self, args: tuple[Any, ...], kwargs: Mapping[str, Any] | None) -> Checked:

@@ -23,7 +23,7 @@ from glasspool.threads.clock import clock
 from glasspool.threads.identity import on_main_thread
 
 #: An exit that waits for longer than this says so.
-_MOMENT = 2.0
+_QUIET_TIMEOUT = 2.0
 
 #: Every pool that still exists, so that a fork can reach those that are asleep too.
 engines: "WeakSet[Engine]" = WeakSet()
@@ -99,8 +99,8 @@ def _close_all() -> None:
         closed |= pools
         for engine in pools:
             engine.close(wait=False, exiting=True, linger=True)
-        patience = _Patience()
-        while len({_wait_idle(pools, patience), _wait_idle(pools, patience)}) > 1:
+        notice = _ExitNotice()
+        while len({_wait_idle(pools, notice), _wait_idle(pools, notice)}) > 1:
             pass
         for engine in pools:
             engine.close(wait=False, exiting=True)
@@ -113,11 +113,11 @@ def _close_all() -> None:
     hooks.run_exit_hooks()
 
 
-class _Patience:
-    """A process that seems to hang at exit says, once for each pool, what it is waiting for."""
+class _ExitNotice:
+    """Logs, once for each pool, what an exit that seems to hang is waiting for."""
 
     def __init__(self) -> None:
-        self._quiet_until = clock() + _MOMENT
+        self._quiet_until = clock() + _QUIET_TIMEOUT
         self._told: set[Engine] = set()
 
     def check(self, engine: Engine) -> None:
@@ -134,12 +134,12 @@ class _Patience:
         engine.events.emit("pool.exit_waiting", WARNING, jobs=stats.unfinished, detail=detail)
 
 
-def _wait_idle(pools: set[Engine], patience: _Patience) -> int:
+def _wait_idle(pools: set[Engine], notice: _ExitNotice) -> int:
     """Wait for each to be idle, and count the jobs they have ever had."""
     for engine in pools:
         shutdown, admission = engine.runtime.shutdown, engine.runtime.scheduler.admission
         while not (admission.sealed or shutdown.abandoned or engine.wait_idle(0.05)):
-            patience.check(engine)
+            notice.check(engine)
     return sum(engine.stats().submitted for engine in pools)
 
 
@@ -191,7 +191,7 @@ class _Sigterm:
         return not exiting.begun and signal.getsignal(signal.SIGTERM) == self._handle
 
     def end_with(self, error: BaseException | None) -> None:
-        """A `with` block has closed its pool after the signal. A real error keeps its traceback."""
+        """End the program from a `with` block after SIGTERM, unless it has an error to show."""
         if (error is None or isinstance(error, PoolClosed)) and not callable(self._previous):
             # If `_wait` was first, its signal is coming, and would be fatal without the handler.
             while next(self._claims) and self._listening():
@@ -217,7 +217,7 @@ class _Sigterm:
         error: BaseException,
         trace: TracebackType | None,
     ) -> None:
-        """A producer that the shutdown refused is how the program ends, not a crash."""
+        """Exit quietly if the uncaught error is only the shutdown's refusal of a producer."""
         if isinstance(error, PoolClosed):
             exiting.begun = True
             raise SystemExit(128 + signal.SIGTERM)

@@ -39,7 +39,7 @@ class ReadyQueue:
         self.paused: list[Limits] = []  # These are the limits of the paused tasks.
         self._alarm = alarm
         self._tickets: list[Ticket] = []
-        self._outdated: list[Gate] = []  # These still have the rules from before a live change.
+        self._outdated: list[Gate] = []  # These gates have their rules from before a live change.
         self._order = count()
         self._wakes: DeadlineHeap[Gate] = DeadlineHeap(
             lambda gate, when: gate.wake_at == when, alarm
@@ -111,7 +111,7 @@ class ReadyQueue:
                 rule.started(job, pool, now)
 
     def end(self, gate: Gate, job: Entry, now: float, seconds: float, fault: Fault | None) -> bool:
-        """An attempt is over. Returns whether a rule excuses its failure."""
+        """Tell the rules that an attempt is over. Returns whether one excuses its failure."""
         pool, excused = self.pool, False
         gate.running -= 1
         pool.running -= 1
@@ -138,7 +138,7 @@ class ReadyQueue:
         self.review(gate, now)
 
     def remove(self, job: Entry, now: float) -> None:
-        """A queued job has ended without starting."""
+        """Stop counting a queued job that has ended without starting."""
         gate = self.gates[job.scope]
         gate.note_ended()
         self.pool.waiting -= 1
@@ -164,7 +164,7 @@ class ReadyQueue:
         self._renew_slice(now)
 
     def lift_pauses(self, now: float) -> None:
-        """The pool is shutting down, so the jobs of its paused tasks must run or be dropped."""
+        """Resume every paused task, since at a shutdown its jobs must run or be dropped."""
         for limits in self.paused:
             limits.paused = False
             self.renew_rules(limits, now)
@@ -217,7 +217,7 @@ class ReadyQueue:
         self._wake(gate, until)
 
     def review(self, gate: Gate, now: float) -> None:
-        """After a change, a held gate may open, and an unused one may be forgotten."""
+        """After a change, have a held gate's rules asked again, and forget an unused gate."""
         if gate.held:
             self._issue_ticket(gate)
         if gate.limits.key is not None:

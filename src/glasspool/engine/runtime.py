@@ -30,7 +30,7 @@ _Calls = list[Callable[[], object]]
 
 
 class Runtime:
-    """A forked child gets a new one, and leaves the parent's jobs behind in the old."""
+    """A scheduler and its drivers. A forked child makes new ones, without the parent's jobs."""
 
     def __init__(
         self, settings: Settings, limits: Limits, events: Events, on_end: Callable[[], object]
@@ -52,7 +52,7 @@ class Runtime:
             future_threads.send(partial(self._resolve, endings))
         for call in calls:
             callback_threads.send(partial(self._run_callback, call))
-        if recruit is not None:  # It starts one a tick, so that starting many delays no timer.
+        if recruit is not None:  # One thread starts in each tick, so that no timeout is delayed.
             retrying = scheduler.workers.failing_since
             if self._start(recruit) and retrying:
                 scheduler.workers.failing_since = 0.0
@@ -79,15 +79,16 @@ class Runtime:
         return worker
 
     def _start_others(self) -> None:
-        """Each start waits for the GIL, which takes 10 ms while another thread computes.
+        """On a new worker's thread, start more workers for the jobs that wait.
 
-        So a new worker starts some more, as long as those on their way are fewer than those at
-        work. A pool of slow jobs then doubles in each round, and one of quick jobs stays small.
+        Each start waits 10 ms for the GIL while another thread computes, so the timer alone is
+        slow. This goes on only while fewer workers are starting than are at work. A pool of slow
+        jobs then doubles in each round, and one of quick jobs stays small.
         Without the GIL, the timer alone is about as quick, and stops sooner on busy cores.
         """
-        scheduler, workers = self.scheduler, self.scheduler.workers
+        scheduler, workers, load = self.scheduler, self.scheduler.workers, self.scheduler.ready.pool
         for _ in range(_STARTS_EACH if has_gil() else 0):
-            if workers.starting > scheduler.ready.pool.running or workers.failing_since:
+            if workers.starting > min(load.running, load.waiting - 1) or workers.failing_since:
                 return
             recruit = scheduler.lock.hold(self._recruit, in_line=True)
             if recruit is None or not self._start(recruit):

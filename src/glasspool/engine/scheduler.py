@@ -1,7 +1,7 @@
 """The scheduler owns every job's state.
 
 Four operations are the only code that moves a job or touches a count: `accept`, `start`, `retry`
-and `finish`. The scheduler's parts do not know it. They are asked, and answer what they decided.
+and `finish`. The scheduler's parts have no reference to it: it asks them and acts on the answer.
 
 Every method runs under the lock, but for `turn`, which takes it, and `nudge`. No user code runs
 there: whatever would is returned to the worker, or left in the outbox.
@@ -57,7 +57,7 @@ class Scheduler:
     def __init__(self, settings: Settings, limits: Limits, events: Events, alarm: Alarm) -> None:
         self.events = events
         self.alarm = alarm
-        #: Whoever supervises the scheduler from above hears of each `review`.
+        #: This is called in each `review`, so that `Shutdown` can see the pool come to rest.
         self.on_review: Callable[[float], object] = noop
         self.ids = count(1)
         self.lock = Lock(self._catch_up, self.review, self.nudge)
@@ -123,7 +123,7 @@ class Scheduler:
     def retry(
         self, job: Entry, failure: Failure, delay: float, excused: bool, hold: float = 0
     ) -> None:
-        """Let a running job wait again. `failure` must be the light copy, since it is kept."""
+        """Put a running job back to wait for a retry. `failure` is kept, so it is a light copy."""
         details = job.detail()
         details.failed += 1
         details.excused += excused
@@ -134,7 +134,7 @@ class Scheduler:
         if receipt and receipt.collector.is_store and now < details.deadline and not job.overdue:
             self.finish(job, DEFERRED)
             receipt.report(job, "retry", failure, delay, hold)
-        elif job.spec.limits.fifo:  # It keeps its age, or its key would wait for all the others.
+        elif job.spec.limits.fifo:  # The job keeps its age, so its key keeps its place in line.
             job.state, details.due = QUEUED, now + delay
             self.ready.put_first(job)
         elif delay:
@@ -145,7 +145,7 @@ class Scheduler:
             self.ready.put([job])
 
     def finish(self, job: Entry, outcome: State) -> None:
-        """End a job, from any state. The caller sees to it that the world is told."""
+        """End a job, from any state. The caller must see that its future and the log are told."""
         was, job.state = job.state, outcome
         spec = job.spec
         spec.tally.ended[outcome] += 1
@@ -168,7 +168,7 @@ class Scheduler:
         self.timers.scheduled.add(due, job)
 
     def queue_due(self, now: float) -> None:
-        """The second half of a delayed `accept` or `retry`."""
+        """Queue the scheduled jobs whose delay or backoff is over."""
         for job in self.timers.scheduled.pop_due(now):
             self._count_scheduled(job, -1)
             job.state, job.queued_at = QUEUED, job.detail().due
@@ -213,14 +213,14 @@ class Scheduler:
                     ):
                         self._share_work(now)
                     return job
-            if done is None:  # Otherwise it first drops that job, which may run finalizers.
+            if done is None:  # To drop `done` may run finalizers, so a worker rests a turn later.
                 self._rest(worker)
             return None
         finally:
             del HOLDERS[lock]
 
     def end_attempt(self, worker: Worker, now: float, fault: Fault | None) -> bool:
-        """Time the worker's attempt and tell its rules. Returns whether one excuses its failure."""
+        """Time the worker's attempt and tell its rules. Returns whether a rule excuses `fault`."""
         job, gate = worker.job, worker.gate
         assert job is not None and gate is not None  # noqa: PT018
         worker.ran = ran = now - worker.started
@@ -231,6 +231,7 @@ class Scheduler:
         return self.ready.end(gate, job, now, ran, fault)
 
     def _rest(self, worker: Worker) -> None:
+        """Mark a worker idle, or retire it if the pool has no more use for it."""
         workers = self.workers
         workers.rest(worker)
         self.review()
@@ -267,7 +268,7 @@ class Scheduler:
             return
         if (idle := workers.next_idle) is not None:
             if not idle.rung and self.may_start(now):
-                # Each wake-up waits for the GIL, so they double. Quick jobs never get that far.
+                # Each wake-up waits for the GIL, so as many workers are woken as are running.
                 pool = self.ready.pool
                 workers.ring(min(pool.running, pool.waiting - self.ready.held_jobs) or 1)
         elif workers.vacancy and not self.alarm.poked and self.needs_worker(now):
@@ -293,7 +294,7 @@ class Scheduler:
         return clock()
 
     def review(self) -> None:
-        """Act on whatever has changed. Every hold of the lock but a busy worker's ends here."""
+        """Act on whatever has changed. Each hold of the lock ends here, except a busy worker's."""
         workers, admission, deadlocks, now = self.workers, self.admission, self.deadlocks, clock()
         if admission.line:
             self.collect()
@@ -308,7 +309,7 @@ class Scheduler:
             workers.next_idle.ring()
 
     def block(self, worker: Worker, wait: Wait | None) -> None:
-        """A worker begins to wait for a job of this pool, or with None has stopped waiting."""
+        """Note that a worker waits for a job of this pool, or with None that it has stopped."""
         if wait is not None:
             self.deadlocks.waits[worker] = wait
         else:
@@ -381,11 +382,11 @@ class Scheduler:
         self.ready.ceiling = size
         admission.capacity = max(admission.capacity, capacity)
         admission.limit = capacity
-        self.collect()  # These producers counted on the old capacity.
+        self.collect()  # The jobs now in the inbox were submitted under the old capacity.
         admission.capacity = capacity
 
     def shut(self) -> None:
-        """Follow `Admission.close`, and refuse the waiting producers who are no longer welcome."""
+        """Apply an `Admission.close`: refuse the waiting producers that the new phase shuts out."""
         self.collect()
         self.admission.shut = True
         for job, offer in list(self.admission.line.items()):
@@ -407,7 +408,7 @@ class Scheduler:
         self.finish(job, DEAD)
         self.dead += 1
         death = Death(job, kept, attempts)
-        if job.overdue:  # Until those threads return, nobody knows whether its work is done.
+        if job.overdue:  # Until its timed-out threads return, the job's work may yet get done.
             death.note_late(job, "running")
             for worker in self.workers.all:
                 if worker.job is job:
@@ -423,13 +424,14 @@ class Scheduler:
         return ending
 
     def claim(self, job: Entry) -> bool:
-        """Win a waiting job in order to end it. If its caller was first, it is withdrawn."""
+        """Reserve a waiting job in order to end it. False if its caller has cancelled it first."""
         if job.sink is None or job.sink._claim(False):
             return True
         self.withdraw(job)
         return False
 
     def withdraw(self, job: Entry) -> None:
+        """End a waiting job unrun, and have its caller told unless that knows already."""
         ending = self.meet_fate(job)
         if job.sink is None or not job.sink._resolved():
             self.outbox.conclude(ending)
@@ -463,7 +465,7 @@ class Scheduler:
                     worker.interrupt("caller")
 
     def expire(self, job: Entry) -> None:
-        """The `total_timeout` of a waiting job has run out."""
+        """End a waiting job whose `total_timeout` has run out."""
         if self.claim(job):
             job.spec.tally.timeouts += 1
             error = JobTimeout(f"no result within total_timeout={job.spec.policy.total_timeout}")

@@ -35,7 +35,7 @@ _NOT_BEGUN, _BEGUN, _FINISHING, _FINISHED = ShutdownPhase
 
 
 class Shutdown:
-    """It drives the scheduler from above, under its lock unless a method says otherwise."""
+    """Takes a pool to its end. Methods run under the scheduler's lock unless they say otherwise."""
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Shutdown:
             scheduler.alarm.set(deadline)
 
     def _halt(self) -> None:
-        """From here on, each review drops a slice of whatever waits."""
+        """Start no more jobs, ask the running ones to end, and begin to drop those that wait."""
         self._admission.sealed = True
         self.dropper.begin()
         if self._admission.broken is None:
@@ -173,10 +173,11 @@ class Shutdown:
         self._scheduler.alarm.poke()
 
     def abandon(self) -> None:
-        """Any thread may give up waiting."""
+        """Stop waiting for the running jobs. Any thread may call this."""
         self.abandoned, self._completion.progress_at = True, clock()
 
     def review(self, now: float) -> None:
+        """Take the next step of a shutdown, and wake those who wait for an idle pool."""
         if self._phase is _NOT_BEGUN and not self.idle_waiters:
             return
         scheduler, admission = self._scheduler, self._admission
@@ -212,7 +213,7 @@ class Shutdown:
             scheduler.outbox.call(self._finish)
 
     def worker_left(self, worker: Worker) -> None:
-        """On the worker's thread. The last one out ends the pool, which saves starting a thread."""
+        """Note that this worker's thread is ending. The last to leave ends the pool itself."""
         if self._scheduler.lock.hold(lambda: self._leave(worker), in_line=True):
             self._finish()
 
@@ -278,7 +279,7 @@ class Shutdown:
         return True
 
     def report(self) -> ShutdownReport:
-        """It copies what it reads, and is exact once the pool is at rest."""
+        """Report on the shutdown, without the lock. It is exact once the pool is at rest."""
         scheduler = self._scheduler
         unrun = self.dropper.unrun()
         running = tuple(job.record() for job in _jobs_of(list(scheduler.workers.all)))

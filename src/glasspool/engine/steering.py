@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def set_paused(scheduler: Scheduler, paused: bool) -> bool:
-    """Returns whether that changed anything."""
+    """Pause or resume the pool, and return whether that changed anything."""
     changed = scheduler.paused != paused and not scheduler.admission.shut
     if changed:
         scheduler.paused = paused
@@ -55,7 +55,7 @@ def pop(scheduler: Scheduler, into: list[Ending]) -> JobRecord | None:
     ready = scheduler.ready
     while gate := ready.peek(clock(), past_pool_rules=True) or next(iter(ready.held), None):
         if scheduler.claim(job := gate.first()):
-            if job.spec.sourced:  # Its source keeps it as a letter, so it cannot come back at once.
+            if job.spec.sourced:  # The source must keep it as a letter, or would send it again.
                 job.detail().fate = DEAD
             into.append(scheduler.meet_fate(job))
             return job.record()

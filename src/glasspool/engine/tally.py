@@ -41,11 +41,11 @@ class Tally:
         self.runs: list[float] = []
         self.batch: Batch | None = None
         self.wait = self.run = Histogram()
-        #: The last snapshot of it, which serves until a count changes.
+        #: The last snapshot of the task, which serves until a count changes.
         self.frozen: tuple[tuple[int, ...], Any] | None = None
 
     def note_outside(self, what: str, count: int) -> bool:
-        """Any thread may add to `outside` so. Returns whether it is time for a `fold`."""
+        """Add to a count in `outside`, from any thread. Returns whether it is time for a `fold`."""
         self.unfolded.append((what, count))
         return len(self.unfolded) % FOLD_AT == 0
 

@@ -19,7 +19,7 @@ _MAX_BARE_SPECS = 1000
 
 
 class Tasks:
-    """Any thread may use it without a lock, since each change is one atomic step."""
+    """A pool's tasks. Any thread may use them without a lock, as each change is one atomic step."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy = policy

@@ -8,7 +8,7 @@ from glasspool.engine.deadlines import SLICE, DeadlineHeap
 from glasspool.engine.job import SCHEDULED, Entry
 from glasspool.engine.workers import Worker
 
-#: A job joins a group only if that makes its timeout no more than this late.
+#: A job joins a group of deadlines only if that makes its timeout no more than this late.
 _DISORDER = 0.02
 
 
@@ -56,7 +56,7 @@ class Timers:
                 self._group_deadlines.add(next(iter(group)).detail().deadline, group)
 
     def watch(self, expires: float) -> None:
-        """A running attempt expires then."""
+        """Have the timer look at the workers when a running attempt expires."""
         if expires < self._first_expiry:
             self._first_expiry = expires
             self._alarm(expires)

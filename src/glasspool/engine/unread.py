@@ -13,13 +13,13 @@ from glasspool.threads.identity import must_not_wait
 #: Calls `fn(*args)` in the context that a job was submitted from.
 Carrier = Callable[..., Any]
 
-# Each is held weakly and by its id, since its error and its context may lead back to the future.
+# Failures are held weakly and by id, since an error or a context may lead back to the future.
 _unread: dict[int, Callable[[], "Unread | None"]] = {}
 after_fork(_unread.clear)
 
 
 class Unread:
-    """It travels with a failed future, and logs the failure if it is dropped undismissed."""
+    """Logs a future's failure if the future is dropped before anyone has read its exception."""
 
     __slots__ = ("__weakref__", "_carrier", "_death", "_error", "_events", "_from_log")
 
@@ -31,14 +31,14 @@ class Unread:
         _unread[id(self)] = ref(self)
 
     def dismiss(self) -> bool:
-        """True for the one caller that comes first."""
+        """Mark the failure as read. Returns True only to the first caller."""
         return _unread.pop(id(self), None) is not None
 
     def __del__(self) -> None:
         if id(self) not in _unread or sys.is_finalizing():
             return
         if must_not_wait():
-            _unread[id(self)] = lambda: self  # The exit may come before that thread does.
+            _unread[id(self)] = lambda: self  # Keep it, in case the process exits first.
             callback_threads.soon(self.report)
         else:
             self.report()

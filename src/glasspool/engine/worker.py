@@ -93,10 +93,10 @@ class WorkerLoop:
             del failure
 
     def _sleep(self) -> bool:
-        """Wait for the bell. False if the worker has retired instead."""
+        """Sleep until the worker is woken. False if it has retired instead."""
         scheduler = self._scheduler
         if scheduler.admission.inbox or scheduler.lock.commands:
-            scheduler.nudge()  # Their sender may have counted on this worker.
+            scheduler.nudge()  # A producer may have seen this worker busy, and so woken nobody.
         if self._worker.status == "retired":
             return False
         self._worker.bell.acquire()
@@ -112,6 +112,7 @@ class WorkerLoop:
         worker.telling = None
 
     def _returned_late(self, value: Any) -> None:
+        """Deal with the value of an attempt that the pool had given up on."""
         scheduler, worker = self._scheduler, self._worker
         job = worker.job
         assert job is not None
@@ -163,13 +164,13 @@ def call_inside(around: Iterable[Callable[[], object]], fn: Callable[[], Any]) -
 
 
 def refuse_lazy(job: Entry, value: Any) -> None:
-    """A coroutine or generator is a body that has not run. It never will if nobody receives it."""
+    """Fail a pushed job that returned a coroutine or generator, since nobody would run that."""
     if type(value) in LAZY and job.pushed:
         raise Fatal from left_undone("the task", value)
 
 
 def examine(job: Entry, worker: Worker, error: BaseException) -> tuple[Failure, bool]:
-    """What the job is said to have raised, and whether that rules out a retry."""
+    """Return the failure to record for an attempt's error, and whether it rules out a retry."""
     if isinstance(error, Fatal) and error.__cause__ is not None:
         return Failure.of(error.__cause__), True
     failure = Failure.of(error)

@@ -28,7 +28,7 @@ class Worker:
     thread: threading.Thread
 
     def __init__(self, pool: object) -> None:
-        self.pool = pool  # It is only compared, to tell a pool's own threads from others.
+        self.pool = pool  # This is the scheduler, by which a pool knows its own threads.
         self.ident = 0
         self.status: Literal["starting", "busy", "idle", "retired"] = "starting"
 
@@ -37,22 +37,22 @@ class Worker:
         self.attempt = 0
         self.started = 0.0
         self.waited = 0.0  # The attempt had been queued for this long.
-        self.expires = inf  # The nearer of its timeouts, or its grace, runs out then.
-        self.graced = -inf  # The attempt that started then has had its grace.
+        self.expires = inf  # The attempt's nearest timeout, or its grace period, runs out then.
+        self.graced = -inf  # This equals `started` once the attempt has had a grace period.
         self.asked: Asker | None = None
-        self.cancel_seen = -inf  # The attempt that started then has found `cancelled` true.
+        self.cancel_seen = -inf  # This equals `started` once the attempt has found `cancelled`.
         self.overdue = False  # The pool has given the attempt up, but the thread is still in it.
         self.death: Death | None = None  # The job died when this attempt was given up.
 
-        self.ran = 0.0  # Its last attempt took this long.
-        self.telling: Entry | None = None  # It is running the callbacks or handlers of this job.
+        self.ran = 0.0  # The last attempt took this long.
+        self.telling: Entry | None = None  # The worker runs the callbacks or handlers of this job.
         self.sleepers: set[Waker] = set()  # These wake when the attempt is asked to end.
-        self.awaits: list[Any] = []  # Its coroutine has these `Wait`s for jobs of the same pool.
+        self.awaits: list[Any] = []  # The attempt's coroutine has these `Wait`s on the same pool.
 
-        #: It sleeps by acquiring this. A lock, unlike a queue, spins for a moment without the GIL.
+        #: The worker sleeps by acquiring this lock. A `Waker` will not do: see `ring`.
         self.bell = allocate_lock()
         self.bell.acquire()
-        #: It is on its way. It wakes others if there is more, so a producer need not.
+        #: The worker has been woken. It wakes others if jobs are left, so a producer need not.
         self.rung = False
 
     @property
@@ -61,12 +61,16 @@ class Worker:
         return self.job is not None and self.cancel_seen == self.started
 
     def ring(self) -> None:
-        """Wake it. Any thread, signal handler or finalizer may."""
+        """Wake the worker. Any thread, signal handler or finalizer may.
+
+        No Python function is entered between the two steps. A Ctrl-C could land there, and leave
+        the worker asleep while everyone takes it to be on its way.
+        """
         if not self.rung:
             try:
                 self.rung = True
                 self.bell.release()
-            except RuntimeError:  # It is ringing already.
+            except RuntimeError:  # Another thread has released the bell already.
                 pass
 
     def interrupt(self, who: Asker) -> None:
@@ -93,25 +97,25 @@ def _leave_the_parents_pool() -> None:
 
 
 class Workers:
-    """It changes only under the scheduler's lock, but any thread may ring `next_idle`."""
+    """A pool's workers. They change only under the lock, but any thread may ring `next_idle`."""
 
     def __init__(self, size: int, max_overdue: int | None) -> None:
         self.size = size
         self._max_overdue = max_overdue
         self.all: dict[Worker, None] = {}
         self.leaving: set[Worker] = set()  # These have retired, and are in their finalizer.
-        #: These sleep, or have yet to take the lock on waking.
+        #: These workers sleep, or have yet to take the lock on waking.
         self.idle: OrderedDict[Worker, None] = OrderedDict()
-        #: The last of those, whose caches and connections are the warmest, is the one to wake.
+        #: The last worker to go idle is woken first, as its caches and connections are warmest.
         self.next_idle: Worker | None = None
         self.starting = 0
         self.overdue = 0
         self.last_overdue_at = -inf
-        #: It has fewer usable workers than `size`, or more.
+        #: Whether the pool has fewer usable workers than `size`, and whether it has more.
         self.vacancy, self.surplus = True, False
         #: The pool is ending, so a worker with nothing to do retires.
         self.dismissing = False
-        #: No thread has started since this time, and none is tried before `retry_at`.
+        #: Threads have failed to start since this time, and none is tried before `retry_at`.
         self.failing_since = self.retry_at = 0.0
 
     @property
@@ -143,7 +147,7 @@ class Workers:
 
     @property
     def unreplaced(self) -> int:
-        """An overdue thread gives up its place to a fresh worker, up to `max_overdue` of them."""
+        """How many overdue threads keep their places, since only `max_overdue` are replaced."""
         most = self._max_overdue
         if most is None:
             most = 0 if self.size == 1 else MAX_OVERDUE
@@ -155,7 +159,7 @@ class Workers:
         self.resize(self.size)
 
     def report_in(self, worker: Worker) -> None:
-        """A new or woken worker is back. It calls this, and `rest`, on its own thread."""
+        """Mark a new or woken worker busy. Only its own thread may call this, or `rest`."""
         if worker.status == "idle":
             del self.idle[worker]
             self.next_idle = next(reversed(self.idle)) if self.idle else None

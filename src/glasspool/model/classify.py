@@ -66,6 +66,7 @@ _MESSAGES: dict[Kind, str] = {
 _THROTTLING = "Throttl|SlowDown|TooManyRequests|RequestLimitExceeded|ThroughputExceeded"
 # One of these, raised while another error is handled, is a bug in the handler and no wrapper.
 _BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError)
+_BUILT_IN = frozenset({*_BUGS, Exception, KeyError, RuntimeError, ValueError, ZeroDivisionError})
 
 
 def classify(error: BaseException) -> Kind:
@@ -80,6 +81,8 @@ def classify(error: BaseException) -> Kind:
     if isinstance(error, PoolError):  # Its cause is the error of an earlier attempt.
         return "failed" if isinstance(error, JobTimeout) else "unknown"
     try:
+        if type(error) in _BUILT_IN and not vars(error) and _wrapped(error) is None:
+            return "unknown"  # Such an error has no code, and its class names no service.
         chain = _chain(error)
         # The innermost class says most: a client's "connection error" may wrap a failed lookup.
         for read, links in (_by_code, chain), (_by_message, chain), (_by_class, chain[::-1]):

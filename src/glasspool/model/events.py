@@ -9,13 +9,12 @@ from contextlib import suppress
 from itertools import count
 from logging import DEBUG, ERROR, INFO, WARNING
 from math import inf
-from types import FrameType
 from typing import Any, NamedTuple, Protocol
 
 from glasspool.model.lazy import check_ran
 from glasspool.model.text import describe, format_traceback
 from glasspool.threads.clock import clock
-from glasspool.threads.identity import on_main_thread
+from glasspool.threads.identity import called_from, on_main_thread
 
 __all__ = ["DEBUG", "ERROR", "INFO", "WARNING", "Event", "Events", "Log", "called_from_log"]
 
@@ -75,8 +74,8 @@ class Events:
         self.recent: deque[Event] = deque(maxlen=RECENT)
         #: Whether anyone wants success-path events. Callers test it before they build one.
         self.verbose = False
-        #: Whether producers must look further: it is `verbose` or has just written to the log.
-        self.watchful = False
+        #: Whether new jobs need a look: someone listens, or a log handler may be submitting them.
+        self.check_submits = False
         self._wrote_at = self._echo_failed_at = -inf
         self._seq = count(1)
         self._subscribers: dict[object, Subscriber] = {}
@@ -87,9 +86,9 @@ class Events:
         self._informs = self._logs(INFO)
         self._debugs = self._informs and self._logs(DEBUG)
         self.verbose = self._debugs or bool(self._subscribers)
-        self.watchful = self.verbose or clock() < self._wrote_at + _ECHO
+        self.check_submits = self.verbose or clock() < self._wrote_at + _ECHO
         if self._subscribers:  # The stores above may have raced a `subscribe`.
-            self.verbose = self.watchful = True
+            self.verbose = self.check_submits = True
 
     def wanted(self, level: int) -> bool:
         """Whether an event is worth delivering, as of the last `refresh`. Runs no user code."""
@@ -105,7 +104,7 @@ class Events:
     def subscribe(self, fn: Subscriber) -> Callable[[], None]:
         token = object()
         self._subscribers[token] = fn
-        self.verbose = self.watchful = True
+        self.verbose = self.check_submits = True
 
         def unsubscribe() -> None:
             self._subscribers.pop(token, None)
@@ -161,7 +160,7 @@ class Events:
     def _write(self, event: Event, error: BaseException | None = None) -> None:
         try:
             if self.log.enabled(event.level):
-                self._wrote_at, self.watchful = clock(), True
+                self._wrote_at, self.check_submits = clock(), True
                 self.log.write(event, error)
         except BaseException as fault:
             _let_ctrl_c_through(fault)
@@ -179,15 +178,10 @@ def _last_resort(event: Event, why: str) -> None:
 
 def called_from_log() -> bool:
     """Whether this thread is inside a log handler, such as one that ships lines through a pool."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is _HANDLE or frame.f_code is _WRITE:
-            return True
-        frame = frame.f_back
-    return False
+    return called_from(_LOG_WRITERS)
 
 
-_HANDLE, _WRITE = logging.Handler.handle.__code__, Events._write.__code__
+_LOG_WRITERS = {id(logging.Handler.handle.__code__), id(Events._write.__code__)}
 
 
 def _let_ctrl_c_through(error: BaseException) -> None:

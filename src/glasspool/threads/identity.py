@@ -4,7 +4,7 @@ import contextvars
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from typing import NoReturn
 
@@ -32,6 +32,19 @@ def must_not_wait() -> bool:
 
 def on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
+
+
+def called_from(codes: Container[int], unless_calling: object = None) -> bool:
+    """Whether this thread is inside a function whose code object has one of the ids in `codes`.
+
+    Such a function does not count while it is calling the code object `unless_calling`.
+    """
+    frame = sys._getframe()
+    while (caller := frame.f_back) is not None:
+        if id(caller.f_code) in codes and frame.f_code is not unless_calling:
+            return True
+        frame = caller
+    return False
 
 
 def has_gil() -> bool:
