@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from glasspool.engine.context import JobContext, current_job
-from glasspool.engine.future import Job
+from glasspool.engine.job import Job
 from glasspool.model.classify import classify
 from glasspool.model.errors import (
     CheckpointError,

@@ -21,9 +21,9 @@ from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from glasspool.engine.engine import Engine
+from glasspool.engine.entry import TaskSpec
 from glasspool.engine.imap import Window
 from glasspool.engine.imap_calls import CallWindow
-from glasspool.engine.job import TaskSpec
 from glasspool.engine.tally import Batch
 from glasspool.model import checks
 from glasspool.model.errors import PoolError

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, ParamSpec, Self, TypeV
 from glasspool.compat.executor import ExecutorInsides, Live
 from glasspool.engine import process
 from glasspool.engine.engine import Engine, needs_a_store
-from glasspool.engine.future import Job
+from glasspool.engine.job import Job
 from glasspool.engine.settings import AUTO_CEILING, Settings, ShutdownMode
 from glasspool.engine.tasks import MAX_NAME
 from glasspool.model import checks
@@ -213,7 +213,7 @@ class Pool(ExecutorInsides):
         with hooks.no_fork():
             from asyncio import CancelledError
 
-            from glasspool.engine.awaiting import off_the_loop
+            from glasspool.engine.aio import off_the_loop
 
         engine = self._engine
         if isinstance(error, KeyboardInterrupt | CancelledError):

@@ -31,8 +31,8 @@ from typing import (
 
 from glasspool import batches
 from glasspool.engine.engine import Engine
-from glasspool.engine.future import Job
-from glasspool.engine.job import TaskSpec
+from glasspool.engine.entry import TaskSpec
+from glasspool.engine.job import Job
 from glasspool.model.naming import is_method
 from glasspool.model.options import (
     Concurrency,
@@ -162,7 +162,7 @@ class Task(Generic[P, R]):
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """As `call`, without blocking the event loop even when the queue is full."""
         with no_fork():
-            from glasspool.engine.awaiting import off_the_loop, outcome_of
+            from glasspool.engine.aio import off_the_loop, outcome_of
 
         if self._engine.inline and self._spec.loop.needed:  # The job may need this very loop.
             return await off_the_loop(functools.partial(self.call, *args, **kwargs))
@@ -180,7 +180,7 @@ class Task(Generic[P, R]):
     async def apush(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """As `push`, without blocking the event loop for a full queue or for a store."""
         with no_fork():
-            from glasspool.engine.awaiting import admission_of, off_the_loop
+            from glasspool.engine.aio import admission_of, off_the_loop
 
         engine = self._engine
         if engine.store is not None or engine.inline:

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 from glasspool.engine.completion import Completion
+from glasspool.engine.entry import DEAD, SUCCEEDED, Entry, after_attempts
 from glasspool.engine.intake import inline_runners
-from glasspool.engine.job import DEAD, SUCCEEDED, Entry, after_attempts
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.verdict import judge
-from glasspool.engine.worker import attempt, examine, refuse_lazy
+from glasspool.engine.worker_loop import attempt, examine, refuse_lazy
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import JobTimeout
 from glasspool.model.events import Events

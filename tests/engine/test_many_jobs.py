@@ -5,7 +5,7 @@ import weakref
 import pytest
 
 from glasspool import QueueFull, RetryAfter, current_job
-from glasspool.engine.job import CANCELLED
+from glasspool.engine.entry import CANCELLED
 from tests.engine.jobs import Payload, same
 from tests.support import PATIENCE, until
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 from glasspool import RateLimit
-from glasspool.engine.job import CANCELLED, QUEUED, RUNNING, Entry, TaskSpec
-from glasspool.engine.loop import SharedLoop
+from glasspool.engine.entry import CANCELLED, QUEUED, RUNNING, Entry, TaskSpec
+from glasspool.engine.event_loop import SharedLoop
 from glasspool.engine.ready_queue import ReadyQueue
 from glasspool.engine.tally import Tally
 from glasspool.model.options import Policy

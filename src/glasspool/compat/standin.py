@@ -12,9 +12,9 @@ from queue import SimpleQueue
 from typing import Any, Literal
 
 from glasspool.engine.engine import Engine
-from glasspool.engine.future import Job
-from glasspool.engine.job import Entry, TaskSpec
-from glasspool.engine.unread import Unread
+from glasspool.engine.entry import Entry, TaskSpec
+from glasspool.engine.job import Job
+from glasspool.engine.unread import UnreadFailure
 from glasspool.model.errors import JobCrashed, PoolClosed
 from glasspool.pool import Pool
 from glasspool.threads.waker import Waker
@@ -28,7 +28,7 @@ class StandardJob(Job[Any]):
 
     __slots__ = ()
 
-    def _fail(self, job: Entry, error: BaseException, unread: Unread | None) -> None:
+    def _fail(self, job: Entry, error: BaseException, unread: UnreadFailure | None) -> None:
         if unread is not None:
             unread.dismiss()
         crash = error.__cause__ if type(error) is JobCrashed else None

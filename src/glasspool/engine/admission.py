@@ -16,8 +16,8 @@ from itertools import repeat, starmap
 from math import inf
 from weakref import ref
 
-from glasspool.engine.deadlines import DeadlineHeap
-from glasspool.engine.job import Entry
+from glasspool.engine.entry import Entry
+from glasspool.engine.heap import DeadlineHeap
 from glasspool.engine.workers import Worker
 from glasspool.model.errors import PoolClosed, PoolDraining, QueueFull
 

@@ -9,13 +9,13 @@ from contextvars import copy_context
 from itertools import chain
 from typing import Any
 
-from glasspool.engine.awaiting import LoopWaker
+from glasspool.engine.aio import LoopWaker
 from glasspool.engine.context import calling_worker
 from glasspool.engine.deadlock import DEADLOCKED, Wait
+from glasspool.engine.entry import Sink, TaskSpec
 from glasspool.engine.imap import NOT_YET, Window
-from glasspool.engine.job import Sink, TaskSpec
 from glasspool.engine.scheduler import Scheduler
-from glasspool.engine.waiting import awaiting, deadlock
+from glasspool.engine.wait import awaiting, deadlock
 from glasspool.engine.workers import current
 from glasspool.threads.waker import Waker
 

@@ -6,10 +6,10 @@ All of this runs outside the lock, after the scheduler has counted the job.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from glasspool.engine.job import CANCELLED, Entry, declared
+from glasspool.engine.entry import CANCELLED, Entry, declared
 from glasspool.engine.letters import Death
 from glasspool.engine.outbox import Ending
-from glasspool.engine.unread import Unread
+from glasspool.engine.unread import UnreadFailure
 from glasspool.model.events import DEBUG, ERROR, WARNING, Events
 from glasspool.model.lazy import check_ran
 from glasspool.threads.clock import clock
@@ -34,9 +34,10 @@ class Completion:
             job, error, death = ending.job, ending.error, ending.death
             sink, unread = job.sink, None
             if death is not None and error is not None:
-                ending.event = event = death.record_in(events, ERROR if job.pushed else DEBUG)
-                if not (job.pushed or ending.expected):
-                    unread = Unread(events, event, error, job.from_log, job.carrier)
+                pushed = job.pushed
+                ending.event = event = death.record_in(events, ERROR if pushed else DEBUG)
+                if not (pushed or ending.expected):
+                    unread = UnreadFailure(events, event, error, job.from_log, job.carrier)
             if sink is not None and error is not None:
                 sink._fail(job, error, unread)
             elif sink is not None and not sink._withdraw(job):

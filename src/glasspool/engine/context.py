@@ -4,7 +4,7 @@ from contextvars import ContextVar
 from math import inf
 from time import sleep
 
-from glasspool.engine.job import SUCCEEDED
+from glasspool.engine.entry import SUCCEEDED
 from glasspool.engine.workers import Worker, current
 from glasspool.model.checks import check_seconds
 from glasspool.model.errors import JobCancelled

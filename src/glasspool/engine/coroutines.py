@@ -8,9 +8,9 @@ from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from glasspool.engine.context import JobContext, coroutine_job
-from glasspool.engine.job import Entry
-from glasspool.engine.loop import SharedLoop
-from glasspool.engine.waiting import end_awaits
+from glasspool.engine.entry import Entry
+from glasspool.engine.event_loop import SharedLoop
+from glasspool.engine.wait import end_awaits
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import JobCancelled, PoolClosed
 from glasspool.threads.hooks import no_fork

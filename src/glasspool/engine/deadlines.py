@@ -1,65 +1,75 @@
-"""A heap of things that fall due."""
+"""When delays, backoffs and timeouts run out. Used only under the scheduler's lock."""
 
-from collections.abc import Callable, Iterator
-from heapq import heapify, heappop, heappush
-from itertools import count
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from math import inf
-from typing import Generic, TypeVar
 
-T = TypeVar("T")
+from glasspool.engine.entry import SCHEDULED, Entry
+from glasspool.engine.heap import SLICE, DeadlineHeap
+from glasspool.engine.workers import Worker
 
-#: The most jobs that one hold of the lock deals with in bulk. All pools share the timer thread, so
-#: a longer hold in one would make the timeouts of the others late.
-SLICE = 2000
+#: A job joins a group of deadlines only if that makes its timeout no more than this late.
+_DISORDER = 0.02
 
 
-class DeadlineHeap(Generic[T]):
-    """Items by their due time. One that `valid(item, when)` denies is skipped or swept out."""
-
-    def __init__(self, valid: Callable[[T, float], bool], alarm: Callable[[float], None]) -> None:
-        self._valid = valid
+class Deadlines:
+    def __init__(self, alarm: Callable[[float], None]) -> None:
         self._alarm = alarm
-        self._heap: list[tuple[float, int, T]] = []
-        self._order = count()
-        self._sweep_at = 256
+        self.scheduled: DeadlineHeap[Entry] = DeadlineHeap(
+            lambda job, when: job.state is SCHEDULED and job.detail().due == when, alarm
+        )
+        # Jobs with the same `total_timeout` nearly always run out in the order they came. So one
+        # item in the heap serves a whole group, and a job leaves it at the cost of one `pop`.
+        self._groups: dict[float | None, tuple[dict[Entry, None], float]] = {}
+        self._group_deadlines: DeadlineHeap[dict[Entry, None]] = DeadlineHeap(
+            lambda group, _: bool(group), alarm
+        )
+        # No attempt expires before this. Looking at the workers only then costs a job one
+        # comparison, where a heap would cost it a push and a pop.
+        self._first_expiry = inf
 
-    def add(self, when: float, item: T) -> None:
-        heap = self._heap
-        if len(heap) > self._sweep_at:
-            heap[:] = [entry for entry in heap if self._valid(entry[2], entry[0])]
-            heapify(heap)
-            self._sweep_at = 2 * len(heap) + 256
-        heappush(heap, (when, next(self._order), item))
-        self._alarm(when)
+    def add_deadline(self, job: Entry) -> None:
+        details, limit = job.detail(), job.spec.total_timeout
+        group, latest = self._groups.get(limit) or ({}, -inf)
+        if not group or details.deadline < latest - _DISORDER:
+            group, latest = {}, -inf
+            self._group_deadlines.add(details.deadline, group)
+        self._groups[limit] = group, latest if latest > details.deadline else details.deadline
+        group[job], details.deadline_group = None, group
 
-    def pop_due(self, now: float) -> Iterator[T]:
-        """Yield a slice of what is due, and then set the alarm for the rest."""
-        heap = self._heap
-        for _ in range(SLICE):
-            if not heap or heap[0][0] > now:
-                break
-            when, _, item = heappop(heap)
-            if self._valid(item, when):
-                yield item
-        self._alarm(heap[0][0] if heap else inf)
+    def drop_deadline(self, job: Entry) -> None:
+        if job.details is not None and (group := job.details.deadline_group) is not None:
+            del group[job]
+            job.details.deadline_group, limit = None, job.spec.total_timeout
+            if not group and limit in self._groups and not self._groups[limit][0]:
+                del self._groups[limit]
 
-    def clear(self) -> None:
-        self._heap.clear()
+    def past_deadline(self, now: float) -> Iterator[Entry]:
+        """Jobs whose `total_timeout` has run out, each once."""
+        for group in list(self._group_deadlines.pop_due(now)):
+            for job in list(islice(group, SLICE)):
+                if job.detail().deadline > now:
+                    break
+                self.drop_deadline(job)
+                yield job
+            if group:
+                self._group_deadlines.add(next(iter(group)).detail().deadline, group)
 
-    def __iter__(self) -> Iterator[T]:
-        """Yield the valid items, soonest first."""
-        return (item for when, _, item in in_order(self._heap) if self._valid(item, when))
+    def watch(self, expires: float) -> None:
+        """Have the timer look at the workers when a running attempt expires."""
+        if expires < self._first_expiry:
+            self._first_expiry = expires
+            self._alarm(expires)
 
-    def unordered(self) -> list[T]:
-        """Everything, valid or not, which is far quicker for a large heap."""
-        return [entry[2] for entry in self._heap]
-
-
-def in_order(heap: list[T]) -> Iterator[T]:
-    """Walk a heap from its least entry, at a cost that depends only on how far one goes."""
-    frontier = [(heap[0], 0)] if heap else []
-    while frontier:
-        entry, index = heappop(frontier)
-        yield entry
-        for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
-            heappush(frontier, (heap[child], child))
+    def expired(self, workers: Iterable[Worker], now: float) -> list[Worker]:
+        """The workers whose attempts have expired. The caller gives each a new `expires`."""
+        found = []
+        if self._first_expiry <= now:
+            self._first_expiry = inf
+            for worker in workers:
+                if worker.expires <= now:
+                    found.append(worker)
+                else:
+                    self.watch(worker.expires)
+        self._alarm(self._first_expiry)
+        return found

@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from glasspool.engine.job import Entry, Sink, TaskSpec
+from glasspool.engine.entry import Entry, Sink, TaskSpec
 from glasspool.engine.ready_queue import ReadyQueue
 from glasspool.engine.workers import Worker, Workers
 from glasspool.threads.waker import Waker

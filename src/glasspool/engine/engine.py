@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 from glasspool.engine import steering
 from glasspool.engine.admission import DRAINING, LINGERING, REFUSING, STOPPING
 from glasspool.engine.context import calling_pool
+from glasspool.engine.entry import Receipt, TaskSpec
 from glasspool.engine.intake import Intake, inline_runners
-from glasspool.engine.job import Receipt, TaskSpec
 from glasspool.engine.lock import noop
-from glasspool.engine.outbox import Ending, Loan
+from glasspool.engine.outbox import CallerEndings, Ending
 from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import Settings
@@ -268,18 +268,18 @@ class Engine:
     def _pull(self, cancel: Callable[[list[Ending]], T]) -> T | None:
         """Cancel jobs, and run their callbacks on this thread as the standard library does."""
         scheduler, served = self.runtime.scheduler, current.pool
-        loan = Loan(scheduler.outbox)
+        pulled = CallerEndings(scheduler.outbox)
         try:
-            value = scheduler.lock.call(partial(loan.fill, cancel))
+            value = scheduler.lock.call(partial(pulled.fill, cancel))
             current.pool = scheduler  # A drain waits for these callbacks, so they may not drain.
-            self.runtime.completion.conclude(list(loan.endings))
+            self.runtime.completion.conclude(list(pulled.endings))
             return value
         finally:
             current.pool = served
             try:
-                scheduler.lock.post(loan.close)
+                scheduler.lock.post(pulled.close)
             except KeyboardInterrupt:  # Without this command, a drain would never end.
-                scheduler.lock.post(loan.close)
+                scheduler.lock.post(pulled.close)
                 raise
 
     def pause(self, task: str | None = None) -> None:
@@ -417,7 +417,7 @@ class Engine:
         self.notify("exit" if cancel_futures else "drain")
         shutdown = self.runtime.shutdown
         try:
-            while cancel_futures and self._pull(shutdown.dropper.cancel_slice):
+            while cancel_futures and self._pull(shutdown.discarder.cancel_slice):
                 pass
         finally:
             shutdown.request(REFUSING)
@@ -429,7 +429,7 @@ class Engine:
             self.wait_closed(until)
         elif wait:  # This thread cannot wait, but its report must list the jobs that a stop drops.
             while scheduler.lock.call(
-                lambda: scheduler.admission.sealed and shutdown.dropper.drop_slice()
+                lambda: scheduler.admission.sealed and shutdown.discarder.drop_slice()
             ):
                 pass
         return shutdown.report()

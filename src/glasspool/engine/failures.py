@@ -6,7 +6,7 @@ All of it runs under the lock, and acts on a `Verdict` through the scheduler's o
 from typing import Any, NamedTuple
 
 from glasspool.engine.admission import CANCELLING
-from glasspool.engine.job import RETURNED, RUNNING, SUCCEEDED
+from glasspool.engine.entry import RETURNED, RUNNING, SUCCEEDED
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.unread import Carrier

@@ -6,15 +6,15 @@ from heapq import heapify, heappop, heappush
 from math import inf
 from typing import Protocol
 
-from glasspool.engine.deadlines import in_order
-from glasspool.engine.job import QUEUED, Entry
+from glasspool.engine.entry import QUEUED, Entry
+from glasspool.engine.heap import in_order
 from glasspool.model.text import redact
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Rule
 from glasspool.threads.clock import clock
 
 #: The rank of a gate's first job, when that job was queued, a tie-break, and the gate.
-Ticket = tuple[float, float, int, "Gate"]
+HeapItem = tuple[float, float, int, "Gate"]
 
 
 class Surroundings(Protocol):
@@ -32,8 +32,8 @@ class Gate:
     """Jobs wait here by priority and then by age. To its rules, a gate is their `Load`."""
 
     __slots__ = (
-        *("_pool", "_ranks", "_stale", "blocked", "front", "held", "key", "lanes", "limits"),
-        *("overdue", "rank", "rules", "running", "ticket", "waiting", "wake_at"),
+        *("_pool", "_ranks", "_stale", "blocked", "front", "heap_item", "held", "key", "lanes"),
+        *("limits", "overdue", "rank", "rules", "running", "waiting", "wake_at"),
     )
 
     def __init__(self, pool: Surroundings, limits: Limits, key: Hashable, rank: float) -> None:
@@ -51,7 +51,7 @@ class Gate:
         self._stale = 0
 
         # The ready queue keeps these.
-        self.ticket: Ticket | None = None
+        self.heap_item: HeapItem | None = None
         self.held = False
         self.wake_at = inf
 

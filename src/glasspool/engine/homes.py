@@ -6,9 +6,9 @@ from functools import partial
 from heapq import merge
 from itertools import chain, islice
 
-from glasspool.engine.deadlines import SLICE
+from glasspool.engine.entry import DEAD, QUEUED, RUNNING, SCHEDULED, Details, Entry
+from glasspool.engine.heap import SLICE
 from glasspool.engine.intake import Intake, Mode
-from glasspool.engine.job import DEAD, QUEUED, RUNNING, SCHEDULED, Details, Entry
 from glasspool.engine.letters import Death
 from glasspool.engine.scheduler import Scheduler
 from glasspool.model.errors import PoolError
@@ -39,7 +39,7 @@ class MemoryHome:
                 ]
             ],
             list(map(list, lanes)) if "ready" in states else [],
-            [scheduler.timers.scheduled.unordered()] if "scheduled" in states else [],
+            [scheduler.deadlines.scheduled.unordered()] if "scheduled" in states else [],
         ]
 
     def _unfinished(self, selection: Selection) -> Iterator[Entry]:

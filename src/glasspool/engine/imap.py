@@ -7,11 +7,11 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from glasspool.engine.job import Entry, Late, TaskSpec
+from glasspool.engine.entry import Entry, Late, TaskSpec
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.tally import Batch
-from glasspool.engine.unread import Unread
-from glasspool.engine.waiting import refuse_inherited, wait_for
+from glasspool.engine.unread import UnreadFailure
+from glasspool.engine.wait import refuse_inherited, wait_for
 from glasspool.model.sizes import estimate_size
 from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
@@ -34,7 +34,7 @@ class Raised(NamedTuple):
 
     item: Any
     error: BaseException
-    unread: Unread | None = None
+    unread: UnreadFailure | None = None
 
 
 class Window:
@@ -222,7 +222,7 @@ class Window:
             self._waker.put()
         return True
 
-    def _fail(self, job: Entry, error: BaseException, unread: Unread | None) -> None:
+    def _fail(self, job: Entry, error: BaseException, unread: UnreadFailure | None) -> None:
         self._succeed(job, Raised(job.args[0], error, unread))
 
     def _withdraw(self, job: Entry) -> bool:

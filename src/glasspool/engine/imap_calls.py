@@ -8,10 +8,10 @@ from functools import partial
 from typing import Any, Protocol
 
 from glasspool.engine.context import current_job
+from glasspool.engine.entry import Entry
 from glasspool.engine.imap import Raised, Window
-from glasspool.engine.job import Entry
 from glasspool.engine.verdict import judge
-from glasspool.engine.worker import Fatal, call_inside
+from glasspool.engine.worker_loop import Fatal, call_inside
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import CheckpointError, JobCancelled, JobCrashed
 from glasspool.model.failure import Failure

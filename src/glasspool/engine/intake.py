@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 from glasspool.engine.admission import Offer
 from glasspool.engine.context import calling_pool, calling_worker
-from glasspool.engine.future import Job
+from glasspool.engine.entry import OFFERED, Details, Entry, Sink, TaskSpec
 from glasspool.engine.instrumentation import STANDARD_SUBMIT, capture
-from glasspool.engine.job import OFFERED, Details, Entry, Sink, TaskSpec
+from glasspool.engine.job import Job
 from glasspool.engine.keys import inert
 from glasspool.engine.scheduler import Scheduler
 from glasspool.model import checks

@@ -1,291 +1,328 @@
-"""A job's entry in the scheduler, and the states that it passes through."""
+"""`Job`: a standard future that has no lock until somebody watches it."""
 
-from _thread import LockType
-from collections.abc import Callable, Hashable, Mapping
-from concurrent.futures import Future
-from dataclasses import dataclass
-from enum import IntEnum
-from math import inf
-from operator import call
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, cast
+import threading
+from _thread import RLock
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future, InvalidStateError, _base
+from concurrent.futures._base import CANCELLED_AND_NOTIFIED, FINISHED, PENDING, RUNNING
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self, TypeVar
 
-from glasspool.engine.loop import SharedLoop
-from glasspool.engine.tally import Tally
-from glasspool.engine.unread import Carrier, Unread
-from glasspool.model.events import Events
-from glasspool.model.failure import Failure
-from glasspool.model.options import Policy
-from glasspool.model.outcomes import JobRecord
-from glasspool.rules.limits import Limits
+from glasspool.engine.entry import Entry, Late, TaskSpec
+from glasspool.engine.scheduler import Scheduler
+from glasspool.engine.unread import UnreadFailure
+from glasspool.engine.wait import wait_for
+from glasspool.model.events import DEBUG
+from glasspool.threads.callbacks import future_threads
+from glasspool.threads.identity import called_from, must_not_wait, on_main_thread
+from glasspool.threads.waker import Waker
 
-if TYPE_CHECKING:
-    from glasspool.model.sourcing import Collector, Fate
+R = TypeVar("R")
 
-T = TypeVar("T")
+# The pool and a cancelling caller race for a waiting job with `setdefault`, so the scheduler never
+# waits for a thread that holds a future's lock. A claim is dropped once the state has moved on.
+_claims: dict[object, str] = {}
+_POOL, _CALLER = "pool", "caller"
 
 
-class State(IntEnum):
-    """Only `Scheduler.accept`, `start`, `retry` and `finish` move a job between these.
+class _Watch:
+    __slots__ = ("callbacks", "lock", "waiters")
 
-    OFFERED -> QUEUED <-> RUNNING, with SCHEDULED before QUEUED for a delay or a backoff. From any
-    of the last three a job goes to one of the six ends, and stays there.
+    def __init__(self) -> None:
+        self.lock = RLock()
+        self.waiters: list[Any] = []
+        self.callbacks: list[Callable[[Any], object]] = []
+
+    def held_here(self) -> bool:
+        return self.lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
+
+class _OfWatch:
+    """Makes a job's `_condition` and `_waiters` on first use. They are then plain attributes."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, job: "Job[Any] | None", owner: type | None = None) -> Any:
+        if job is None:
+            return self
+        watch, fields = job._watched(), job.__dict__
+        fields["_condition"], fields["_waiters"] = watch.lock, watch.waiters
+        return fields[self._name]
+
+
+class Job(Future[R]):
+    """The future of one job. `id` names it in events and the dashboard.
+
+    The pool stores the outcome and sets `_decided`, and only then looks for a `_watch`. A watcher
+    installs the `_watch`, and only then looks at `_decided`. So at least one sees the other, and
+    the state never changes behind the back of someone who holds the lock. A caller that only
+    sleeps in `result` needs no lock, and joins `_sleepers` in the same way.
     """
 
-    SUCCEEDED = 0
-    DEAD = 1
-    CANCELLED = 2  # Its caller withdrew it.
-    DISCARDED = 3  # A shutdown dropped it unstarted.
-    RETURNED = 4  # It went back, unfinished, to the source that it came from.
-    DEFERRED = 5  # It went back to its store, to wait for a retry there.
-    OFFERED = 6  # The pool has not accepted it yet, and may refuse it.
-    SCHEDULED = 7
-    QUEUED = 8
-    RUNNING = 9
-
-
-SUCCEEDED, DEAD, CANCELLED, DISCARDED, RETURNED, DEFERRED, *_UNFINISHED = State
-OFFERED, SCHEDULED, QUEUED, RUNNING = _UNFINISHED
-
-#: How the thread of a job that died of a timeout is getting on.
-Late = Literal["running", "succeeded", "failed"]
-
-
-@dataclass(eq=False, repr=False)
-class TaskSpec:
-    """What the jobs of one task, or of one view of it, have in common."""
-
-    name: str
-    tally: Tally
-    policy: Policy
-    limits: Limits
-    loop: SharedLoop
-    #: This is None for functions given to `Pool.submit`, which share one spec for each name.
-    function: Callable[..., Any] | None = None
-    #: A method's `key`, `label` and `cost` get this before a job's arguments, as the method does.
-    instance: tuple[object, ...] = ()
-    #: The jobs come through a `Port`, from a source that keeps them until they are done.
-    sourced: bool = False
-    #: The function is an `async def`, so `around` is entered on the event loop.
-    is_async: bool = False
-
-    def __post_init__(self) -> None:
-        policy = self.policy
-        #: Jobs of a lower rank start first.
-        self.rank = -policy.priority
-        self.total_timeout, self.delay = policy.total_timeout, policy.delay
-        self.around = policy.around
-        self.timed = bool(policy.total_timeout or policy.delay)
-        self.longest_attempt = policy.attempt_timeout or policy.total_timeout or inf
-        #: Each job must go through `Intake._prepare`.
-        self.must_prepare = bool(self.sourced or self.timed or policy.copy_context or policy.label)
-
-
-class Sink(Protocol):
-    """Where a job's outcome goes: a future, or the results of an `imap`."""
-
-    def _claim(self, starting: bool) -> bool:
-        """Take the job for the pool, to start or end it. False if its caller withdrew it first."""
-
-    def _unclaim(self) -> bool:
-        """Let the job wait again, for a retry. False if nobody wants its outcome any more."""
-
-    def _succeed(self, job: "Entry", value: Any) -> bool:
-        """Store a value, under the lock. False if `_notify` and `_run_callbacks` must follow."""
-
-    def _fail(self, job: "Entry", error: BaseException, unread: Unread | None) -> None: ...
-
-    def _withdraw(self, job: "Entry") -> bool:
-        """Tell the caller that the job is cancelled. False if it knew already."""
-
-    def _notify(self) -> None: ...
-    def _run_callbacks(self) -> None: ...
-    def _note_late(self, late: Late) -> None: ...
-    def _asked_to_cancel(self) -> bool: ...
-
-    def _resolved(self) -> bool:
-        """Whether the caller has cancelled the job, and so has its outcome already."""
-
-    def _ready(self) -> bool:
-        """Whether a caller that waits on this sink has something to wake up to."""
-
-
-class Receipt(Sink, Protocol):
-    """The sink of a job that came from a source, through which that source hears of its end."""
-
-    collector: "Collector"
-    job: "Entry | None"  # This is None once the source has released the job.
-    poison: Failure | None  # The job is to die of this failure without running.
-
-    def report(
-        self,
-        job: "Entry",
-        kind: "Fate | Literal['retry']",
-        failure: Failure | None = None,
-        delay: float = 0,
-        hold: float = 0,
-    ) -> None:
-        """Give the source any outcome but a success. The fields are those of its `Outcome`."""
-
-
-@dataclass(slots=True, eq=False, repr=False)
-class Details:
-    """What only some jobs need: the results of their options, and the history of their retries."""
-
-    # The producer sets these.
-    label: str | None = None
-    carrier: Carrier | None = None
-    costs: Mapping[Callable[..., float], float] | None = None
-    deadline: float = inf  # This is when `total_timeout` runs out.
-    announcing: LockType | None = None  # This is held until `job.submitted` has gone out.
-    from_log: bool = False  # A log handler submitted the job, so logging its events would loop.
-
-    admitted: Future[None] | None = None  # An `apush` that found no room awaits this.
-
-    # The scheduler sets these.
-    due: float = inf  # This is when the delay or the backoff is over.
-    deadline_group: "dict[Entry, None] | None" = None  # See `Timers`.
-    failed: int = 0  # This many attempts have ended in an error.
-    excused: int = 0  # This many of the failed attempts spent no retry.
-    failure: Failure | None = None  # This is a light copy of the last failure.
-    fate: State | None = None  # Whoever has asked to withdraw the job wants it to end so.
-    overdue: int = 0  # This many threads are still in attempts that timed out.
-
-
-class Entry:
-    """One job. An entry that ends while it is queued stays in its lane, emptied, until swept."""
-
     __slots__ = (
-        *("args", "details", "fn", "id", "kwargs"),
-        *("queued_at", "scope", "sink", "spec", "state"),
+        *("_decided", "_entry", "_exception", "_result", "_scheduler", "_state", "_watch"),
+        *("attempts", "id"),
     )
 
-    spec: TaskSpec
-    fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any] | None
-    sink: Sink | None
-    state: State
-    id: int | str  # This is 0 until something needs it, which saves a queued job's memory.
-    queued_at: float  # This is when the job's present wait began.
-    scope: Limits | tuple[Limits, Hashable]  # Jobs of one scope share their rules.
-    details: Details | None
+    _entry: Entry | None  # `Intake.admit` sets these two, and `id`.
+    _scheduler: Scheduler
 
-    def detail(self) -> Details:
-        if self.details is None:
-            self.details = Details()
-        return self.details
+    # Few jobs set these attributes, so they have no slots.
+    _asked = False
+    _unread: UnreadFailure | None = None
+    _sleepers: list[Waker] | None = None
 
-    @property
-    def waiting(self) -> bool:
-        return self.state is QUEUED or self.state is SCHEDULED
+    def __init__(self) -> None:
+        self.id: int = 0
+        self._state = PENDING
+        self._decided: str | None = None
+        self._result = self._exception = None
+        self._watch: _Watch | None = None
+        #: How many attempts have started.
+        self.attempts = 0
 
-    @property
-    def ended(self) -> bool:
-        return self.state < OFFERED
+    # The caller's side.
 
-    @property
-    def withdrawn(self) -> bool:
-        """Whether its caller has cancelled the job. The scheduler may not have heard yet."""
-        sink = self.sink
-        return sink is not None and sink._asked_to_cancel()
+    def result(self, timeout: float | None = None) -> R:
+        if self._state is not FINISHED:
+            self._wait(timeout)
+        if self._exception is None:
+            return self._result  # type: ignore[return-value]
+        try:
+            raise self.exception()  # type: ignore[misc]
+        finally:
+            del self  # Otherwise the traceback would keep this job, and so itself, alive.
 
-    @property
-    def receipt(self) -> Receipt | None:
-        return cast("Receipt | None", self.sink) if self.spec.sourced else None
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._state is not FINISHED:
+            self._wait(timeout)
+        if self._exception is not None and (unread := self._unread) is not None:
+            unread.dismiss()
+            self._unread = None
+        return self._exception
 
-    @property
-    def pushed(self) -> bool:
-        """Whether no caller waits for its result."""
-        return self.sink is None or self.spec.sourced
+    def cancel(self) -> bool:
+        """Withdraw a waiting job. A running one is asked to cancel, and is not retried."""
+        job, scheduler, won = self._entry, self._scheduler, False
+        if job is None or self._decided is FINISHED:
+            return self.cancelled()
+        self._asked = True
+        try:
+            won = _claims.setdefault(self, _CALLER) is _CALLER
+            # A signal handler or finalizer that broke into a watcher, or into the pool, must not
+            # wait for this job's lock or change the state under it. The pool then tells everyone.
+            held = self._watch is not None and self._watch.held_here()
+            if won and (held or must_not_wait() or called_from(_LOCKING, _ASLEEP)):
+                if (
+                    self._decided is not None
+                ):  # The job ended first, so nobody else drops the claim.
+                    _claims.pop(self, None)
+                return self._decided is not FINISHED
+            first = won and self._withdraw(job)
+        finally:
+            scheduler.lock.post(partial(scheduler.cancel, job))
+        if first:
+            carrier = job.carrier
+            job.empty()
+            self._run_callbacks()
+            event = scheduler.events.record("job.cancelled", DEBUG, **job.describe())
+            if scheduler.events.wanted(DEBUG):
+                carrier(scheduler.events.deliver, event, None, job.from_log)
+        return self.cancelled()
 
-    @property
-    def fate(self) -> State:
-        """How the job ends if it is withdrawn."""
-        if self.details is not None and self.details.fate is not None:
-            return self.details.fate
-        return RETURNED if self.spec.sourced else CANCELLED
+    def cancelled(self) -> bool:
+        return self._state is CANCELLED_AND_NOTIFIED
 
-    @property
-    def due(self) -> float:
-        return self.details.due if self.details and self.details.due < inf else -inf
+    def running(self) -> bool:
+        return self._state is RUNNING
 
-    @property
-    def label(self) -> str | None:
-        return self.details.label if self.details else None
+    def done(self) -> bool:
+        return self._state is FINISHED or self._state is CANCELLED_AND_NOTIFIED
 
-    @property
-    def carrier(self) -> Carrier:
-        """What calls the job's function, events and handler in its submitter's context."""
-        return (self.details and self.details.carrier) or call
+    def add_done_callback(self, fn: Callable[[Self], object]) -> None:
+        watch = None if self.done() else self._watched()
+        if watch is None or not self._unless_done(watch, watch.callbacks.append, fn):
+            self._call(fn)
 
-    @property
-    def from_log(self) -> bool:
-        return self.details is not None and self.details.from_log
+    def set_result(self, result: R) -> None:
+        self._set(result, None)
 
-    @property
-    def failed(self) -> int:
-        return self.details.failed if self.details else 0
+    def set_exception(self, exception: BaseException | None) -> None:
+        self._set(None, exception)
 
-    @property
-    def overdue(self) -> bool:
-        return self.details is not None and self.details.overdue > 0
+    def _set(self, result: Any, exception: BaseException | None) -> None:
+        if not self._end(FINISHED, result, exception):
+            raise InvalidStateError(f"{self._state}: {self!r}")
+        self._run_callbacks()
 
-    @property
-    def excused(self) -> int:
-        return self.details.excused if self.details else 0
+    def _wait(self, timeout: float | None) -> None:
+        job = self._entry
+        if job is not None:
+            sleepers, waker = self.__dict__.setdefault("_sleepers", []), Waker()
+            sleepers.append(waker)
+            try:
+                if self._decided is None:
+                    self._sleep(job.spec, waker, timeout)
+            finally:
+                sleepers.remove(waker)
+            if self._decided is not None and self._state is not FINISHED:
+                self._watched()
+                self._notify()
+        if self._state is not FINISHED:
+            raise CancelledError if self.cancelled() else TimeoutError
 
-    @property
-    def retries_left(self) -> int:
-        retries = self.spec.policy.retries
-        return retries and max(retries - self.failed + self.excused, 0)
+    def _sleep(self, spec: TaskSpec, waker: Waker, timeout: float | None) -> None:
+        wait_for(self._scheduler, self, spec, waker, timeout)
 
-    @property
-    def costs(self) -> Mapping[Callable[..., float], float]:
-        return (self.details and self.details.costs) or {}
+    def _call(self, fn: Callable[[Self], object]) -> None:
+        try:
+            fn(self)
+        except BaseException as error:
+            if not isinstance(error, Exception) and on_main_thread():
+                raise
+            self._scheduler.events.fault(
+                "a done callback", error, kind="done_callback", job_id=self.id
+            )
 
-    def describe(self) -> dict[str, Any]:
-        """The fields that name this job in an event."""
-        return {"job_id": self.id or None, "task": self.spec.name, "label": self.label}
+    def _get_snapshot(self) -> tuple[bool, bool, Any, BaseException | None]:
+        """Give asyncio the outcome. From Python 3.15 it calls this in place of `exception`."""
+        if self._state is FINISHED:
+            return True, False, self._result, self.exception()
+        cancelled = self.cancelled()
+        return cancelled, cancelled, None, None
 
-    def apply(self, fn: Callable[..., T]) -> T:
-        """Call a function that takes the job's arguments, such as its `key`."""
-        args = self.spec.instance + self.args
-        return fn(*args) if self.kwargs is None else fn(*args, **self.kwargs)
+    # What `concurrent.futures.wait` and `as_completed` use, beside `_state`.
 
-    def record(self) -> JobRecord:
-        fn = self.spec.function if self.spec.sourced else self.fn
-        return JobRecord(self.id, self.spec.name, self.args, self.kwargs or {}, fn)
+    _condition: Any = _OfWatch()
+    _waiters: Any = _OfWatch()
 
-    def trace(self, events: Events, name: str, *numbers: float | None) -> None:
-        """Emit an event of the success path. The `numbers` are its fields from `attempt` on."""
-        events.trace(name, self.from_log, self.id, self.spec.name, self.label, *numbers)
+    def _watched(self) -> _Watch:
+        if self._watch is None:
+            self._watch = self.__dict__.setdefault("_first_watch", _Watch())
+        watch: _Watch = self._watch
+        # The pool may have missed a new watch. But `wait`, under the lock, has read the state and
+        # has yet to add its waiter: a change now would pass it by.
+        if self._decided is not None and not self.done() and not watch.held_here():
+            self._notify()
+        return watch
 
-    def empty(self) -> None:
-        """Let go of the caller's objects. That may run finalizers, so never under the lock."""
-        if self.overdue:  # A thread that timed out may not even have read the arguments yet.
-            return
-        if self.details is not None:
-            self.details.carrier = self.details.failure = None
-        self.fn, self.args, self.kwargs = _ended, (), None
+    def _unless_done(self, watch: _Watch, action: Callable[[Any], object], argument: Any) -> bool:
+        try:
+            with watch.lock:
+                if self._state is FINISHED or self._state is CANCELLED_AND_NOTIFIED:
+                    return False
+                action(argument)
+                return True
+        except KeyboardInterrupt:  # A free-threaded `with` can be interrupted holding its lock.
+            with suppress(RuntimeError):
+                watch.lock.release()
+            raise
+
+    def _publish(self, waiters: Iterable[Any]) -> None:
+        state = self._state = self._decided  # type: ignore[assignment]
+        self._entry = None
+        if self._sleepers:
+            self._wake(self._sleepers)
+        for waiter in list(waiters):
+            if state is FINISHED and not on_main_thread():
+                self._tell(waiter)
+            else:  # A signal handler or a finalizer may have interrupted the waiter's lock holder.
+                future_threads.soon(self._tell, waiter)
+
+    def _tell(self, waiter: Any) -> None:
+        """Give the outcome to a waiter of `wait` or `as_completed`."""
+        if self._state is not FINISHED:
+            waiter.add_cancelled(self)
+        elif self._exception is None:
+            waiter.add_result(self)
+        else:
+            waiter.add_exception(self)
+
+    def _end(self, state: str, result: Any, exception: BaseException | None) -> bool:
+        """Store an outcome and wake the waiters. False if the job had an outcome already."""
+        first = self._decided is None
+        if first:
+            self._result, self._exception = result, exception
+            self._decided = state
+        if self._watch is None:
+            self._publish(())
+        else:
+            self._notify()
+        _claims.pop(self, None)
+        return first
+
+    # The pool's side: see `Sink`.
+
+    def _claim(self, starting: bool) -> bool:
+        if _claims.setdefault(self, _POOL) is not _POOL:
+            return False
+        if self._decided is not None:
+            _claims.pop(self, None)
+            return False
+        self._state = RUNNING
+        self.attempts += starting
+        return True
+
+    def _unclaim(self) -> bool:
+        if self._asked or self._decided is not None:
+            return False
+        self._state = PENDING
+        _claims.pop(self, None)
+        return True
+
+    def _succeed(self, job: Entry, value: Any) -> bool:
+        if self._decided is None:
+            self._result = value
+            self._decided = FINISHED
+        _claims.pop(self, None)
+        if self._watch is not None:
+            return False
+        self._state = FINISHED
+        self._entry = None
+        if self._sleepers:
+            self._wake(self._sleepers)
+        return True
+
+    def _wake(self, sleepers: list[Waker]) -> None:
+        for waker in list(sleepers):
+            waker.put()
+
+    def _notify(self) -> None:
+        if (watch := self._watch) is not None:
+            self._unless_done(watch, self._publish, watch.waiters)
+
+    def _fail(self, job: Entry, error: BaseException, unread: UnreadFailure | None) -> None:
+        if unread is not None:
+            self._unread = unread
+        self._end(FINISHED, None, error)
+
+    def _withdraw(self, job: Entry) -> bool:
+        return self._end(CANCELLED_AND_NOTIFIED, None, None)
+
+    def _run_callbacks(self) -> None:
+        while (watch := self._watch) is not None and watch.callbacks:
+            try:
+                fn = watch.callbacks.pop(0)
+            except IndexError:  # Two threads cancelled it at once, and the other took the last.
+                return
+            self._call(fn)
+
+    def _note_late(self, late: Late) -> None:
+        """A future has its error for good, whatever its overdue thread goes on to do."""
+
+    def _asked_to_cancel(self) -> bool:
+        return self._asked
+
+    def _resolved(self) -> bool:
+        return self.done()
+
+    def _ready(self) -> bool:
+        return self._decided is not None
 
 
-def declared(error: Exception, stack: str = "") -> Failure:
-    """Make a failure of the pool's own, such as a timeout, with the stack of the job's thread."""
-    summary = f"{type(error).__name__}: {error}"
-    if stack:
-        error.add_note(stack.rstrip())
-    return Failure(error, summary, f"{stack}{summary}\n")
-
-
-def after_attempts(job: Entry, error: Exception, stack: str = "") -> Failure:
-    """As `declared`, and caused by the error of the job's last attempt, if it has had one."""
-    failure = declared(error, stack)
-    if job.details is None or (earlier := job.details.failure) is None:
-        return failure
-    error.__cause__ = earlier.error
-    text = f"{earlier.traceback}\nAfter that attempt:\n\n{failure.traceback}"
-    return Failure(error, failure.summary, text)
-
-
-def _ended() -> None:
-    raise AssertionError("a job ran after it had ended")
+# A thread inside one of these may hold some job's lock, unless it is asleep in `Event.wait` there.
+_WATCHERS = (_base.wait, _base.as_completed, _base._yield_finished_futures, Job._unless_done)  # type: ignore[attr-defined]
+_LOCKING = frozenset(id(function.__code__) for function in _WATCHERS)
+_ASLEEP = getattr(threading.Event.wait, "__code__", None)

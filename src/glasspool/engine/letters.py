@@ -5,7 +5,7 @@ from collections import OrderedDict
 from heapq import merge
 from itertools import count
 
-from glasspool.engine.job import Entry, Late
+from glasspool.engine.entry import Entry, Late
 from glasspool.model.events import Event, Events
 from glasspool.model.failure import Failure
 from glasspool.model.outcomes import DeadLetter
@@ -39,10 +39,16 @@ class Death:
         return self.call is not None and self.late in (None, "failed")
 
     def record_in(self, events: Events, level: int) -> Event:
-        names, times = (self.id, self.spec.name, self.label), (None, None, None)
-        text = self.summary, self.traceback
         return events.record(
-            "job.dead", level, *names, self.attempts, *times, *text, kind=self.kind
+            "job.dead",
+            level,
+            job_id=self.id,
+            task=self.spec.name,
+            label=self.label,
+            attempt=self.attempts,
+            error=self.summary,
+            traceback=self.traceback,
+            kind=self.kind,
         )
 
     def note_late(self, job: Entry, late: Late) -> None:

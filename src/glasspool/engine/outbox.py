@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from glasspool.engine.job import Entry, Sink
+from glasspool.engine.entry import Entry, Sink
 from glasspool.engine.letters import Death
 from glasspool.model.events import Event, Events
 
@@ -70,7 +70,7 @@ class Outbox:
         self.unfinished -= 1
 
 
-class Loan:
+class CallerEndings:
     """Endings that a caller concludes on its own thread. Its methods run under the lock."""
 
     def __init__(self, outbox: Outbox) -> None:

@@ -8,9 +8,9 @@ from typing import Any, Literal, Unpack
 
 from glasspool.engine.coroutines import awaited
 from glasspool.engine.engine import Engine
-from glasspool.engine.job import OFFERED, QUEUED, SCHEDULED, Details, Entry, Late, TaskSpec
+from glasspool.engine.entry import OFFERED, QUEUED, SCHEDULED, Details, Entry, Late, TaskSpec
 from glasspool.engine.scheduler import Scheduler
-from glasspool.engine.unread import Unread
+from glasspool.engine.unread import UnreadFailure
 from glasspool.engine.workers import current
 from glasspool.model.errors import JobCancelled
 from glasspool.model.failure import Failure
@@ -86,7 +86,7 @@ class SourcedJob:
 
     # A source hears of each end through `report`, and has no caller to wake.
 
-    def _fail(self, job: Entry, error: BaseException, unread: Unread | None) -> None: ...
+    def _fail(self, job: Entry, error: BaseException, unread: UnreadFailure | None) -> None: ...
     def _notify(self) -> None: ...
     def _run_callbacks(self) -> None: ...
 

@@ -5,9 +5,9 @@ from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from math import inf
 
-from glasspool.engine.deadlines import SLICE, DeadlineHeap, in_order
-from glasspool.engine.gate import Gate, Ticket
-from glasspool.engine.job import QUEUED, Entry
+from glasspool.engine.entry import QUEUED, Entry
+from glasspool.engine.gate import Gate, HeapItem
+from glasspool.engine.heap import SLICE, DeadlineHeap, in_order
 from glasspool.rules.hold import RetryAfterHold
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Fault
@@ -19,8 +19,8 @@ _LINGER = 1.0
 class ReadyQueue:
     """Jobs start by priority and then by age, as far as the rules allow.
 
-    Each task, or each key, has a gate at which its jobs wait. A gate with jobs has one ticket in a
-    heap, which stands for its first job. If a rule refuses that job, the gate is held: its ticket
+    Each task, or each key, has a gate at which its jobs wait. A gate with jobs has one item in a
+    heap, which stands for its first job. If a rule refuses that job, the gate is held: its item
     leaves the heap until the rule may have changed its mind. So a held gate costs the other jobs
     nothing, however long its line. The pool's own rules are asked last, about the job that won.
     """
@@ -38,7 +38,7 @@ class ReadyQueue:
         self.held_jobs = 0
         self.paused: list[Limits] = []  # These are the limits of the paused tasks.
         self._alarm = alarm
-        self._tickets: list[Ticket] = []
+        self._heap: list[HeapItem] = []
         self._outdated: list[Gate] = []  # These gates have their rules from before a live change.
         self._order = count()
         self._wakes: DeadlineHeap[Gate] = DeadlineHeap(
@@ -54,8 +54,8 @@ class ReadyQueue:
                 scope, spec = job.scope, job.spec
                 gate = self.gates.get(scope) or self._add_gate(job)
                 lane = gate.front if spec.rank == gate.rank else gate.lane(spec.rank)
-                if gate.ticket is None or spec.rank < gate.ticket[0]:
-                    self._issue_ticket(gate, job)
+                if gate.heap_item is None or spec.rank < gate.heap_item[0]:
+                    self._enter_heap(gate, job)
             lane.append(job)
             gate.waiting += 1
             if gate.held:
@@ -65,27 +65,27 @@ class ReadyQueue:
         """Queue a job ahead of the others of its gate and priority."""
         self.put([job])
         (gate := self.gates[job.scope]).lanes[job.spec.rank].rotate(1)
-        self._issue_ticket(gate)
+        self._enter_heap(gate)
 
     def peek(self, now: float, past_pool_rules: bool) -> Gate | None:
         """The gate whose first job may start now. That job is left at the head of its `front`."""
-        tickets = self._tickets
+        heap = self._heap
         while self.pool.waiting > self.held_jobs:
-            ticket = tickets[0]
-            gate = ticket[3]
-            if ticket is not gate.ticket or not gate.waiting:
-                if heappop(tickets) is gate.ticket:
-                    gate.ticket = None
+            item = heap[0]
+            gate = item[3]
+            if item is not gate.heap_item or not gate.waiting:
+                if heappop(heap) is gate.heap_item:
+                    gate.heap_item = None
                 continue
             if not gate.front or (job := gate.front[0]).state is not QUEUED:
                 job = gate.first()
-            # A ticket is brought up to date only here, and only when it has rivals. Until then it
+            # An item is brought up to date only here, and only when it has rivals. Until then it
             # stands for an earlier job of its gate, so it can be too early but never too late.
-            if len(tickets) > 1 and (job.queued_at != ticket[1] or gate.rank != ticket[0]):
-                gate.ticket = (gate.rank, job.queued_at, next(self._order), gate)
-                heapreplace(tickets, gate.ticket)
+            if len(heap) > 1 and (job.queued_at != item[1] or gate.rank != item[0]):
+                gate.heap_item = (gate.rank, job.queued_at, next(self._order), gate)
+                heapreplace(heap, gate.heap_item)
             elif gate.rules and (opens_at := gate.opens_at(job, now)) > now:
-                heappop(tickets)
+                heappop(heap)
                 self._hold(gate, opens_at)
             elif self.pool.rules and not past_pool_rules:
                 if (opens_at := self.pool.opens_at(job, now)) <= now:
@@ -175,7 +175,7 @@ class ReadyQueue:
             gate = self._outdated.pop()
             gate.rules = gate.limits.renew_rules(gate.rules, self.auto, gate.key)
             if gate.held:
-                self._issue_ticket(gate)
+                self._enter_heap(gate)
         if self._outdated:
             self._alarm(now)
 
@@ -185,8 +185,8 @@ class ReadyQueue:
 
     def open_gates(self) -> Iterator[Gate]:
         """The gates with jobs that no rule is known to hold, roughly in order."""
-        tickets = in_order(self._tickets)
-        return (each[3] for each in tickets if each is each[3].ticket and each[3].waiting)
+        heap = in_order(self._heap)
+        return (each[3] for each in heap if each is each[3].heap_item and each[3].waiting)
 
     def _add_gate(self, job: Entry) -> Gate:
         key = job.scope[1] if isinstance(job.scope, tuple) else None
@@ -194,21 +194,21 @@ class ReadyQueue:
         gate.rules = gate.limits.new_rules(self.auto, key)
         return gate
 
-    def _issue_ticket(self, gate: Gate, first: Entry | None = None) -> None:
+    def _enter_heap(self, gate: Gate, first: Entry | None = None) -> None:
         """Open a gate and put it in the heap, for its first job or one that is about to be."""
         if gate.held:
             gate.held = False
             del self.held[gate]
             self.held_jobs -= gate.waiting
-        gate.ticket = None
+        gate.heap_item = None
         if first is None and not gate.waiting:
             return
-        tickets, first = self._tickets, first or gate.first()
-        if len(tickets) > 2 * len(self.gates) + 64:
-            tickets[:] = [ticket for ticket in tickets if ticket is ticket[3].ticket]
-            heapify(tickets)
-        gate.ticket = (first.spec.rank, first.queued_at, next(self._order), gate)
-        heappush(tickets, gate.ticket)
+        heap, first = self._heap, first or gate.first()
+        if len(heap) > 2 * len(self.gates) + 64:
+            heap[:] = [item for item in heap if item is item[3].heap_item]
+            heapify(heap)
+        gate.heap_item = (first.spec.rank, first.queued_at, next(self._order), gate)
+        heappush(heap, gate.heap_item)
 
     def _hold(self, gate: Gate, until: float) -> None:
         gate.held = True
@@ -219,7 +219,7 @@ class ReadyQueue:
     def review(self, gate: Gate, now: float) -> None:
         """After a change, have a held gate's rules asked again, and forget an unused gate."""
         if gate.held:
-            self._issue_ticket(gate)
+            self._enter_heap(gate)
         if gate.limits.key is not None:
             self._forget(gate, now)
         elif gate.wake_at == inf and not gate.waiting:
@@ -232,10 +232,10 @@ class ReadyQueue:
         if when > now:
             self._wake(gate, when)
         else:
-            gate.ticket, gate.wake_at = None, inf
+            gate.heap_item, gate.wake_at = None, inf
             del self.gates[gate.limits if gate.limits.key is None else (gate.limits, gate.key)]
             if not self.gates:
-                self._tickets.clear()
+                self._heap.clear()
 
     def _wake(self, gate: Gate, when: float) -> None:
         if when < gate.wake_at:

@@ -11,7 +11,7 @@ from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import Settings
 from glasspool.engine.shutdown import Shutdown
 from glasspool.engine.timeouts import Overrun, Timeouts
-from glasspool.engine.worker import WorkerLoop
+from glasspool.engine.worker_loop import WorkerLoop
 from glasspool.engine.workers import Worker, current
 from glasspool.model.events import WARNING, Events
 from glasspool.model.text import describe

@@ -13,8 +13,9 @@ from math import inf
 from typing import TYPE_CHECKING, Any
 
 from glasspool.engine.admission import Admission, Offer
+from glasspool.engine.deadlines import Deadlines
 from glasspool.engine.deadlock import DeadlockDetector, Wait
-from glasspool.engine.job import (
+from glasspool.engine.entry import (
     DEAD,
     DEFERRED,
     OFFERED,
@@ -34,7 +35,6 @@ from glasspool.engine.outbox import Ending, Outbox
 from glasspool.engine.ready_queue import ReadyQueue
 from glasspool.engine.settings import Settings
 from glasspool.engine.tally import FOLD_AT
-from glasspool.engine.timers import Timers
 from glasspool.engine.workers import Worker, Workers
 from glasspool.model.errors import JobCancelled, JobTimeout
 from glasspool.model.events import Events
@@ -67,7 +67,7 @@ class Scheduler:
         self.admission = Admission(self, settings.name, capacity, alarm.set)
         self.ready = ReadyQueue(limits, alarm.set, self.outbox.announce)
         self.ready.ceiling, self.ready.auto = settings.max_workers, settings.auto
-        self.timers = Timers(alarm.set)
+        self.deadlines = Deadlines(alarm.set)
         self.letters = Letters(settings.max_dead_letters)
         self.deadlocks = DeadlockDetector(self.workers, self.ready, self.admission.blocked_workers)
         self.sources: list[Source] = []
@@ -84,7 +84,7 @@ class Scheduler:
             spec.tally.submitted += 1
             if spec.timed:
                 if spec.total_timeout:
-                    self.timers.add_deadline(job)
+                    self.deadlines.add_deadline(job)
                 if spec.delay:
                     self._schedule(job, job.queued_at + spec.delay)
         self.ready.put([job for job in jobs if job.state is QUEUED] if self.scheduled else jobs)
@@ -117,7 +117,7 @@ class Scheduler:
             worker.expires = now + spec.longest_attempt
             if details is not None and details.deadline < worker.expires:
                 worker.expires = details.deadline
-            self.timers.watch(worker.expires)
+            self.deadlines.watch(worker.expires)
         return job
 
     def retry(
@@ -151,7 +151,7 @@ class Scheduler:
         spec.tally.ended[outcome] += 1
         self.unfinished -= 1
         if spec.timed:
-            self.timers.drop_deadline(job)
+            self.deadlines.drop_deadline(job)
         if was is RUNNING:
             return
         job.id = job.id or next(self.ids)
@@ -160,16 +160,16 @@ class Scheduler:
         else:
             self._count_scheduled(job, -1)
             if not self.scheduled:
-                self.timers.scheduled.clear()
+                self.deadlines.scheduled.clear()
 
     def _schedule(self, job: Entry, due: float) -> None:
         job.state, job.detail().due = SCHEDULED, due
         self._count_scheduled(job, +1)
-        self.timers.scheduled.add(due, job)
+        self.deadlines.scheduled.add(due, job)
 
     def queue_due(self, now: float) -> None:
         """Queue the scheduled jobs whose delay or backoff is over."""
-        for job in self.timers.scheduled.pop_due(now):
+        for job in self.deadlines.scheduled.pop_due(now):
             self._count_scheduled(job, -1)
             job.state, job.queued_at = QUEUED, job.detail().due
             self.ready.put([job])

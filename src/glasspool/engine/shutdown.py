@@ -6,8 +6,8 @@ from math import inf
 
 from glasspool.engine.admission import LINGERING, STOPPING, AdmissionPhase
 from glasspool.engine.completion import Completion
-from glasspool.engine.dropping import Dropper
-from glasspool.engine.job import Entry
+from glasspool.engine.discard import Discarder
+from glasspool.engine.entry import Entry
 from glasspool.engine.lock import noop
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.timeouts import GRACE, Overrun
@@ -62,7 +62,7 @@ class Shutdown:
         self._end_waiters: set[Waker] = set()
         self._dismissed: list[Worker] = []
         self._dead_before = 0
-        self.dropper = Dropper(scheduler, completion)
+        self.discarder = Discarder(scheduler, completion)
 
     @property
     def finished(self) -> bool:
@@ -116,7 +116,7 @@ class Shutdown:
     def _halt(self) -> None:
         """Start no more jobs, ask the running ones to end, and begin to drop those that wait."""
         self._admission.sealed = True
-        self.dropper.begin()
+        self.discarder.begin()
         if self._admission.broken is None:
             for worker in self._scheduler.workers.all:
                 if worker.job is not None:
@@ -184,9 +184,9 @@ class Shutdown:
         workers = scheduler.workers
         if admission.sealed:
             workers.dismissing = True
-            if scheduler.unfinished or self.dropper.busy:
-                self.dropper.drop_slice()
-        if scheduler.outbox.unfinished or self.dropper.busy:
+            if scheduler.unfinished or self.discarder.busy:
+                self.discarder.drop_slice()
+        if scheduler.outbox.unfinished or self.discarder.busy:
             return
         if self.abandoned:
             _wake(self._end_waiters)
@@ -267,7 +267,7 @@ class Shutdown:
 
     def _nothing_to_wait_for(self, now: float) -> bool:
         scheduler, outbox = self._scheduler, self._scheduler.outbox
-        if self.dropper.busy:
+        if self.discarder.busy:
             return False
         if now <= self._completion.progress_at + _HANDLER_TIMEOUT:
             running = scheduler.ready.pool.running
@@ -281,7 +281,7 @@ class Shutdown:
     def report(self) -> ShutdownReport:
         """Report on the shutdown, without the lock. It is exact once the pool is at rest."""
         scheduler = self._scheduler
-        unrun = self.dropper.unrun()
+        unrun = self.discarder.unrun()
         running = tuple(job.record() for job in _jobs_of(list(scheduler.workers.all)))
         cut_short = self._cut_short or any(source.cut_short for source in list(scheduler.sources))
         complete = self.over and not (unrun or running or cut_short)

@@ -13,8 +13,8 @@ from math import inf
 from operator import attrgetter
 from typing import Any, Literal
 
+from glasspool.engine.entry import QUEUED, SCHEDULED, Entry
 from glasspool.engine.gate import Gate
-from glasspool.engine.job import QUEUED, SCHEDULED, Entry
 from glasspool.engine.ready_queue import ReadyQueue
 from glasspool.engine.runtime import Runtime
 from glasspool.engine.scheduler import Scheduler
@@ -218,7 +218,7 @@ def waiting(scheduler: Scheduler, limit: int) -> list[WaitingJob]:
     queued = [(gate in held, job) for gate in gates for job in islice(gate, limit)]
     queued.sort(key=lambda each: (each[0], each[1].spec.rank, each[1].queued_at))
     listed: Iterable[tuple[bool, Entry]] = chain(
-        queued[:limit], ((False, job) for job in islice(scheduler.timers.scheduled, limit))
+        queued[:limit], ((False, job) for job in islice(scheduler.deadlines.scheduled, limit))
     )
     return [_waiting_job(scheduler, job, limited or pool_held, now) for limited, job in listed]
 

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
-from glasspool.engine.job import CANCELLED, DEAD, RUNNING, Receipt
+from glasspool.engine.entry import CANCELLED, DEAD, RUNNING, Receipt
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import AUTO_CEILING, Settings

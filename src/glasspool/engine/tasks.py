@@ -5,8 +5,8 @@ from types import FunctionType, MethodType
 from typing import Any
 from weakref import ref
 
-from glasspool.engine.job import TaskSpec
-from glasspool.engine.loop import SharedLoop
+from glasspool.engine.entry import TaskSpec
+from glasspool.engine.event_loop import SharedLoop
 from glasspool.engine.tally import Tally
 from glasspool.model.lazy import is_async
 from glasspool.model.naming import MAX_TASK_NAMES, OTHER, innermost, name_of

@@ -5,8 +5,8 @@ from functools import partial
 from math import inf
 from typing import NamedTuple
 
+from glasspool.engine.entry import Entry, after_attempts, declared
 from glasspool.engine.failures import give_up
-from glasspool.engine.job import Entry, after_attempts, declared
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.verdict import Verdict, judge, unretried
 from glasspool.engine.workers import Worker
@@ -52,13 +52,13 @@ class Timeouts:
                 scheduler.expire(job)
             else:
                 scheduler.refuse(job)
-        for job in scheduler.timers.past_deadline(now):
+        for job in scheduler.deadlines.past_deadline(now):
             if job.waiting:
                 scheduler.expire(job)
         scheduler.queue_due(now)
         scheduler.ready.tick(now)
         self._check_stuck(now)
-        expired = scheduler.timers.expired(scheduler.workers.all, now)
+        expired = scheduler.deadlines.expired(scheduler.workers.all, now)
         return [overrun for worker in expired if (overrun := self._time_out(worker, now))]
 
     def _time_out(self, worker: Worker, now: float) -> Overrun | None:
@@ -95,7 +95,7 @@ class Timeouts:
         grace = max(job.spec.longest_attempt, GRACE)
         deadline = job.details.deadline if job.details else inf
         worker.graced, worker.expires = worker.started, min(clock() + grace, deadline)
-        self._scheduler.timers.watch(worker.expires)
+        self._scheduler.deadlines.watch(worker.expires)
         worker.interrupt("timeout")
 
     def _check_stuck(self, now: float) -> None:

@@ -14,11 +14,11 @@ from glasspool.threads.identity import must_not_wait
 Carrier = Callable[..., Any]
 
 # Failures are held weakly and by id, since an error or a context may lead back to the future.
-_unread: dict[int, Callable[[], "Unread | None"]] = {}
+_unread: dict[int, Callable[[], "UnreadFailure | None"]] = {}
 after_fork(_unread.clear)
 
 
-class Unread:
+class UnreadFailure:
     """Logs a future's failure if the future is dropped before anyone has read its exception."""
 
     __slots__ = ("__weakref__", "_carrier", "_death", "_error", "_events", "_from_log")

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from glasspool.engine.job import Entry
+from glasspool.engine.entry import Entry
 from glasspool.model.checks import check_seconds
 from glasspool.model.classify import TRANSIENT, Kind, classify, retry_after
 from glasspool.model.errors import JobTimeout, RetryAfter

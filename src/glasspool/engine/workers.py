@@ -7,8 +7,8 @@ from itertools import islice
 from math import inf
 from typing import Any, Literal
 
+from glasspool.engine.entry import Entry
 from glasspool.engine.gate import Gate
-from glasspool.engine.job import Entry
 from glasspool.engine.letters import Death
 from glasspool.threads.hooks import after_fork
 from glasspool.threads.identity import here

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from glasspool.engine.deadlock import DEADLOCKED, Wait
-from glasspool.engine.job import Sink, TaskSpec
+from glasspool.engine.entry import Sink, TaskSpec
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import PoolClosed, PoolDeadlock

@@ -8,8 +8,8 @@ from typing import Any
 
 from glasspool.engine.completion import Completion
 from glasspool.engine.coroutines import awaited
+from glasspool.engine.entry import Entry
 from glasspool.engine.failures import Retrying, attempt_failed, late_value_wins
-from glasspool.engine.job import Entry
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.settings import Settings

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from glasspool.engine.context import calling_worker
 from glasspool.engine.deadlock import DEADLOCKED, Wait
-from glasspool.engine.future import Job
-from glasspool.engine.job import Entry
+from glasspool.engine.entry import Entry
+from glasspool.engine.job import Job
 from glasspool.engine.scheduler import Scheduler
-from glasspool.engine.waiting import awaiting, deadlock
+from glasspool.engine.wait import awaiting, deadlock
 from glasspool.engine.workers import Worker
 from glasspool.threads.callbacks import CallbackThreads
 from glasspool.threads.loops import LoopExecutor

@@ -8,8 +8,8 @@ from typing import Any
 
 from glasspool.engine.admission import CANCELLING
 from glasspool.engine.completion import Completion
-from glasspool.engine.deadlines import SLICE
-from glasspool.engine.job import CANCELLED, DISCARDED, RETURNED, Entry
+from glasspool.engine.entry import CANCELLED, DISCARDED, RETURNED, Entry
+from glasspool.engine.heap import SLICE
 from glasspool.engine.outbox import Ending
 from glasspool.engine.scheduler import Scheduler
 from glasspool.model.events import INFO, WARNING
@@ -17,7 +17,7 @@ from glasspool.model.outcomes import JobRecord
 from glasspool.threads.clock import clock
 
 
-class Dropper:
+class Discarder:
     def __init__(self, scheduler: Scheduler, completion: Completion) -> None:
         self._scheduler = scheduler
         self._admission = scheduler.admission
@@ -45,7 +45,7 @@ class Dropper:
         queued = list(chain.from_iterable(lanes))
         if len(lanes) > 1:
             queued.sort(key=attrgetter("queued_at"))
-        return queued + scheduler.timers.scheduled.unordered()
+        return queued + scheduler.deadlines.scheduled.unordered()
 
     def _next_slice(self) -> Iterable[Entry]:
         """Claim and yield the next jobs to drop. The caller must finish each one."""
