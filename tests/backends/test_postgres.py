@@ -63,7 +63,9 @@ def test_only_a_committed_transactions_jobs_exist(store, postgres_url, caller):
         connection.rollback()
         jobs = [job(text, rank=1.5), job("later", delay=3600), job("no room")]
         assert store.push(jobs, 2, connection) == [each.id for each in jobs[:2]]
-        assert take(store) == []
+        assert take(store) == store.get([jobs[0].id]) == []
+        assert store.get_within(connection, jobs[0].id)[:8] == jobs[0][:8]
+        assert store.get_within(connection, jobs[2].id) is None
         connection.commit()
     assert [(each.payload, each.rank) for each in take(store)] == [(text, 1.5)]
     assert store.survey().counts["t"].scheduled == 1
@@ -80,6 +82,12 @@ def test_open_transactions_with_twins_hold_up_nobody(store, postgres_url, level)
         assert payloads(take(store)) == ["outside"]
     assert payloads(take(store)) == ["again"]
     assert store.merged == {"t": 2}
+
+
+def test_committed_twins_count_as_one(store, admin):
+    ids = {store.push([job(str(n), unique="u")], connection=admin)[0] for n in range(3)}
+    assert store.survey().counts["t"].ready == 1
+    assert payloads(store.get(list(ids))) == ["2"]
 
 
 def test_a_transaction_may_push_more_than_one_step_files(store, admin):

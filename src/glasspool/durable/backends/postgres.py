@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psycopg
 
@@ -175,11 +175,10 @@ class PostgresBackend(SqlBackend):
     _home: _Home
 
     def __init__(self, url: str, pool: str, *, create: bool = True) -> None:
-        super().__init__(pool)
+        super().__init__(pool, create)
         self._settings, self.address = parse_url(url)
         if create:  # Of several hosts, libpq then finds the primary.
             self._settings.setdefault("target_session_attrs", "read-write")
-        self._create = create
         self._connections = _Connections()
         self._notified = -math.inf
         self._look_again = math.inf
@@ -272,12 +271,6 @@ class PostgresBackend(SqlBackend):
             connection.repeat(_APPEND, values, prepare=not self._home.pooled)
         self._announce()
 
-    def _admit(self, size: int) -> None:
-        """The server refuses what it has no room for."""
-
-    def _status(self, owner: str, expired: bool) -> Literal["live", "silent", "dead"]:
-        return "silent" if expired else "live"
-
     def _announce(self) -> None:
         """Notify apart from the commit, since commits that notify wait for each other's flush."""
         if clock() - self._notified < NOTIFY_GAP:
@@ -309,35 +302,39 @@ class PostgresBackend(SqlBackend):
         self._heard = connection.query(connection.bind(news, {"pool": self._pool}))
         return heard != self._heard
 
-    def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
+    def _borrow(self, connection: Any) -> Callable[..., Any]:
+        """Check a caller's connection, and return a function that runs a query of one value."""
         execute = _executor(connection)
         if not hasattr(self, "_home"):
-            with self._connection():
-                pass
-        try:
-            return self._push_with(execute, jobs, limit)
-        except StoreError:
-            raise
-        except Exception as error:  # Each library has its own errors.
-            why = str(getattr(error, "orig", error)).partition("\n")[0]
-            raise self._error(f"the push failed on your connection: {why}") from error
+            self.members()
+        home = self._home
 
-    def _push_with(
-        self, execute: Callable[..., Any], jobs: Sequence[NewJob], limit: int | None
-    ) -> list[str]:
-        home, pool = self._home, self._pool
-        schema = home.schema.replace("%", "%%")
+        def ask(sql: str, **values: Any) -> Any:
+            try:
+                sql = sql.format(home.schema.replace("%", "%%"))
+                return execute(sql, pool=self._pool, **home._asdict(), **values)
+            except Exception as error:  # Each library has its own errors.
+                why = str(getattr(error, "orig", error)).partition("\n")[0]
+                raise self._error(f"a query failed on your connection: {why}") from error
+
         # An error would abort the caller's transaction, so a query that cannot fail comes first.
-        if not execute(_MAY_PUSH, schema=home.schema, identity=home.identity):
+        if not ask(_MAY_PUSH):
             raise self._error(
                 "the connection that was passed is to another database, is read-only, or has a "
                 "role with no rights to the store's tables"
             )
-        twins, room = {}, math.inf
+        return ask
+
+    def get_within(self, connection: Any, id: str) -> StoredJob | None:
+        """Find a job that was pushed in the open transaction of a caller's connection."""
+        row = self._borrow(connection)(_GET, id=id)
+        return StoredJob(*json.loads(row)) if row else None
+
+    def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
+        ask, twins, room = self._borrow(connection), {}, math.inf
         names = [[job.task, job.unique] for job in jobs if job.unique]
         if names or limit is not None:
-            seen = execute(_LOOK.format(schema), pool=pool, names=json.dumps(names))
-            backlog, found = json.loads(seen)
+            backlog, found = json.loads(ask(_LOOK, names=json.dumps(names)))
             twins = {(task, unique): id for task, unique, id in found or () if id}
             room = math.inf if limit is None else limit - backlog
         ids, rows = [], []
@@ -349,10 +346,7 @@ class PostgresBackend(SqlBackend):
                     twins[job.task, job.unique] = job.id
             ids.append(id or job.id)
             rows.append([*job[:8], milliseconds(job.delay)])
-        values = {"seq": f"{home.schema}.glasspool_seq", "channel": f"glasspool_{home.lock}"}
-        execute(
-            _PUSH.format(schema), pool=pool, rows=json.dumps(rows, ensure_ascii=False), **values
-        )
+        ask(_PUSH, rows=json.dumps(rows, ensure_ascii=False))
         return ids
 
     def close(self) -> None:
@@ -385,13 +379,16 @@ _LOOK = f"""SELECT json_build_array(
     ))) FROM jsonb_array_elements(%(names)s::jsonb) AS e)
 )::text"""
 
+_GET = f"""SELECT (SELECT json_build_array({JOB})::text FROM {{0}}.glasspool_inbox
+    WHERE pool = %(pool)s AND id = %(id)s LIMIT 1)"""
+
 _PUSH = f"""WITH pushed AS (
     INSERT INTO {{0}}.glasspool_inbox ({JOB}, pool, size)
     SELECT e ->> 0, e ->> 1, e ->> 2, (e ->> 3)::float8, e ->> 4, e ->> 5, e ->> 6, e ->> 7,
         {_NOW} + (e ->> 8)::bigint, CASE e ->> 8 WHEN '0' THEN 'ready' ELSE 'scheduled' END,
-        nextval(%(seq)s::regclass), '', %(pool)s, length(e ->> 7)
+        nextval((%(schema)s || '.glasspool_seq')::regclass), '', %(pool)s, length(e ->> 7)
     FROM jsonb_array_elements(%(rows)s::jsonb) AS e
-) SELECT pg_notify(%(channel)s, '')::text"""
+) SELECT pg_notify('glasspool_' || %(lock)s::bigint, '')::text"""
 
 
 def _executor(connection: Any) -> Callable[..., Any]:

@@ -59,10 +59,10 @@ class SqlBackend(ABC):
     lease: float
     caution: str | None = None
 
-    def __init__(self, pool: str) -> None:
+    def __init__(self, pool: str, create: bool) -> None:
         self.me = os.urandom(8).hex()
         self.merged = Counter[str]()
-        self._pool = pool
+        self._pool, self._create = pool, create
         self._unfiled = (INBOX_JOBS, 0)  # A script that pushes once must also file the inbox.
         self._busy = False  # The next turn is likely to find jobs.
         self._unsure = False  # A turn failed, and may yet commit while it holds the lock.
@@ -83,16 +83,23 @@ class SqlBackend(ABC):
     def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
         """Add jobs to the inbox in a caller's transaction."""
 
-    @abstractmethod
-    def _status(self, owner: str, expired: bool) -> Literal["live", "silent", "dead"]: ...
+    def _status(self, owner: str, expired: bool) -> Literal["live", "silent", "dead"]:
+        return "silent" if expired else "live"
 
-    @abstractmethod
-    def _announce(self) -> None:
-        """Wake the other processes' `listen`, after a commit."""
+    def _announce(self) -> None:  # noqa: B027
+        """Wake the other processes after a commit, unless their `listen` notices every commit."""
 
-    @abstractmethod
-    def _admit(self, size: int) -> None:
-        """Raise if jobs of this many bytes must not be pushed."""
+    def _admit(self, size: int) -> None:  # noqa: B027
+        """Raise if jobs of this many bytes must not be pushed, though they could be written."""
+
+    def _read_merged(self, work: Callable[[Tables], T]) -> T:
+        """Read, but first file any unique jobs that callers' transactions left in the inbox."""
+        unique = "(SELECT 1 FROM glasspool_inbox WHERE pool = :pool AND digest <> '' LIMIT 1) AS u"
+
+        def read(tables: Tables) -> list[T]:
+            return [] if self._create and tables.db.rows("1", unique) else [work(tables)]
+
+        return (self._read(read) or [self._write(work)])[0]
 
     def _read(self, work: Callable[[Tables], T]) -> T:
         return self._transact(lambda db: work(Tables(db)), "read")
@@ -322,7 +329,7 @@ class SqlBackend(ABC):
             values = dict(db.rows("key, value", "glasspool_values WHERE pool = :pool"))
             return Survey(db.now, _count(db), owners, values)
 
-        return self._read(survey)
+        return self._read_merged(survey)
 
     def members(self) -> dict[str, str]:
         owners = self._read(lambda tables: self._owners(tables.db, "about"))
@@ -374,7 +381,7 @@ class SqlBackend(ABC):
                 rows += tables.select(source, SMALL, state=state, **values)
             return tables.fill(sorted(rows, key=position)[:limit], STEP_BYTES, *_BOTH)
 
-        jobs = self._write(find, file=False) if self._unsure else self._read(find)
+        jobs = self._write(find) if self._unsure else self._read_merged(find)
         return [(position(job), job) for job in jobs]
 
     def pools(self) -> list[str]:

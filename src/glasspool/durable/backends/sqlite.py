@@ -125,7 +125,7 @@ class SqliteBackend(SqlBackend):
     lease = math.inf
 
     def __init__(self, path: str, pool: str, *, flush: bool = False, create: bool = True) -> None:
-        super().__init__(pool)
+        super().__init__(pool, create)
         self.address = os.path.realpath(path)
         self._database = Database(self.address, FORMAT, flush, create)
         self._files = OwnerFiles(self.address, self.me)
@@ -191,9 +191,6 @@ class SqliteBackend(SqlBackend):
         if forgotten := super()._forget(db, owner):
             self._files.forget(owner)
         return forgotten
-
-    def _announce(self) -> None:
-        """Listeners notice every commit."""
 
     def listen(self, timeout: float) -> bool:
         end, closes = clock() + timeout, self._closes
