@@ -16,6 +16,7 @@ from tests.support import run_python
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PRINTS = {
+    "README.md": "ARRIVED LATE",
     "api-batch.md": "".join(f"review number {n} -> REVIEW NUMBER {n}\n" for n in range(200)),
     "crawl.md": "visited 4 pages\n",
     "pipeline.md": "wrote 1000 pages\n",
