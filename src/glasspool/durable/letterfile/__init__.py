@@ -23,7 +23,7 @@ def replay_file(
     `make_port` is the task's `port` method. `named` says that the user chose the task's name, which
     then vouches for the function.
     """
-    path = os.path.realpath(absolute(path))  # It refuses Windows before `fcntl` is imported.
+    path = os.path.realpath(absolute(path))  # This refuses Windows before `fcntl` is imported.
     with no_fork():
         from glasspool.durable.letterfile.replay import Replay
 

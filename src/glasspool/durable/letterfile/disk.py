@@ -27,7 +27,7 @@ def locked(fd: int) -> Iterator[None]:
         fcntl.flock(fd, fcntl.LOCK_EX)
         yield
     finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # closing would not do: a fork may share the descriptor
+        fcntl.flock(fd, fcntl.LOCK_UN)  # Closing would not do: a fork may share the descriptor.
 
 
 def try_lock(fd: int) -> bool:
@@ -69,7 +69,7 @@ def append(path: str, line: bytes, fsync: bool) -> None:
 
 
 def _add(fd: int, line: bytes) -> int:
-    """Returns the size before."""
+    """Append a line, after ending any torn one, and return the size that the file had."""
     size = os.fstat(fd).st_size
     torn = size > 0 and os.pread(fd, 1, size - 1) != b"\n"
     try:

@@ -23,14 +23,14 @@ _PAGE = 4096
 _BUFFER = 1 << 16
 
 
-class Line(NamedTuple):
+class FileLine(NamedTuple):
     number: int
     offset: int
     text: bytes  # without its line ending or a byte-order mark
 
 
 class Edit:
-    """`erase` is for any thread. The rest is for the one that made this."""
+    """One replay's changes to its file. Only that replay's feeder thread uses this."""
 
     def __init__(self, path: str, wait: Callable[[], object]) -> None:
         """`wait` is called again and again while another replay has the file."""
@@ -50,14 +50,15 @@ class Edit:
             stack.callback(self._drop_draft)
             self._fd = os.open(path, os.O_RDWR)
             stack.callback(os.close, self._fd)
+            self._searched = stack.enter_context(open(path, "rb"))
             self.close = stack.pop_all().close
 
-    def lines(self) -> Iterator[Line]:
-        """The unread lines that are in the file by now. Each must be kept or erased."""
+    def lines(self) -> Iterator[FileLine]:
+        """Yield the unread lines that are in the file by now. Each must be kept or erased."""
         with disk.locked(self._fd):
             return self._read(os.fstat(self._fd).st_size)
 
-    def _read(self, end: int) -> Iterator[Line]:
+    def _read(self, end: int) -> Iterator[FileLine]:
         with open(self._fd, "rb", _BUFFER, closefd=False) as file:
             file.seek(self._offset)
             while self._offset < end and (raw := file.readline(end - self._offset)):
@@ -66,22 +67,20 @@ class Edit:
                 self._offset += len(raw)
                 self._number += 1
                 if text.strip() and not text.startswith(_ERASING):
-                    yield Line(self._number, offset, text.rstrip(b"\r\n"))
+                    yield FileLine(self._number, offset, text.rstrip(b"\r\n"))
                 else:
                     self.blanks = True
 
-    def search(self, word: bytes, offset: int) -> tuple[list[bytes], int]:
-        """The lines from `offset` on that hold `word`, and the offset to go on from."""
-        with disk.locked(self._fd):
-            end = os.fstat(self._fd).st_size
-        found, rest = [], b""
-        while offset < end and (block := os.pread(self._fd, min(_BUFFER, end - offset), offset)):
-            offset += len(block)
-            *lines, rest = (rest + block).split(b"\n")
-            found += [line for line in lines if word in line]
-        return found + [rest] * (word in rest), offset
+    def search(self, word: bytes) -> Iterator[bytes]:
+        """Yield the lines that hold `word`, from where the last search ended."""
+        for raw in self._searched:
+            if word in raw:
+                yield raw
+            if not raw.endswith(b"\n"):  # A writer may be half-way through this line.
+                self._searched.seek(-len(raw), os.SEEK_CUR)
+                return
 
-    def erase(self, line: Line) -> None:
+    def erase(self, line: FileLine) -> None:
         fd, offset, size = self._fd, line.offset, len(line.text)
         self.changed = True
         if os.pread(fd, size, offset) != line.text:
@@ -107,12 +106,12 @@ class Edit:
         except OSError as error:
             self.fault = error
             with suppress(OSError):
-                os.ftruncate(self._draft, 0)  # give the space back to those who append
+                os.ftruncate(self._draft, 0)  # This gives the space back to those who append.
         self._buffer = bytearray()
 
     def commit(self) -> None:
         """Put the draft, and every line not yet read, in the file's place. Or raise `OSError`."""
-        self._catch_up(self.lines())  # the bulk of it, while others can still append
+        self._catch_up(self.lines())  # Most lines are copied while others can still append.
         with disk.locked(self._fd):
             old, new = os.fstat(self._fd), os.fstat(self._draft)
             if old.st_size < self._offset or not disk.is_at(self._fd, self.path):
@@ -122,10 +121,10 @@ class Edit:
             os.fchmod(self._draft, stat.S_IMODE(old.st_mode))
             self._catch_up(self._read(old.st_size))
             os.replace(self._draft_path, self.path)
-        with suppress(OSError):  # the draft is in place, whatever the folder says
+        with suppress(OSError):  # The draft is in place, even if the folder cannot be synced.
             disk.sync_folder(self.path)
 
-    def _catch_up(self, lines: Iterator[Line]) -> None:
+    def _catch_up(self, lines: Iterator[FileLine]) -> None:
         for line in lines:
             self.keep(line.text)
         self._flush()

@@ -22,7 +22,7 @@ class Unusable(Exception):
 
 
 def write(letter: DeadLetter) -> tuple[bytes, str | None]:
-    """The letter's line, and the reason if it cannot be replayed."""
+    """Return the letter's line, and the reason if it cannot be replayed."""
     codec = CallCodec(letter.function)
     args, kwargs, problem = codec.flatten(letter.args or (), letter.kwargs or {})
     if letter.args is None:
@@ -35,7 +35,7 @@ def write(letter: DeadLetter) -> tuple[bytes, str | None]:
 
 
 def renew(record: Record, letter: DeadLetter) -> bytes:
-    """The record, with the letter's account of the failure."""
+    """Return the record's line, with the letter's account of the failure."""
     failure = {
         "label": letter.label,
         "id": letter.id,
@@ -45,14 +45,18 @@ def renew(record: Record, letter: DeadLetter) -> bytes:
         "traceback": letter.traceback,
     }
     record = {name: value for name, value in record.items() if name != "timed_out"}
-    # A thread that has just succeeded is no longer running, but its withdrawal is yet to come.
-    if letter.still_running or isinstance(letter.error, JobTimeout):
+    if may_succeed_late(letter):
         failure["timed_out"] = _token(letter)
     return dumps({**record, **failure}).encode()
 
 
+def may_succeed_late(letter: DeadLetter) -> bool:
+    # A thread that has just succeeded is no longer running, but its withdrawal is yet to come.
+    return letter.still_running or isinstance(letter.error, JobTimeout)
+
+
 def withdrawal(letter: DeadLetter) -> bytes:
-    """The line which says that a job, saved as dead at its timeout, has succeeded.
+    """Return the line which says that a job, saved as dead at its timeout, has succeeded.
 
     It has every field of a record, so that a script that reads the file need not know of it.
     """
@@ -75,7 +79,7 @@ def ran_here(record: Record) -> bool:
 
 
 def read(line: bytes) -> Record:
-    """A record of this version, with a task's name. Its arguments are not looked at."""
+    """Parse a line, and check all of its record but the arguments."""
     try:
         record = json.loads(line.decode("utf-8-sig"))
     except UnicodeDecodeError:

@@ -4,22 +4,20 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
-from dataclasses import replace
+from dataclasses import fields
 from typing import Any
 
 from glasspool.durable.codec import CallCodec, function_id
 from glasspool.durable.feeder import Feeder, Phase
 from glasspool.durable.ids import new_ids
 from glasspool.durable.letterfile import record
-from glasspool.durable.letterfile.edit import Edit, Line
-from glasspool.durable.letterfile.late import LateSuccesses, Withdrawals
+from glasspool.durable.letterfile.edit import Edit, FileLine
 from glasspool.durable.letterfile.report import ReplayReport, SkippedLine
 from glasspool.durable.letterfile.writer import DeadLetterFile, ReplayedLetter
 from glasspool.model.errors import JobCancelled, PoolClosed, PoolDeadlock
 from glasspool.model.events import ERROR, INFO, WARNING
-from glasspool.model.failure import Failure
 from glasspool.model.outcomes import DeadLetter
-from glasspool.model.sourcing import Delivery, Outcome, Port
+from glasspool.model.sourcing import Delivery, Port
 from glasspool.model.text import clean, describe, mask
 from glasspool.threads.timer import timer
 
@@ -27,19 +25,26 @@ MAX_PROBLEMS, MAX_LOGGED = 1000, 20
 
 
 class Replay(Feeder):
+    """Feeds a file's records to a pool, and is the `on_dead_letter` handler of their jobs."""
+
     keeps_overdue = False  # Its caller is waiting, and the file can be told of a late success.
     interval = 0.05
 
     def __init__(self, make_port: Callable[..., Port], path: str, named: bool) -> None:
         self._handler = make_port().policy.on_dead_letter
-        self._late = LateSuccesses(self._withdraw)
-        self._port = make_port(on_dead_letter=self._late)
+        self._port = make_port(on_dead_letter=self)
         super().__init__(self._port.host, "glasspool-replay")
         self._codec = CallCodec(self._port.function)
         self._function = None if named else function_id(self._port.function)
         self._path = path
         self._edit: Edit | None = None
-        self._lines: Iterator[Line] = iter(())
+        self._lines: Iterator[FileLine] = iter(())
+        #: The tokens of the late successes that the file has been told of.
+        self._withdrawn: set[str] = set()
+        #: By id, the new text of each record whose job died again, or None if it has moved.
+        self._renewed: dict[int | str, bytes | None] = {}
+        #: By id, the files that hold the record of each job that may yet succeed late.
+        self._timed_out: dict[int | str, list[str]] = {}
         self._counts: Counter[str] = Counter()
         self._others: Counter[str] = Counter()
         self._problems: list[SkippedLine] = []
@@ -67,23 +72,65 @@ class Replay(Feeder):
         raise self._result or RuntimeError("the replay's thread ended unexpectedly")
 
     def _launch(self) -> None:
-        """On the timer, since a Ctrl-C inside `Thread.start` can come out as a `RuntimeError`."""
+        """Start from the timer, as a Ctrl-C in `Thread.start` can come out as a `RuntimeError`."""
         try:
             self.start()
         except Exception as error:
             self._result = error
             self.left.set()
 
+    # The pool's threads.
+
+    def collect(self, delivery: Delivery) -> None:
+        """Put off a dead job until the handler has saved it, which may be in another file."""
+        if delivery.outcome is None or delivery.outcome.kind != "dead":
+            super().collect(delivery)
+
+    def __call__(self, letter: DeadLetter) -> None:
+        if (delivery := self.held.get(str(letter.id))) is None:  # It has just succeeded late.
+            return
+        try:
+            if not isinstance(letter.error, JobCancelled):
+                self._save_again(delivery.record, letter)
+        finally:
+            super().collect(delivery)
+
+    def _save_again(self, line: FileLine, letter: DeadLetter) -> None:
+        """Pass a letter to the task's own handler, and then renew its record unless that moved."""
+        saved = record.read(line.text)  # It is read again, as the job may have changed arguments.
+        parts = {field.name: getattr(letter, field.name) for field in fields(letter)}
+        parts["args"], parts["kwargs"] = record.arguments(saved, self._codec)
+        parts["label"] = mask(label) if type(label := saved.get("label")) is str else None
+        letter = ReplayedLetter(**parts, origin=self._path)
+        if record.may_succeed_late(letter):
+            self._timed_out[letter.id] = letter.saved_to
+        try:
+            if self._handler is not None:
+                self._handler(letter)
+        finally:
+            moved = letter.saved_to and self._path not in letter.saved_to
+            self._renewed[letter.id] = None if moved else record.renew(saved, letter)
+
+    def withdraw(self, letter: DeadLetter) -> None:
+        """Note that a job which timed out has succeeded, perhaps long after the replay ended."""
+        if (paths := self._timed_out.pop(letter.id, None)) is None:
+            return
+        for path in set(paths) or {self._path}:
+            DeadLetterFile(path).withdraw(letter)
+        withdraw = getattr(self._handler, "withdraw", None)
+        if withdraw is not None and not isinstance(self._handler, DeadLetterFile):
+            withdraw(letter)
+
     # The feeder's thread.
 
     def width(self) -> int:
-        """No other process could use a job that waits here, and its record is soon read again."""
+        """Take twice as many jobs as can run, since no other process could use one that waits."""
         return 2 * super().width()
 
     def heartbeat(self) -> None:
         if self._edit is None and self._result is None:
             self._edit = Edit(self._path, self._wait_for_file)
-            self._lines, self._withdrawals = self._edit.lines(), Withdrawals(self._edit)
+            self._lines = self._edit.lines()
 
     def _wait_for_file(self) -> None:
         if self.phase >= Phase.CLOSING or self.host.closed:
@@ -94,7 +141,7 @@ class Replay(Feeder):
         time.sleep(0.05)
 
     def report(self, error: Exception | None) -> None:
-        """A file does not come back as a server does, so its first error ends the replay."""
+        """End the replay at the first error, since a file does not come back as a server does."""
         if error is not None:
             self._result = error
             self.finish(wait=False)
@@ -115,11 +162,11 @@ class Replay(Feeder):
             self.finish(wait=False)
         return taken
 
-    def _read(self, edit: Edit, line: Line) -> list[Delivery]:
+    def _read(self, edit: Edit, line: FileLine) -> list[Delivery]:
         """Make a job of a line. Any other line is kept in the file, or is no longer needed."""
         try:
             saved = record.read(line.text)
-            if self._is_withdrawn(saved, self._withdrawals):
+            if self._is_withdrawn(edit, saved):
                 self._erase(edit, line)
                 return []
             if saved["task"] == self._port.name:
@@ -133,7 +180,7 @@ class Replay(Feeder):
                 self._problems.append(SkippedLine(line.number, clean(str(why)), edit.kept))
         return []
 
-    def _is_withdrawn(self, saved: record.Record, withdrawals: Withdrawals) -> bool:
+    def _is_withdrawn(self, edit: Edit, saved: record.Record) -> bool:
         """Whether the line is a job that succeeded late, or the note that says so."""
         if "withdraws" in saved:
             return True
@@ -142,14 +189,17 @@ class Replay(Feeder):
             overdue = record.ran_here(saved) and any(
                 job.overdue and job.id == saved.get("id") for job in self.host.running()
             )
-            if saved["timed_out"] in withdrawals:
+            for text in edit.search(b'"withdraws"'):  # Some may have come during the replay.
+                with suppress(record.Unusable):
+                    self._withdrawn.add(record.read(text).get("withdraws", ""))
+            if saved["timed_out"] in self._withdrawn:
                 self._counts["withdrawn"] += 1
                 return True
             if overdue and saved["task"] == self._port.name:
                 raise record.Unusable(f"job {saved['id']} timed out, but is still running")
         return False
 
-    def _prepare(self, line: Line, saved: record.Record) -> Delivery:
+    def _prepare(self, line: FileLine, saved: record.Record) -> Delivery:
         if self._function not in (None, saved.get("function", self._function)):
             raise record.Unusable(
                 f"it is a job of {saved['function']}, and this task runs {self._function}. "
@@ -194,68 +244,28 @@ class Replay(Feeder):
         self._emit("replay.ended", level, counts or "nothing replayed", jobs=self._accepted)
         return report
 
-    def _emit(self, name: str, level: int, detail: str, **fields: Any) -> None:
+    def _emit(self, name: str, level: int, detail: str, **more: Any) -> None:
         detail = f"{clean(self._path)}: {detail}"
-        self.host.events.emit(name, level, task=self._port.name, detail=detail, **fields)
+        self.host.events.emit(name, level, task=self._port.name, detail=detail, **more)
 
     def _settle(self, edit: Edit, delivery: Delivery) -> None:
         line, outcome = delivery.record, delivery.outcome
         assert outcome is not None
-        text: bytes | None = line.text
+        text = self._renewed.pop(delivery.id, line.text)
         if outcome.kind == "done":
             name, text = "succeeded", None
         elif outcome.failure is None or isinstance(outcome.failure.error, JobCancelled):
-            name = "cancelled"  # It has not failed, so its record keeps the real error.
+            name = "cancelled"  # The job has not failed, so its record keeps the real error.
             self._unstarted |= outcome.kind == "unrun" and not delivery.started
         else:
             name, edit.changed = "failed", True
-            with suppress(record.Unusable):
-                text = self._save_again(delivery, outcome, outcome.failure)
         self._counts[name] += 1
         if text is None:
             self._erase(edit, line)
         else:
             edit.keep(text)
 
-    def _save_again(self, job: Delivery, outcome: Outcome, failure: Failure) -> bytes | None:
-        """The record's new text, or None if the task's handler moved it to another file."""
-        saved = record.read(job.record.text)  # afresh, since the job may have changed its arguments
-        args, kwargs = record.arguments(saved, self._codec)
-        letter = ReplayedLetter(
-            id=job.id,
-            task=self._port.name,
-            args=args,
-            kwargs=kwargs,
-            error=failure.error,
-            attempts=outcome.attempts.failed,
-            traceback=failure.traceback,
-            summary=failure.summary,
-            label=mask(label) if type(label := saved.get("label")) is str else None,
-            time=time.time(),
-            function=self._port.function,
-            still_running=outcome.overdue,
-            origin=self._path,
-        )
-        try:
-            if self._handler is not None:
-                self._handler(letter)
-        except BaseException as fault:
-            self.host.events.fault("on_dead_letter", fault, job_id=job.id, task=letter.task)
-        if letter.still_running:
-            self._late.saved(replace(letter, args=None, kwargs=None, error=None))
-        moved = letter.saved_to and self._path not in letter.saved_to
-        return None if moved else record.renew(saved, letter)
-
-    def _withdraw(self, letter: DeadLetter) -> None:
-        """A replayed job timed out and has now succeeded, perhaps long after the replay ended."""
-        assert isinstance(letter, ReplayedLetter)
-        for path in set(letter.saved_to) or {self._path}:
-            DeadLetterFile(path).withdraw(letter)
-        withdraw = getattr(self._handler, "withdraw", None)
-        if withdraw is not None and not isinstance(self._handler, DeadLetterFile):
-            withdraw(letter)
-
-    def _erase(self, edit: Edit, line: Line) -> None:
+    def _erase(self, edit: Edit, line: FileLine) -> None:
         try:
             edit.erase(line)
         except OSError as error:

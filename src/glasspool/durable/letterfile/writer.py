@@ -53,8 +53,8 @@ class DeadLetterFile:
             self._save(letter, self._fsync)
             return
         real = os.path.realpath(self.path)
-        if real != letter.origin:  # in that one, the replay itself renews the record
-            self._save(letter, True)  # on the disk, before the replay erases the other copy
+        if real != letter.origin:  # In its own file, the replay renews the record.
+            self._save(letter, True)  # It must be on the disk before the other copy is erased.
         letter.saved_to.append(real)
 
     def withdraw(self, letter: DeadLetter) -> None:
@@ -94,7 +94,7 @@ class DeadLetterFile:
 
 
 def absolute(path: StrPath) -> str:
-    """The path as it is meant now, whatever the working directory becomes."""
+    """Check a path and make it absolute, since the working directory may change."""
     if os.name != "posix":
         raise NotImplementedError("a dead-letter file needs a Unix, for its file locks")
     if not isinstance(path, str | os.PathLike):
