@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from glasspool.engine.engine import Engine
 from glasspool.engine.entry import Entry, TaskSpec
-from glasspool.engine.job import Job
+from glasspool.engine.job import Job as PoolJob
 from glasspool.engine.unread import UnreadFailure
 from glasspool.model.errors import JobCrashed, PoolClosed
 from glasspool.pool import Pool
@@ -23,7 +23,7 @@ from glasspool.threads.waker import Waker
 _MACHINERY = ("_adjust_thread_count", "_initializer_failed", "prepare_context")
 
 
-class StandardJob(Job[Any]):
+class Job(PoolJob[Any]):
     """A future that gives a `BaseException` as it was raised, and never raises `PoolDeadlock`."""
 
     __slots__ = ()
@@ -95,7 +95,7 @@ class StandIn(Pool):
         if executor._max_workers != self._size:  # Some programs set this private attribute.
             self._size = executor._max_workers
             self.resize(max(math.ceil(self._size), 1))
-        engine, job = self._engine, StandardJob()
+        engine, job = self._engine, Job()
         try:
             engine.intake.admit(engine.tasks.spec_for(fn, args), fn, args, kwargs, job)
             return job
