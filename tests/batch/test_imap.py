@@ -12,7 +12,7 @@ import pytest
 from tqdm import tqdm
 
 from glasspool import JobTimeout, PoolClosed, PoolDeadlock, QueueFull, RateLimit, current_job
-from glasspool.engine import imap
+from glasspool.batches import window
 from glasspool.threads.identity import has_gil
 from tests.batch.helpers import Hold, assert_freed, events
 from tests.support import PATIENCE, until
@@ -105,7 +105,7 @@ def test_an_endless_input_is_held_only_in_part(ordered, make_task, monkeypatch):
             alive[n] = row = Row()
             yield row
 
-    monkeypatch.setattr(imap, "SPARE_MEMORY", 10_000)  # On a busy machine any row may be slow.
+    monkeypatch.setattr(window, "SPARE_MEMORY", 10_000)  # On a busy machine any row may be slow.
     results = make_task(lambda row: row).imap(rows(), ordered=ordered, with_inputs=True)
     # A free-threaded build may free an object only when its thread next runs.
     most = 2500 if has_gil() else 6000
@@ -279,7 +279,7 @@ def test_the_rows_after_a_slow_one_go_on(batch, make_task):
 def test_results_wait_behind_a_slow_row_only_as_memory_allows(
     result, options, most, make_pool, monkeypatch
 ):
-    monkeypatch.setattr(imap, "SPARE_MEMORY", 2**20)
+    monkeypatch.setattr(window, "SPARE_MEMORY", 2**20)
     hold, pool = Hold(), make_pool(4)
     results = pool.task(lambda n: result() if n else hold()).imap(range(3000), **options)
     call = make_pool(1).submit(list, results)
@@ -302,7 +302,7 @@ def test_a_progress_bar_knows_the_total_if_anyone_does(make_pool):
 
 
 def test_errors_that_reach_one_large_client_do_not_stop_the_rows_after_a_slow_one(make_task):
-    last, client = threading.Event(), bytes(imap.SPARE_MEMORY // 4)
+    last, client = threading.Event(), bytes(window.SPARE_MEMORY // 4)
 
     def call(row):
         if row % 100 == 50:

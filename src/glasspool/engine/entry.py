@@ -81,32 +81,49 @@ class TaskSpec:
 
 
 class Sink(Protocol):
-    """Where a job's outcome goes: a future, or the results of an `imap`."""
+    """Where a job's outcome goes: a future, the results of an `imap`, or a source.
+
+    The defaults suit a sink that has no callbacks, and whose caller cannot cancel a job.
+    """
+
+    __slots__ = ()
 
     def _claim(self, starting: bool) -> bool:
         """Take the job for the pool, to start or end it. False if its caller withdrew it first."""
 
     def _unclaim(self) -> bool:
         """Let the job wait again, for a retry. False if nobody wants its outcome any more."""
+        return True
 
     def _succeed(self, job: "Entry", value: Any) -> bool:
         """Store a value, under the lock. False if `_notify` and `_run_callbacks` must follow."""
 
-    def _fail(self, job: "Entry", error: BaseException, unread: UnreadFailure | None) -> None: ...
+    def _fail(self, job: "Entry", error: BaseException, unread: UnreadFailure | None) -> None:
+        return
 
     def _withdraw(self, job: "Entry") -> bool:
         """Tell the caller that the job is cancelled. False if it knew already."""
+        return True
 
-    def _notify(self) -> None: ...
-    def _run_callbacks(self) -> None: ...
-    def _note_late(self, late: Late) -> None: ...
-    def _asked_to_cancel(self) -> bool: ...
+    def _notify(self) -> None:
+        return
+
+    def _run_callbacks(self) -> None:
+        return
+
+    def _note_late(self, late: Late) -> None:
+        return
+
+    def _asked_to_cancel(self) -> bool:
+        return False
 
     def _resolved(self) -> bool:
         """Whether the caller has cancelled the job, and so has its outcome already."""
+        return False
 
     def _ready(self) -> bool:
         """Whether a caller that waits on this sink has something to wake up to."""
+        return False
 
 
 class Receipt(Sink, Protocol):

@@ -8,9 +8,8 @@ from typing import Any, Literal, Unpack
 
 from glasspool.engine.coroutines import awaited
 from glasspool.engine.engine import Engine
-from glasspool.engine.entry import OFFERED, QUEUED, SCHEDULED, Details, Entry, Late, TaskSpec
+from glasspool.engine.entry import OFFERED, QUEUED, SCHEDULED, Details, Entry, Late, Sink, TaskSpec
 from glasspool.engine.scheduler import Scheduler
-from glasspool.engine.unread import UnreadFailure
 from glasspool.engine.workers import current
 from glasspool.model.errors import JobCancelled
 from glasspool.model.failure import Failure
@@ -22,7 +21,7 @@ from glasspool.threads.clock import clock
 _FRESH, _DONE = Attempts(), Outcome("done")
 
 
-class SourcedJob:
+class SourcedJob(Sink):
     """A job from a source. That source sees a `Delivery`, and the scheduler a `Receipt`."""
 
     __slots__ = (
@@ -73,9 +72,6 @@ class SourcedJob:
             self.started = now
         return True
 
-    def _unclaim(self) -> bool:
-        return True
-
     def _succeed(self, job: Entry, value: Any) -> bool:
         self._end(_DONE if value is None else Outcome("done", value=value))
         return True
@@ -83,20 +79,6 @@ class SourcedJob:
     def _note_late(self, late: Late) -> None:
         if self.outcome is not None and late != "running":
             self._end(self.outcome._replace(overdue=False) if late == "failed" else _DONE)
-
-    # A source hears of each end through `report`, and has no caller to wake.
-
-    def _fail(self, job: Entry, error: BaseException, unread: UnreadFailure | None) -> None: ...
-    def _notify(self) -> None: ...
-    def _run_callbacks(self) -> None: ...
-
-    def _withdraw(self, job: Entry) -> bool:
-        return True
-
-    def _asked_to_cancel(self) -> bool:
-        return False
-
-    _resolved = _ready = _asked_to_cancel
 
 
 def _to_the_end(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,8 @@
-"""The verbs that take many items: `push_many`, `imap` and `aimap`."""
+"""The verbs that take many items: `push_many`, `imap` and `aimap`.
+
+`window` bounds how far an `imap` reads ahead, `calls` adds checkpoints and `batch=` to that, and
+`relay` runs either for a consumer on an event loop.
+"""
 
 import os
 import sys
@@ -20,10 +24,10 @@ from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple, Self
 
+from glasspool.batches.calls import CallWindow
+from glasspool.batches.window import Window
 from glasspool.engine.engine import Engine
 from glasspool.engine.entry import TaskSpec
-from glasspool.engine.imap import Window
-from glasspool.engine.imap_calls import CallWindow
 from glasspool.engine.tally import Batch
 from glasspool.model import checks
 from glasspool.model.errors import PoolError
@@ -118,7 +122,7 @@ class Imap:
 
     def async_over(self, target: Target, items: Any) -> AsyncIterator[Any]:
         with no_fork():
-            from glasspool.engine.aimap import relay
+            from glasspool.batches.relay import relay
 
         # The `len` of a Django queryset would run its query on the loop.
         self.total = total_of(None if isinstance(items, AsyncIterable) else items, self.total)

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from glasspool.engine.entry import Entry, Late, TaskSpec
+from glasspool.engine.entry import Entry, Sink, TaskSpec
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.tally import Batch
 from glasspool.engine.unread import UnreadFailure
@@ -16,7 +16,7 @@ from glasspool.model.sizes import estimate_size
 from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 
-#: How many items it reads ahead by default, unless the pool has over half as many workers.
+#: How many items a window reads ahead by default, unless the pool has over half as many workers.
 WINDOW = 1024
 #: Results that wait behind a slow item may take this many bytes, on top of the default window.
 SPARE_MEMORY = 64 * 2**20
@@ -37,7 +37,7 @@ class Raised(NamedTuple):
     unread: UnreadFailure | None = None
 
 
-class Window:
+class Window(Sink):
     """The sink of one `imap`. Any thread adds to `_arrived`, and only its consumer takes."""
 
     def __init__(
@@ -238,21 +238,6 @@ class Window:
 
     def _ready(self) -> bool:
         return bool(self._arrived)
-
-    def _asked_to_cancel(self) -> bool:
-        return False
-
-    def _resolved(self) -> bool:
-        return False
-
-    def _notify(self) -> None:
-        pass
-
-    def _run_callbacks(self) -> None:
-        pass
-
-    def _note_late(self, late: Late) -> None:
-        pass
 
 
 def _withdraw_waiting(scheduler: Scheduler, jobs: list[Entry]) -> None:

@@ -1,21 +1,23 @@
 """An `imap` whose jobs are not simply its items: it has a checkpoint, or a `batch` size."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from contextlib import AbstractContextManager
+from collections.abc import Collection, Iterable, Mapping, Set
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
+from glasspool.batches.window import Raised, Window
 from glasspool.engine.context import current_job
 from glasspool.engine.entry import Entry
-from glasspool.engine.imap import Raised, Window
 from glasspool.engine.verdict import judge
 from glasspool.engine.worker_loop import Fatal, call_inside
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import CheckpointError, JobCancelled, JobCrashed
 from glasspool.model.failure import Failure
 from glasspool.threads.clock import clock
+
+if TYPE_CHECKING:
+    from glasspool.durable.checkpoint import Checkpoint
 
 #: After this many failed saves in a row the batch stops, rather than pay for results and lose them.
 MAX_FAILED_SAVES = 10
@@ -24,29 +26,16 @@ MAX_FAILED_SAVES = 10
 _SPLIT = object()
 
 
-class SavedResults(Protocol):
-    """What an `imap` needs of its checkpoint. A slot is the place of one item's result."""
-
-    def slot_of(self, item: Any) -> Any: ...
-    def read(self, slots: Sequence[Any]) -> dict[Any, Any]: ...
-    def save(self, results: Mapping[Any, Any]) -> dict[Any, Exception]: ...
-    def note_failure(self, slot: Any) -> None: ...
-    def has_failed(self, slot: Any) -> bool: ...
-    def reserve(
-        self, slots: Sequence[Any], sleep: Callable[[float], None]
-    ) -> AbstractContextManager[None]: ...
-
-
 @dataclass(slots=True, eq=False)
 class _Item:
     value: Any
-    slot: Any = None
+    slot: Any = None  # This is the place of its result in the checkpoint.
 
 
 class CallWindow(Window):
     """Gathers the items that have no saved result into calls, and gives each item its outcome."""
 
-    checkpoint: SavedResults | None = None
+    checkpoint: "Checkpoint | None" = None
 
     def __init__(self, *args: Any, batch: int | None) -> None:
         super().__init__(*args)
@@ -175,7 +164,7 @@ class CallWindow(Window):
         fault = judge(worker.job, Failure.of(error), self._scheduler.events, False).fault
         return fault.kind == "rejected" or (fault.kind == "unknown" and not fault.retryable)
 
-    def _save(self, checkpoint: SavedResults, results: dict[Any, Any]) -> dict[Any, Raised]:
+    def _save(self, checkpoint: "Checkpoint", results: dict[Any, Any]) -> dict[Any, Raised]:
         """Save the results, and return the failures of those that cannot be saved."""
         errors = checkpoint.save(results)
         self._failed_saves = self._failed_saves + len(errors) if len(errors) == len(results) else 0

@@ -9,11 +9,11 @@ from contextvars import copy_context
 from itertools import chain
 from typing import Any
 
+from glasspool.batches.window import NOT_YET, Window
 from glasspool.engine.aio import LoopWaker
 from glasspool.engine.context import calling_worker
 from glasspool.engine.deadlock import DEADLOCKED, Wait
 from glasspool.engine.entry import Sink, TaskSpec
-from glasspool.engine.imap import NOT_YET, Window
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.wait import awaiting, deadlock
 from glasspool.engine.workers import current
