@@ -18,7 +18,7 @@ test-core: $(VENV)/.base
 # Django 6 needs Python 3.12 or later, and on those `make test` includes this.
 DJANGO ?= django>=6.0
 test-django: $(VENV)/.base
-	$(VENV)/bin/python -m pip install --quiet '$(DJANGO)' gunicorn 'psycopg[binary]' pytest pytest-timeout
+	$(VENV)/bin/python -m pip install --quiet '$(DJANGO)' gunicorn 'psycopg[binary]' redis pytest pytest-timeout
 	$(VENV)/bin/python -m pytest tests/django $(ARGS)
 
 # Every dependency at the floor that pyproject.toml gives it, and the tests that reach them.

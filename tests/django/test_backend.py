@@ -1,10 +1,13 @@
 """The backend against what Django's manual promises of one."""
 
 import asyncio
+import json
+import sqlite3
 import sys
 import threading
-from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, nullcontext
 from datetime import datetime, timedelta
+from pathlib import Path
 from queue import SimpleQueue
 
 import django
@@ -26,7 +29,7 @@ from glasspool.django import Backend, definitions
 from glasspool.model.jobs import select
 from glasspool.testing import inline
 from tests.django import tasks
-from tests.support import PATIENCE, until
+from tests.support import PATIENCE, needs, until
 
 READY, RUNNING, FAILED, SUCCESSFUL = TaskResultStatus
 
@@ -390,6 +393,20 @@ def test_a_bad_option_is_a_failed_system_check():
     assert "TASKS['default']: unknown option 'retry'" in error.msg
 
 
+@pytest.mark.parametrize(
+    ("params", "message"),
+    [
+        ({"DATABASE": "default"}, "DATABASE needs PostgreSQL, and 'default' is SQLite"),
+        ({"DATABASE": "other"}, "a key of DATABASES"),
+        ({"DATABASE": "default", "OPTIONS": {"store": "jobs.db"}}, "not both"),
+    ],
+)
+def test_a_bad_database_is_a_failed_system_check(params, message):
+    with override_settings(TASKS={"default": {"BACKEND": "glasspool.django.Backend", **params}}):
+        [error] = checks.run_checks()
+    assert message in error.msg
+
+
 def test_inline_finishes_a_task_before_enqueue_returns(site, tmp_path):
     site.pool(started=False, retries=2, backoff=3600)
     with inline() as jobs:
@@ -409,6 +426,49 @@ def test_inline_finishes_a_task_before_enqueue_returns(site, tmp_path):
     with inline(run=False):
         assert tasks.flaky.enqueue(3).status == READY
     assert list(tmp_path.iterdir()) == []
+
+
+def load_format_1(site, kind):
+    """Fill a store from a dump of one that 0.1.0 wrote. Returns its results' ids by their fate."""
+    dump = json.loads(Path(__file__).with_name("format-1.json").read_text())[kind]
+    if kind == "sqlite":
+        with closing(sqlite3.connect(site.store)) as connection:
+            connection.executescript("\n".join(dump["statements"]))
+    else:
+        from benchmarks.streams_redis import RedisServer
+
+        site.store = (server := site.stack.enter_context(RedisServer())).url
+        for command in dump["statements"]:
+            server.client.execute_command(*[word.encode("latin-1") for word in command])
+    return dump["ids"]
+
+
+@stored
+@pytest.mark.parametrize("kind", ["sqlite", pytest.param("redis", marks=needs("redis-server"))])
+def test_the_results_and_jobs_of_format_1_keep_their_ids(site, kind):
+    ids = load_format_1(site, kind)
+    pool = site.pool({"QUEUES": []}, started=False)
+    old = {fate: default_task_backend.get_result(id) for fate, id in ids.items()}
+    assert {fate: (r.status, r.attempts, kinds(r), r.args) for fate, r in old.items()} == {
+        "succeeded": (SUCCESSFUL, 1, [], [{"$x": 1}]),
+        "retried": (SUCCESSFUL, 2, [ConnectionError], [1]),
+        "dead": (FAILED, 2, [ConnectionError] * 2, [2]),
+        "purged": (FAILED, 2, [ConnectionError] * 2, [9]),
+        "ready": (READY, 0, [], [{"$x": 2}]),
+        "scheduled": (READY, 0, [], [3]),
+    }
+    assert old["succeeded"].return_value == [[{"$x": 1}], {"to": "é"}]
+    assert (old["succeeded"].task.priority, old["scheduled"].task.run_after.year) == (4, 2055)
+    for r in old["retried"], old["purged"]:
+        assert r.enqueued_at < r.started_at < r.last_attempted_at < r.finished_at
+
+    glasspool.django.start()
+    ran = site.next()
+    assert (ran.id, ran.task.priority, ran.task.queue_name) == (ids["ready"], 7, "mail")
+    assert ran.return_value == [[{"$x": 2}], {"to": "bo"}]
+    assert ran.enqueued_at == old["ready"].enqueued_at
+    assert pool.replay() == 1
+    assert site.next().return_value == ids["dead"]
 
 
 def test_a_task_that_a_shutdown_drops_from_memory_fails(site):

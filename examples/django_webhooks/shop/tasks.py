@@ -42,7 +42,7 @@ def tell_partner(number):
     post("partner", order=number)
 
 
-@task(unique=lambda product: product)
+@task(unique=lambda product: product, delay=2)
 def reindex(product):
     """Any number of orders that come while this waits lead to one call."""
     sold = Order.objects.filter(product=product).aggregate(sold=Sum("quantity"))["sold"]

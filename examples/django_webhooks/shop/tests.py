@@ -45,8 +45,11 @@ class QueueTests(TransactionTestCase):
             self.assertEqual(place(self.client, 7, quantity=99), 400)
         self.assertEqual(list(default_task_backend.pool.jobs()), [])
 
-    def test_ten_changes_lead_to_one_reindex(self):
-        self.assertEqual(len({tasks.reindex.enqueue("tea").id for _ in range(10)}), 1)
+    def test_ten_orders_lead_to_one_reindex(self):
+        for number in range(10):
+            place(self.client, number)
+        self.assertEqual(len(self.waiting(tasks.send_receipt)), 10)
+        self.assertEqual(len(self.waiting(tasks.reindex)), 1)
 
     def test_a_payment_cancels_the_reminder(self):
         place(self.client, 7)

@@ -24,12 +24,12 @@ def place_order(request, number):
     fields = {name: asked[name] for name in ("customer", "product", "quantity")}
     order, is_new = Order.objects.get_or_create(number=number, defaults=fields)
     if is_new:
-        now = timezone.now()
         tasks.send_receipt.enqueue(order.customer, number)
         tasks.call_webhook.enqueue(order.customer, number=number)
         tasks.tell_partner.enqueue(number)
-        tasks.reindex.using(run_after=now + timedelta(seconds=2)).enqueue(order.product)
-        order.reminder = tasks.remind.using(run_after=now + timedelta(days=1)).enqueue(number).id
+        tasks.reindex.enqueue(order.product)
+        tomorrow = timezone.now() + timedelta(days=1)
+        order.reminder = tasks.remind.using(run_after=tomorrow).enqueue(number).id
         order.save()
     if order.quantity > MOST_IN_STOCK:
         raise BadRequest("out of stock")

@@ -83,7 +83,8 @@ class Backend(BaseTaskBackend):
             return
         try:
             if options := definitions.options_of(task):
-                self.pool.task(**options)  # With no function, this only checks the options.
+                # With no function, this only checks the options.
+                self.pool.task(name=task.module_path, **options)
             if options.get("schedule") is not None:
                 definitions.signature_of(task).bind()
         except (TypeError, ValueError) as error:
@@ -102,7 +103,7 @@ class Backend(BaseTaskBackend):
                 f"Results need a DATABASE or a store in TASKS[{self.alias!r}]."
             )
         runner = self._runner()
-        if (job := runner.pool.job(str(result_id))) is None or job.source is None:
+        if (job := runner.job(str(result_id))) is None or job.source is None:
             raise TaskResultDoesNotExist(result_id)
         return runner.show(job)
 
@@ -111,8 +112,11 @@ class Backend(BaseTaskBackend):
             self._runner()
         except ImproperlyConfigured as error:
             return [checks.Error(str(error), id="glasspool.E001")]
+        # Another app's `tasks` may be for a queue that is not installed, which must stop nothing.
         return [
-            checks.Warning(f"{name} cannot be imported: {describe(error)}", id="glasspool.W001")
+            checks.Error(str(error), id="glasspool.E002")
+            if isinstance(error, InvalidTask)
+            else checks.Warning(f"{name} is broken: {describe(error)}", id="glasspool.W001")
             for name, error in definitions.discover().items()
         ]
 

@@ -100,10 +100,10 @@ class Runner:
         id, path, store = next(new_ids()), task.module_path, self.pool.store
         given: Any = {"args": tuple(args), "kwargs": kwargs, "meta": results.meta_of(task)}
         job = JobInfo(id=id, task=path, state="ready", priority=task.priority, **given)
-        delay = max(task.run_after.timestamp() - wall(), 0) if task.run_after else 0
         tracker = Tracker(self._sender, self.show, job)
-        declared = self.declare(definitions.defined[path])
-        view = declared.options(priority=int(task.priority), delay=delay)
+        view = self.declare(definitions.defined[path]).options(priority=int(task.priority))
+        if task.run_after is not None:
+            view = view.options(delay=max(task.run_after.timestamp() - wall(), 0))
         # A worker may finish the job before the push returns, so the signal goes first if the id is
         # certain. A unique job may take the id of its twin.
         if not (unique := definitions.options_of(task).get("unique")):
@@ -124,6 +124,16 @@ class Runner:
         if self.pool.host.inline:  # The job has run, and a test wants to see how it went.
             job = self.pool.job(id) or tracker.job
         return self.show(job)
+
+    def job(self, id: str) -> JobInfo | None:
+        """A stored job, also if the caller's transaction has pushed it and not yet committed."""
+        connection = self.database and not self.pool.host.inline and connections[self.database]
+        if (job := self.pool.job(id)) or not (connection and connection.in_atomic_block):
+            return job
+        assert self.pool.store is not None
+        backlog = self.pool.store.backlog
+        row = id.isprintable() and backlog.backend.get_within(connection, id)
+        return backlog.info(row, whole=True) if row else None
 
     def show(self, job: JobInfo) -> tasks.TaskResult:
         task = definitions.defined.get(job.task) or definitions.find(job.task)

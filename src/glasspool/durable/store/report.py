@@ -93,7 +93,9 @@ class StoreReporter:
         self, survey: Survey, tasks: Container[str], finders: list[Callable[[str], object]]
     ) -> None:
         """Give an unknown task one chance to be declared late, and report it if nobody runs it."""
-        waiting = {task for task, count in survey.counts.items() if count.ready}
+        # A job that is due stays scheduled until a process that declares its task takes a turn.
+        due = {task for task, c in survey.counts.items() if c.due and c.due <= survey.now}
+        waiting = due | {task for task, count in survey.counts.items() if count.ready}
         for task in waiting - self._looked_up:
             for finder in finders if task not in tasks else ():
                 try:
@@ -106,7 +108,8 @@ class StoreReporter:
             detail = (
                 f"no live process declares this task, so its jobs stay in {self._stats.address}"
             )
-            self.warn("undeclared", detail, task=clean(task), jobs=survey.counts[task].ready)
+            jobs = survey.counts[task].ready + survey.counts[task].scheduled
+            self.warn("undeclared", detail, task=clean(task), jobs=jobs)
         self._undeclared = undeclared
 
     def warn(self, name: str, detail: str, **fields: Any) -> None:
