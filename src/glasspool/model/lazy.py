@@ -33,7 +33,7 @@ def check_not_async(option: str, fn: Any) -> Callable[..., Any]:
 
 
 def check_ran(who: str, result: object) -> None:
-    """A plain decorator hides that its function is async, which then shows only in its result."""
+    """Refuse a coroutine or a generator as a result. A plain decorator can hide an `async def`."""
     if type(result) in LAZY:
         raise left_undone(who, result)
 

@@ -5,7 +5,7 @@ import random
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict
 
 from glasspool.model import checks
 from glasspool.model.classify import KINDS, Kind, classify
@@ -13,11 +13,11 @@ from glasspool.model.lazy import check_not_async
 from glasspool.model.rates import read_rate
 from glasspool.threads.hooks import no_fork
 
-_jitter = random.SystemRandom()  # neither follows nor disturbs the program's `random.seed`
+_jitter = random.SystemRandom()  # This neither follows nor disturbs the program's `random.seed`.
 
 
 def _store(record: object, **checked: object) -> None:
-    """A check returns a plain number for one of NumPy's, whose arithmetic would wrap or round."""
+    """Keep the checked values in a frozen record, since NumPy's numbers would wrap or round."""
     for name, value in checked.items():
         object.__setattr__(record, name, value)
 
@@ -124,53 +124,8 @@ class TaskOptions(PolicyOptions, total=False):
     schedule: Any
 
 
-class Policy(NamedTuple):
-    retries: int = 0
-    backoff: float | Callable[[int], float] = Backoff()
-    retry_on: RetryOn | Literal["transient"] = Exception
-    classify: Callable[[Any], Kind | None] | None = None
-    on_dead_letter: Callable[[Any], object] | None = None
-    attempt_timeout: float | None = None
-    total_timeout: float | None = None
-    submit_timeout: float | None = None
-    priority: float = 0
-    delay: float = 0
-    copy_context: bool = False
-    label: Callable[..., str] | None = None
-    idempotent: bool = False
-    breaker: Breaker | None = None
-    around: tuple[Around, ...] = ()
-    keep: float = 0
-    connection: Any = None
-
-    def with_options(self, options: Mapping[str, Any]) -> "Policy":
-        """Each option replaces this policy's, but an `around` goes inside those that it has."""
-        checked: dict[str, Any] = {}
-        for option, value in options.items():
-            if option not in _CHECKS:
-                raise _unknown(option)
-            unset = value is None and self._field_defaults[option] is None
-            checked[option] = None if unset else _CHECKS[option](option, value)
-        if "around" in checked:
-            checked["around"] = self.around + checked["around"]
-        return self._replace(**checked) if checked else self
-
-    def wait_before(self, retry: int) -> float:
-        """This may run the user's function."""
-        wait = self.backoff(retry) if callable(self.backoff) else self.backoff
-        return checks.check_seconds("the result of backoff", wait)
-
-    def kind_of(self, error: BaseException) -> Kind:
-        """Classify an error. This may run the user's function."""
-        kind = None if self.classify is None else self.classify(error)
-        if kind is not None and kind not in KINDS:
-            bound = f"None or one of {', '.join(map(repr, KINDS))}"
-            raise checks.refuse(ValueError, "the result of classify", bound, kind)
-        return kind or classify(error)
-
-
 def matches(errors: RetryOn, error: BaseException) -> bool:
-    """This may run the user's predicate."""
+    """Whether `error` is one of `errors`. This may run the user's predicate."""
     return isinstance(error, errors) if isinstance(errors, type | tuple) else bool(errors(error))
 
 
@@ -250,23 +205,55 @@ def _unknown(option: str) -> TypeError:
     return TypeError(f"unknown option {option!r}: {hint}")
 
 
-#: Each returns the value to keep.
-_CHECKS: dict[str, Callable[[str, Any], object]] = {
-    "retries": checks.check_count,
-    "backoff": _check_backoff,
-    "retry_on": _check_retry_on,
-    "classify": check_not_async,
-    "on_dead_letter": check_not_async,
-    "attempt_timeout": checks.check_period,
-    "total_timeout": checks.check_period,
-    "submit_timeout": checks.check_seconds,
-    "priority": lambda option, value: checks.check_number(option, value, -1e300, 1e300),
-    "delay": checks.check_seconds,
-    "copy_context": checks.check_flag,
-    "label": check_not_async,
-    "idempotent": checks.check_flag,
-    "breaker": _check_breaker,
-    "around": _check_around,
-    "keep": checks.check_seconds,
-    "connection": lambda option, value: value,
-}
+def _check_priority(option: str, value: object) -> float:
+    return checks.check_number(option, value, -1e300, 1e300)
+
+
+class Policy(NamedTuple):
+    """A job's options. Each field names its check, which returns the value to keep."""
+
+    retries: Annotated[int, checks.check_count] = 0
+    backoff: Annotated[float | Callable[[int], float], _check_backoff] = Backoff()
+    retry_on: Annotated[RetryOn | Literal["transient"], _check_retry_on] = Exception
+    classify: Annotated[Callable[[Any], Kind | None] | None, check_not_async] = None
+    on_dead_letter: Annotated[Callable[[Any], object] | None, check_not_async] = None
+    attempt_timeout: Annotated[float | None, checks.check_period] = None
+    total_timeout: Annotated[float | None, checks.check_period] = None
+    submit_timeout: Annotated[float | None, checks.check_seconds] = None
+    priority: Annotated[float, _check_priority] = 0
+    delay: Annotated[float, checks.check_seconds] = 0
+    copy_context: Annotated[bool, checks.check_flag] = False
+    label: Annotated[Callable[..., str] | None, check_not_async] = None
+    idempotent: Annotated[bool, checks.check_flag] = False
+    breaker: Annotated[Breaker | None, _check_breaker] = None
+    around: Annotated[tuple[Around, ...], _check_around] = ()
+    keep: Annotated[float, checks.check_seconds] = 0
+    connection: Annotated[Any, lambda option, value: value] = None
+
+    def with_options(self, options: Mapping[str, Any]) -> "Policy":
+        """Check and apply options. A new `around` goes inside those that the policy has."""
+        checked: dict[str, Any] = {}
+        for option, value in options.items():
+            if option not in _CHECKS:
+                raise _unknown(option)
+            unset = value is None and self._field_defaults[option] is None
+            checked[option] = None if unset else _CHECKS[option](option, value)
+        if "around" in checked:
+            checked["around"] = self.around + checked["around"]
+        return self._replace(**checked) if checked else self
+
+    def wait_before(self, retry: int) -> float:
+        """Work out the backoff before a retry. This may run the user's function."""
+        wait = self.backoff(retry) if callable(self.backoff) else self.backoff
+        return checks.check_seconds("the result of backoff", wait)
+
+    def kind_of(self, error: BaseException) -> Kind:
+        """Classify an error. This may run the user's function."""
+        kind = None if self.classify is None else self.classify(error)
+        if kind is not None and kind not in KINDS:
+            bound = f"None or one of {', '.join(map(repr, KINDS))}"
+            raise checks.refuse(ValueError, "the result of classify", bound, kind)
+        return kind or classify(error)
+
+
+_CHECKS = {option: hint.__metadata__[0] for option, hint in Policy.__annotations__.items()}

@@ -67,7 +67,6 @@ class Hold:
     reason: str  # the rule's name, such as "rate_limit", "max_concurrency" or "breaker"
     waiting: int
     opens_in: float | None  # None while it waits for a running job to end
-    more: bool = False  # always false, as `waiting` is exact
     detail: str = ""  # the rule's own account, as a phrase that follows "held by"
     weighted: bool = False  # the rule counts units of cost, and not starts
 
