@@ -36,7 +36,7 @@ _ON_DEMAND = {
     "TaskStats": "glasspool.model.stats",
     "Store": "glasspool.durable.store",
     "StoreError": "glasspool.durable.store",
-    "serve_metrics": "glasspool.observe.serve",
+    "serve_metrics": "glasspool.observe.endpoint",
 }
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ if TYPE_CHECKING:
     from glasspool.model.jobs import JobInfo
     from glasspool.model.schedules import Cron
     from glasspool.model.stats import RunningJob, Stats, TaskStats
-    from glasspool.observe.serve import serve_metrics
+    from glasspool.observe.endpoint import serve_metrics
 else:
 
     def __getattr__(name):

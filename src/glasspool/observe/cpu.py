@@ -28,7 +28,7 @@ def usable_cores() -> int:
 
 
 def thread_clocks(threads: Collection[int]) -> dict[int, float]:
-    """The CPU seconds that each live thread has used. Outside Linux the process stands in."""
+    """Read the CPU seconds that each live thread has used. Outside Linux the process stands in."""
     if sys.platform != "linux":
         return dict.fromkeys(threads, time.process_time())
     clocks = {}
@@ -48,7 +48,7 @@ class CpuMeter:
         self._threads: dict[int, float] = {}
 
     def read(self, running: Iterable[RunningJob], stats: Stats, late: float) -> CpuUse:
-        """The use since the last reading. A pool that keeps up is not measured."""
+        """Measure the use since the last reading. A pool that keeps up is not measured."""
         if not (stats.backlog or stats.blocked_producers):
             self._at, self._threads = 0.0, {}
             return CpuUse()
@@ -59,7 +59,7 @@ class CpuMeter:
         if cores < NOTABLE:
             self._threads = {}
             return CpuUse()
-        if sys.platform == "linux":  # elsewhere the process stands in for its workers
+        if sys.platform == "linux":  # Elsewhere the process stands in for its workers.
             cores = self._spent_by_workers(running) / span
         # A waking thread waits for a busy one: under the GIL, for a whole switch interval.
         return CpuUse(cores, late >= (sys.getswitchinterval() if has_gil() else 0.002))

@@ -3,24 +3,27 @@
 import socket
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from functools import partial
 from http import HTTPStatus
 from http.server import ThreadingHTTPServer
 from socketserver import TCPServer
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client import REGISTRY, CollectorRegistry, MetricsHandler
 
 from glasspool.model import checks
 from glasspool.model.text import describe
+from glasspool.observe.health import STALLED_AFTER, problems
+from glasspool.observe.metrics import totals_of
 from glasspool.threads.hooks import after_fork
 
 Check = Callable[[], list[str]]
 
 
 class MetricsServer:
-    """A running server. It never keeps the program alive, and works as a context manager."""
+    """A running server, which works as a context manager and never keeps the program alive."""
 
     def __init__(self, port: int, host: str, registry: CollectorRegistry, check: Check) -> None:
         port = checks.check_count("port", port)
@@ -62,27 +65,54 @@ class MetricsServer:
         self.close()
 
 
+def serve_metrics(
+    port: int,
+    host: str = "127.0.0.1",
+    *,
+    registry: CollectorRegistry | None = None,
+    stalled_after: float = STALLED_AFTER,
+    require: Collection[str] | None = None,
+) -> MetricsServer:
+    """Serve `/metrics` and `/healthz` in the background, until `close()` or the program's end.
+
+    Port 0 picks a free port, which the result's `port` gives. `registry` defaults to
+    prometheus-client's own. `/healthz` fails when a pool has had work that it may start and has
+    started none for `stalled_after` seconds, or when a pool is stopped. `require` names the only
+    pools that must be live.
+    """
+    stalled_after = checks.check_period("stalled_after", stalled_after)
+    if require is not None:
+        if isinstance(require, str) or not isinstance(require, Collection):
+            raise checks.refuse(TypeError, "require", "a list of pool names", require)
+        require = tuple(require)
+        for name in require:
+            checks.check_name("each name in require", name)
+    totals_of(registry)
+    check = partial(problems, registry, stalled_after=stalled_after, require=require)
+    return MetricsServer(port, host, REGISTRY if registry is None else registry, check)
+
+
 class _Server(ThreadingHTTPServer):
     request_queue_size = 128
 
     def __init__(self, host: str, port: int, registry: CollectorRegistry, check: Check) -> None:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        self.address_family, *_, address = min(found)  # IPv4 first, for a name that has both
+        self.address_family, *_, address = min(found)  # IPv4 comes first, if a name has both.
         self.registry = registry
         self.check = check
-        super().__init__(address, _Handler)  # type: ignore[arg-type]
+        super().__init__(address, _MetricsHandler)  # type: ignore[arg-type]
 
     def server_bind(self) -> None:
-        TCPServer.server_bind(self)  # HTTPServer's adds a reverse look-up, which can take seconds
+        TCPServer.server_bind(self)  # HTTPServer adds a reverse look-up, which can take seconds.
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), ConnectionError):  # a scraper that gave up is no fault
+        if not isinstance(sys.exception(), ConnectionError):  # A scraper that gave up is no fault.
             super().handle_error(request, client_address)
 
 
-class _Handler(MetricsHandler):
+class _MetricsHandler(MetricsHandler):
     server: _Server
-    timeout = 30  # a client that says nothing does not keep its thread
+    timeout = 30  # A client that says nothing does not keep its thread.
 
     def do_GET(self) -> None:
         path = urlsplit(self.path).path.rstrip("/")
@@ -107,7 +137,7 @@ class _Handler(MetricsHandler):
             super().do_GET()
         except (ConnectionError, TimeoutError):
             raise
-        except Exception as error:  # from one of the application's own collectors
+        except Exception as error:  # One of the application's own collectors has raised.
             self._say(HTTPStatus.INTERNAL_SERVER_ERROR, f"a collector raised {describe(error)}")
 
     def _say(self, status: HTTPStatus, text: str) -> None:
@@ -127,6 +157,6 @@ _open: set[MetricsServer] = set()
 
 @after_fork
 def _leave_ports_to_the_parent() -> None:
-    """A child that kept the socket would hold the port after the parent has closed it."""
+    """Close the inherited sockets, which would hold their ports after the parent let them go."""
     while _open:
         _open.pop()._server.socket.close()

@@ -1,9 +1,8 @@
 """Every metric: its name, its meaning and the field of `Stats` that it shows."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate
-from operator import attrgetter
+from collections.abc import Iterator, Mapping
+from itertools import accumulate, product
 from typing import Any
 
 from prometheus_client import Metric
@@ -93,6 +92,7 @@ _LIMITS: list[str] = [floatToGoString(bound) for bound in (*BOUNDS, math.inf)]  
 
 _Table = tuple[tuple[str, str, str], ...]
 _Series = list[tuple[dict[str, str], Any]]
+_Flags = Iterator[tuple[dict[str, str], bool]]
 
 
 def families(pools: list[Total]) -> Iterator[Metric]:
@@ -119,14 +119,13 @@ def families(pools: list[Total]) -> Iterator[Metric]:
         if store.connected
         for name, task in _largest(store.tasks)
     ]
-    yield _state(pools)
-    yield _paused_tasks(pools)
-    yield _findings(pools)
+    yield _flags("state", "1 for the state the pool is in, 0 for the rest.", _states(pools))
+    yield _flags("task_paused", "1 while a task is paused by itself.", _paused_tasks(pools))
+    yield _flags("finding", "1 while the pool has a finding of this kind.", _findings(pools))
     yield from _plain("gauge", _POOL_GAUGES, by_pool, none=math.inf)
     yield from _plain("counter", _POOL_COUNTERS, by_pool)
     yield from _plain("counter", _TASK_COUNTERS, by_task)
-    for name, field, text in _TASK_HISTOGRAMS:
-        yield _histogram(f"glasspool_{name}", text, attrgetter(field), by_task)
+    yield from (_histogram(*entry, by_task) for entry in _TASK_HISTOGRAMS)
     for rule, entry in _RULE_GAUGES.items():
         yield from _plain("gauge", (entry,), _by_rule(pools, rule))
     yield from _plain("gauge", _STORE_STATE, by_store)
@@ -138,40 +137,32 @@ def families(pools: list[Total]) -> Iterator[Metric]:
     yield from _plain("counter", _STREAM_COUNTERS, by_stream)
 
 
-def _state(pools: list[Total]) -> Metric:
-    family = Metric("glasspool_state", "1 for the state the pool is in, 0 for the rest.", "gauge")
-    family.samples = [
-        Sample(family.name, {"pool": pool.name, "state": state}, float(state == pool.state))
-        for pool in pools
-        for state in STATES
-    ]
+def _flags(name: str, text: str, series: _Flags) -> Metric:
+    family = Metric(f"glasspool_{name}", text, "gauge")
+    family.samples = [Sample(family.name, labels, float(on)) for labels, on in series]
     return family
 
 
-def _findings(pools: list[Total]) -> Metric:
-    family = Metric("glasspool_finding", "1 while the pool has a finding of this kind.", "gauge")
-    family.samples = [
-        Sample(family.name, {"pool": pool.name, "kind": kind}, float(kind in pool.findings))
-        for pool in pools
-        if pool.state != "stopped"
-        for kind in KINDS
-    ]
-    return family
+def _states(pools: list[Total]) -> _Flags:
+    for pool, state in product(pools, STATES):
+        yield {"pool": pool.name, "state": state}, state == pool.state
 
 
-def _paused_tasks(pools: list[Total]) -> Metric:
-    family = Metric("glasspool_task_paused", "1 while a task is paused by itself.", "gauge")
+def _findings(pools: list[Total]) -> _Flags:
+    for pool, kind in product(pools, KINDS):
+        if pool.state != "stopped":
+            yield {"pool": pool.name, "kind": kind}, kind in pool.findings
+
+
+def _paused_tasks(pools: list[Total]) -> _Flags:
     for pool in pools:
         stored = {name: task for store in pool.stores for name, task in _largest(store.tasks)}
         paused = {name for name, task in stored.items() if task.paused}
         paused |= {
             one.task for one in pool.limits if one.task and one.rule == "paused" and one.value
         }
-        family.samples += [
-            Sample(family.name, {"pool": pool.name, "task": name}, float(name in paused))
-            for name in {**pool.tasks, **stored}
-        ]
-    return family
+        for name in {**pool.tasks, **stored}:
+            yield {"pool": pool.name, "task": name}, name in paused
 
 
 def _largest(tasks: Mapping[str, TaskBacklog]) -> list[tuple[str, TaskBacklog]]:
@@ -207,11 +198,12 @@ def _plain(
         yield family
 
 
-def _histogram(name: str, text: str, field: Callable[[object], Histogram], of: _Series) -> Metric:
+def _histogram(name: str, field: str, text: str, of: _Series) -> Metric:
+    name = f"glasspool_{name}"
     family = Metric(name, text, "histogram")
     bucket, samples = f"{name}_bucket", family.samples
     for labels, record in of:
-        histogram = field(record)
+        histogram: Histogram = getattr(record, field)
         samples += [
             Sample(bucket, {**labels, "le": limit}, count)
             for limit, count in zip(_LIMITS, accumulate(histogram.counts), strict=True)

@@ -1,4 +1,4 @@
-"""The totals of many processes by pool name, for the exporter. Its owner takes turns on it."""
+"""The totals of many processes by pool name, for the exporter. Nothing here is thread-safe."""
 
 import os
 from dataclasses import dataclass, field
@@ -13,7 +13,7 @@ REMEMBERED = 200
 
 
 @dataclass
-class _Process:
+class _ProcessAccounts:
     pid: int
     accounts: dict[str, Account] = field(default_factory=dict)
 
@@ -21,17 +21,18 @@ class _Process:
 class Fleet:
     def __init__(self) -> None:
         self._ledger = Ledger()
-        self._processes: dict[str, _Process] = {}  # by instance id, the longest unheard first
+        #: By instance id, the longest unheard first.
+        self._processes: dict[str, _ProcessAccounts] = {}
         self.present: set[str] = set()
 
     def record(self, instance: str, pid: int, totals: list[Total]) -> None:
         """Take in a process's `process_totals()`."""
-        process = self._processes.pop(instance, None) or _Process(pid)
+        process = self._processes.pop(instance, None) or _ProcessAccounts(pid)
         self._processes[instance] = process
         self.present.add(instance)
         accounts = process.accounts
         for name in accounts.keys() - {OTHER, *(stats.name for stats in totals)}:
-            moved = accounts.pop(name)  # the process now reports it under `other`
+            moved = accounts.pop(name)  # The process now reports this name under `other`.
             self._ledger.close(moved)
             accounts.setdefault(OTHER, Account(OTHER)).absorb(moved)
         for stats in totals:
@@ -55,7 +56,7 @@ class Fleet:
         return self._ledger.totals()
 
     def dump(self) -> dict[str, Any]:
-        """The counters and marks, ready for JSON."""
+        """Return the counters and marks, ready for JSON."""
         processes = {
             instance: [process.pid, [account.dump() for account in process.accounts.values()]]
             for instance, process in self._processes.items()
@@ -68,13 +69,13 @@ class Fleet:
         fleet._ledger = Ledger.load(saved["totals"])
         for instance, (pid, dumps) in saved["processes"].items():
             accounts = {account.name: account for account in map(Account.load, dumps)}
-            fleet._processes[instance] = _Process(pid, accounts)
+            fleet._processes[instance] = _ProcessAccounts(pid, accounts)
         return fleet
 
 
 def is_alive(pid: int) -> bool:
     try:
         os.kill(pid, 0)
-    except OSError:  # a pid that is now another user's is gone too
+    except OSError:  # A process whose pid is now another user's is gone too.
         return False
     return True

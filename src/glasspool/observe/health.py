@@ -1,34 +1,29 @@
 """What `/healthz` checks."""
 
 from collections.abc import Collection, Iterable, Iterator
-from typing import TYPE_CHECKING
+
+from prometheus_client import CollectorRegistry
 
 from glasspool.model.stats import Stats
 from glasspool.model.text import clean
-from glasspool.observe.totals import Ended
-from glasspool.threads.hooks import no_fork
-
-if TYPE_CHECKING:
-    from prometheus_client import CollectorRegistry
+from glasspool.observe.metrics import totals_of
+from glasspool.observe.totals import EndedPool
 
 #: How long a pool may have startable work and start none. Busy workers take a while to come free.
 STALLED_AFTER = 30.0
 
 
 def problems(
-    registry: "CollectorRegistry | None" = None,
+    registry: CollectorRegistry | None = None,
     *,
     stalled_after: float = STALLED_AFTER,
     require: Collection[str] | None = None,
 ) -> list[str]:
-    """One line for each stalled or stopped pool in `registry`. Empty when all is well.
+    """Return a line for each stalled or stopped pool in `registry`, and none if all is well.
 
     `require` names the pools that must be live. Without it a stopped pool is a problem, unless it
     was drained by its own program, has been offered no job since, and another pool is live.
     """
-    with no_fork():
-        from glasspool.observe.metrics import totals_of
-
     totals = totals_of(registry)
     pools = totals.read()
     # A hung job keeps a pool `stopping` for good, and it is of no more use than a stopped one.
@@ -65,7 +60,7 @@ def _waits(pool: Stats) -> Iterator[tuple[str, float]]:
         yield f"has {waiting} in {source.address} and has taken none", source.stalled_for
 
 
-def _is_missed(ended: Ended | None) -> bool:
+def _is_missed(ended: EndedPool | None) -> bool:
     """Whether a pool that its program still holds was cut short, or is still being used."""
     if ended is None or (pool := ended.pool()) is None:
         return False

@@ -31,7 +31,7 @@ def finished(counts: Counts) -> int:
 
 
 def latencies(stats: Stats) -> TaskStats:
-    """The waits and runs of all its tasks together."""
+    """Add up the waits and runs of all a pool's tasks."""
     tasks, none = stats.tasks.values(), _NOTHING.run
     return TaskStats(wait=sum((t.wait for t in tasks), none), run=sum((t.run for t in tasks), none))
 
@@ -50,7 +50,7 @@ def _trend(now: Counts, before: Counts, span: float, timed: TaskStats, old: Task
 
 def _estimate(batch: Progress, before: Stats, span: float) -> Estimate:
     ended, during = batch.done, batch.age
-    for old in before.progress:  # a batch has no id, so it is known by when it began
+    for old in before.progress:  # A batch has no id, so it is known by when it began.
         if old.task == batch.task and abs(batch.age - span - old.age) < 0.1:
             ended, during = batch.done - old.done, span
     left = None if batch.total is None else max(0, batch.total - batch.done)
@@ -75,7 +75,7 @@ class History:
         """Read the pool. `late` is how long after its time the calling thread got to run."""
         at, before = clock(), self._back(1)
         span = at - before.at
-        if span < 0.1:  # too short for a rate
+        if span < 0.1:  # This is too short for a rate.
             return
         now, then = self.pool.stats(), before.stats
         wait = run = None

@@ -4,7 +4,7 @@ Each source of readings has an `Account`, which remembers the highest value of e
 it has reported. Only growth past that mark is credited, so a reading that is repeated or arrives
 late changes nothing, and a source that goes away takes only its gauges with it.
 
-Nothing here is thread-safe: the owner of a `Ledger` takes turns.
+Nothing here is thread-safe: the owner of a `Ledger` guards it with a lock.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -118,7 +118,7 @@ class Ledger:
                 self._book(OTHER).credit(key, row)
 
     def keep(self, name: str) -> bool:
-        """Whether `name` will outlast its pools. The first names to ask do."""
+        """Have `name` outlast its pools if there is room for it, and return whether it will."""
         if name != OTHER and len(self._kept) < MAX_ENDED_NAMES:
             self._kept.add(name)
         return name == OTHER or name in self._kept
@@ -128,7 +128,7 @@ class Ledger:
         return [self._books[name].total(name) for name in sorted(self._books)]
 
     def dump(self) -> list[Any]:
-        """The counters, ready for JSON."""
+        """Return the counters, ready for JSON."""
         return [[name, list(book.rows.items())] for name, book in self._books.items()]
 
     @classmethod

@@ -79,7 +79,7 @@ class EventLog:
 
 
 def _bound(logger: Any) -> Any:
-    """What a lazy structlog logger stands for now, with methods that need no `await`."""
+    """Return what a lazy structlog logger stands for now, with methods that need no `await`."""
     if not hasattr(type(logger), "bind"):
         return logger
     bound = logger.bind()
@@ -87,7 +87,7 @@ def _bound(logger: Any) -> Any:
 
 
 def _standard_logger(target: Any) -> logging.Logger | None:
-    """The standard logger that `target` is, adapts or wraps."""
+    """Find the standard logger that `target` is, adapts or wraps."""
     while isinstance(target, logging.LoggerAdapter):
         target = target.logger
     inner = target if isinstance(target, logging.Logger) else getattr(target, "_logger", None)

@@ -33,7 +33,7 @@ def watch(pool: Watched, registry: CollectorRegistry | None = None) -> None:
 
 
 def totals_of(registry: CollectorRegistry | None = None) -> Totals:
-    """The pools that `registry` shows. The first call registers its collector."""
+    """Return the pools that `registry` shows. The first call registers its collector."""
     if registry is None:
         registry = REGISTRY
     elif not isinstance(registry, CollectorRegistry):

@@ -7,7 +7,7 @@ from glasspool.model.events import INFO, WARNING, Event
 from glasspool.model.findings import Finding
 from glasspool.model.protocols import Watched
 from glasspool.observe.findings.case import Case
-from glasspool.observe.findings.tracker import Tracker
+from glasspool.observe.findings.tracker import FindingTracker
 from glasspool.observe.history import History
 from glasspool.observe.profile import Profiler, stacks_of
 from glasspool.observe.wording import words
@@ -28,7 +28,7 @@ class Monitor:
         self.pool = pool
         self.history = History(pool)
         self.profiler = Profiler(pool)
-        self._tracker = Tracker()
+        self._tracker = FindingTracker()
         self._unlogged: deque[Event] = deque(maxlen=MAX_UNLOGGED)
         self._writing = False
         _monitors[id(pool)] = self

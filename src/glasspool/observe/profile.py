@@ -31,9 +31,10 @@ _STANDARD = os.path.dirname(linecache.__file__) + os.sep
 _WAITS = re.compile(
     r"^with [\w.]+:$|\b(sleep|wait|acquire|recv\w*|poll|select|connect|getaddrinfo)\("
 )
-_random = random.Random()  # the program may depend on the sequence of the shared one
+_random = random.Random()  # The program may depend on the sequence of the shared generator.
 
 _Places = tuple[Place, ...]
+_Spent = dict[tuple[str, _Places], tuple[float, float]]
 
 
 @dataclass(slots=True)
@@ -42,7 +43,7 @@ class _Second:
 
     began: float
     samples: int = 0
-    spent: dict[tuple[str, _Places], tuple[float, float]] = field(default_factory=dict)
+    spent: _Spent = field(default_factory=dict)
 
 
 class Profiler:
@@ -67,9 +68,9 @@ class Profiler:
             PoolThread("glasspool-profiler", self._sample_fast).start()
 
     def read(self, seconds: float = KEPT) -> Profile:
-        """What was sampled in the last `seconds`, to the nearest second."""
+        """Return what was sampled in the last `seconds`, to the nearest second."""
         now = clock()
-        totals: dict[tuple[str, _Places], tuple[float, float]] = {}
+        totals: _Spent = {}
         with self._lock:
             recent = [one for one in self._seconds if one.began > now - seconds - 0.5]
             for second in recent:
@@ -81,7 +82,7 @@ class Profiler:
         return Profile(span, sum(second.samples for second in recent), stacks)
 
     def _sample_fast(self) -> None:
-        """A second thread, started in a race, finds the lock taken and ends."""
+        """Sample until nobody watches. A second thread, started in a race, ends at once."""
         if not self._watching.acquire(blocking=False):
             return
         try:
@@ -89,12 +90,12 @@ class Profiler:
                 began = time.thread_time()
                 self._sample(self._pool.running())
                 gap = max(FAST_GAP, (time.thread_time() - began) / FAST_SHARE)
-                time.sleep(gap * _random.uniform(0.5, 1.5))  # so as not to fall in step with jobs
+                time.sleep(gap * _random.uniform(0.5, 1.5))  # Jitter keeps it out of jobs' step.
         finally:
             self._watching.release()
 
     def _sample(self, running: list[RunningJob]) -> None:
-        """Each sample stands for the time since the one before."""
+        """Take one sample, which stands for the time since the one before."""
         jobs = running if len(running) <= MAX_THREADS else _random.sample(running, MAX_THREADS)
         threads = {job.thread_id for job in jobs}
         stacks = read_stacks(threads) if jobs else {}
@@ -113,7 +114,7 @@ class Profiler:
 
 
 def stacks_of(jobs: Iterable[RunningJob]) -> Mapping[int, tuple[Frame, ...]]:
-    """Where each job is now, by its thread's id, from the job's own function inwards."""
+    """Read where each job is now, by its thread's id, from the job's own function inwards."""
     stacks = read_stacks({job.thread_id for job in jobs})
     return {thread: frames_of(_own_places(tuple(places))) for thread, places in stacks.items()}
 
@@ -129,18 +130,13 @@ def _stack(task: str, places: _Places, seconds: float, computing: float) -> Stac
     return Stack(task, frames, seconds, 0.0 if waits else min(seconds, computing))
 
 
-def _add(
-    totals: dict[tuple[str, _Places], tuple[float, float]],
-    key: tuple[str, _Places],
-    seconds: float,
-    computing: float,
-) -> None:
+def _add(totals: _Spent, key: tuple[str, _Places], seconds: float, computing: float) -> None:
     before = totals.get(key, (0.0, 0.0))
     totals[key] = before[0] + seconds, before[1] + computing
 
 
 def _computing(threads: set[int]) -> dict[int, float]:
-    """The share of the next moment in which each thread computes. Only its mean is meaningful.
+    """Measure the share of the next moment in which each thread computes. Only its mean counts.
 
     The moment is short, so that it speaks of the line where the thread was just seen. Where threads
     compute it lasts a switch interval, in which all that wait for the interpreter lock stir.
@@ -155,7 +151,7 @@ def _computing(threads: set[int]) -> dict[int, float]:
     return {one: spent / span for one, spent in used.items()}
 
 
-@lru_cache(maxsize=2 * MAX_STACKS)  # equal stacks then share one tuple
+@lru_cache(maxsize=2 * MAX_STACKS)  # Equal stacks then share one tuple.
 def _own_places(places: _Places) -> _Places:
     own = job_part(places)
     if (extra := len(own) - MAX_FRAMES) > 0:

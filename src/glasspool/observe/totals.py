@@ -20,7 +20,7 @@ from glasspool.threads.hooks import after_fork, no_fork
 MAX_UNSETTLED = 32  # When nobody reads, the end that fills the inbox this far adds it up.
 
 
-class Ended(NamedTuple):
+class EndedPool(NamedTuple):
     """A pool that has ended. While it exists it can still refuse jobs and be purged."""
 
     pool: "weakref.ref[Watched]"
@@ -29,7 +29,7 @@ class Ended(NamedTuple):
 
 
 class Totals:
-    """Follows some pools. Every method is safe from any thread."""
+    """Adds up some pools by name. Every method is safe from any thread."""
 
     def __init__(self) -> None:
         self._reset()
@@ -37,12 +37,12 @@ class Totals:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._busy = False  # tells a re-entrant call that its own thread is mid-update
+        self._busy = False  # This tells a re-entrant call that its own thread is mid-update.
         self._ledger = Ledger()
         self._live: dict[Watched, Account] = {}
         self._lingering: deque[Watched] = deque()  # stopped, with a thread or consumer left
-        self._inbox: deque[Ended] = deque()  # not yet in the ledger
-        self._ended: dict[str, Ended] = {}  # the last of each name
+        self._inbox: deque[EndedPool] = deque()  # not yet in the ledger
+        self._ended: dict[str, EndedPool] = {}  # the last of each name
 
     def watch(self, pool: Watched) -> None:
         self._live.setdefault(pool, Account(pool.name))
@@ -53,13 +53,13 @@ class Totals:
             followers.append(self)
 
     def read(self) -> list[Total]:
-        """One for each name."""
+        """Return a total for each pool name."""
         with self._lock:
             self._update(self._record_all)
             return self._ledger.totals()
 
-    def ended(self, name: str) -> Ended | None:
-        """The last pool of that name to end, as of the last reading."""
+    def ended(self, name: str) -> EndedPool | None:
+        """Return the last pool of that name to end, as of the last reading."""
         return self._ended.get(name)
 
     def _update(self, step: Callable[[], None]) -> None:
@@ -88,7 +88,7 @@ class Totals:
 
     def _on_end(self, pool: Watched, stats: Stats) -> None:
         if self._lingering:
-            self._look_again(2)  # more than an end can add, so stragglers cannot pile up
+            self._look_again(2)  # An end adds one straggler at most, so they cannot pile up.
         self._retire(pool, stats)
         if len(self._inbox) >= MAX_UNSETTLED and (lock := self._lock).acquire(blocking=False):
             try:
@@ -105,11 +105,11 @@ class Totals:
             self._retire(pool, pool.stats())
 
     def _retire(self, pool: Watched, stats: Stats) -> None:
-        """Let go of a stopped pool, unless its counts may still change. It needs no lock."""
+        """Let go of a stopped pool, unless its counts may still change. This needs no lock."""
         if stats.in_flight or stats.overdue or not all(each.closed for each in stats.streams):
             self._lingering.append(pool)
         elif account := self._live.pop(pool, None):
-            self._inbox.append(Ended(weakref.ref(pool), account, stats))
+            self._inbox.append(EndedPool(weakref.ref(pool), account, stats))
 
     def _settle(self) -> None:
         ledger = self._ledger
@@ -154,5 +154,5 @@ def watch(pool: Watched) -> None:
 
 
 def process_totals() -> list[Total]:
-    """One for each pool name in this process, ended pools included."""
+    """Return a total for each pool name in this process, ended pools included."""
     return _process.read()

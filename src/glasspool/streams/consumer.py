@@ -106,7 +106,7 @@ class Consumer:
         self._wait()
 
     def close(self, wait: bool = True) -> None:
-        """Read no more, and finish the entries it holds. The pool stays open."""
+        """Read no more, and finish the entries in hand. The pool stays open."""
         self._feeder.finish(wait=False)
         thread = self._feeder.thread
         may_wait = thread.is_alive() and thread is not threading.current_thread()
@@ -139,12 +139,12 @@ class Consumer:
             raise
 
     def _recall(self) -> None:
-        """Cancel its jobs without waiting, so that the pool's own exit sees the next Ctrl-C."""
+        """Cancel the jobs without waiting, so that the pool's own exit sees the next Ctrl-C."""
         self._feeder.advance(Phase.CANCELLING)
         self.close(wait=False)
 
     def stats(self) -> SourceStats:
-        """Return its counts, and the group's as of half a second ago."""
+        """Return this consumer's counts, and the group's as of half a second ago."""
         return self._feeder.stats()
 
     def dead_letters(self) -> list[DeadLetter]:

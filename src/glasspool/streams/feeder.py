@@ -14,7 +14,7 @@ from glasspool.model.sources import SourceStats
 from glasspool.model.sourcing import Delivery, Request
 from glasspool.model.text import clean, describe
 from glasspool.streams.dead import DeadStream
-from glasspool.streams.group import ConsumerGroup, Totals
+from glasspool.streams.group import ConsumerGroup, GroupCounts
 from glasspool.streams.lines import PARKED, KeyLines
 from glasspool.streams.message import StreamEntry
 from glasspool.task import Task
@@ -47,7 +47,7 @@ class StreamFeeder(Feeder):
         #: By id, every entry that Redis has yet to hear the end of. The lease's thread renews them.
         self._entries: dict[bytes, StreamEntry] = {}
         self._lost: deque[StreamEntry] = deque()
-        self._totals: Totals | None = None
+        self._totals: GroupCounts | None = None
         self._error: str | None = None
         #: Whether the stream may have new entries, and whether the group may have idle ones.
         self._readable = self._claimable = True
@@ -70,7 +70,7 @@ class StreamFeeder(Feeder):
         self._started_at = self._moved_at = clock()
 
     def has_finished(self) -> bool:
-        """Whether it is closed, and holds no entry but those whose jobs have timed out."""
+        """Whether the consumer is closed, and holds only entries whose jobs have timed out."""
         overdue = [
             each for each in list(self.held.values()) if each.outcome and each.outcome.overdue
         ]
@@ -93,7 +93,11 @@ class StreamFeeder(Feeder):
         return (), ()
 
     def stats(self) -> SourceStats:
-        group, totals, consuming = self._group, self._totals or Totals(), not self.left.is_set()
+        group, totals, consuming = (
+            self._group,
+            self._totals or GroupCounts(),
+            not self.left.is_set(),
+        )
         connected = consuming and self._totals is not None and self._error is None
         still_for = clock() - self._moved_at
         stats = SourceStats(
@@ -184,7 +188,7 @@ class StreamFeeder(Feeder):
         totals = group.totals()
         if totals is None:
             self._rejoin()
-        self._totals = totals = totals or group.totals() or Totals()
+        self._totals = totals = totals or group.totals() or GroupCounts()
         if clock() >= self._tidy_at:
             self._tidy_at = clock() + _TIDY_INTERVAL
             group.tidy(leaving=False)
@@ -271,7 +275,7 @@ class StreamFeeder(Feeder):
         self._group.give_back([(each.record, bool(each.started)) for each in deliveries])
 
     def _bury(self) -> None:
-        """A Redis that is out of memory refuses this but not reads, so the others carry on."""
+        """Move dead entries out. A full Redis refuses that but not reads, so others carry on."""
         buried, group = [], self._group
         try:
             for delivery in self._ended_as("dead", "cancelled"):

@@ -13,8 +13,10 @@ from glasspool.streams.message import StreamEntry
 _RETURNED_IDLE_MS = 20 * 365 * 86_400_000
 
 
-class Totals(NamedTuple):
-    lag: int | None = None
+class GroupCounts(NamedTuple):
+    """What Redis says of a group's entries."""
+
+    lag: int | None = None  # unread or set aside, or None when Redis cannot tell
     pending: int = 0
     dead: int = 0
     set_aside: int = 0
@@ -61,8 +63,8 @@ class ConsumerGroup:
         return bool(self.run(scripts.JOIN))
 
     def read(self, count: int) -> tuple[list[StreamEntry], bytes]:
-        """New entries and, if there are no more, the id to give to `wait_for_more`."""
-        inner, outer = os.urandom(16), os.urandom(16)  # new each time, so no entry holds them
+        """Read new entries. If there are no more, also return the id to give to `wait_for_more`."""
+        inner, outer = os.urandom(16), os.urandom(16)  # No entry can hold these separators.
         joined, end = self.run(scripts.READ, count, inner, outer)
         rows = [row.split(inner) for row in joined.split(outer) if row]
         return [StreamEntry(row[0], row[1:], 1) for row in rows], end
@@ -79,7 +81,7 @@ class ConsumerGroup:
     ) -> tuple[list[StreamEntry], list[bytes], bool]:
         """Take entries that nobody renews, or those of a line, with at most so many suspects.
 
-        It also returns the ids of such entries that were trimmed away, and whether more may wait.
+        Also return the ids of such entries that were trimmed away, and whether more may wait.
         """
         idle = _RETURNED_IDLE_MS if only_returned else self.claim_after_ms
         asked = count, idle, line, self.alone_from, self.max_deliveries, suspects
@@ -108,12 +110,12 @@ class ConsumerGroup:
             args += entry.id, entry.deliveries - (not counts), holder
         self.run(scripts.GIVE_BACK, *args)
 
-    def totals(self) -> Totals | None:
+    def totals(self) -> GroupCounts | None:
         """Count the group's entries, or return None if the group is gone."""
         if not (counts := self.run(scripts.COUNT)):
             return None
         lag, unread, pending, dead, set_aside, lines = counts
-        return Totals(
+        return GroupCounts(
             lag=None if lag < 0 else lag + set_aside,
             pending=pending - set_aside,
             dead=dead,

@@ -81,7 +81,8 @@ def _script(body: str) -> Script:
     return Script(_PRELUDE + body)
 
 
-#: -> whether it had to make the group. It also tries what an old server or an ACL would refuse.
+#: -> whether the group had to be made.
+#: The script also tries what an old server or an ACL would refuse.
 JOIN = _script("""
 for _, key in ipairs({stream, dead}) do
   local kind = call('TYPE', key).ok
@@ -97,11 +98,11 @@ return missing and 1 or 0
 """)
 
 #: count, two separators -> the entries and, if those were all, the id to watch after.
-#: They come as one string, since parsing a nested reply costs the client more than a quick job.
+#: The entries come as one string, since parsing a nested reply costs more than a quick job.
 READ = _script("""
 local rows, most, last, largest = {}, tonumber(ARGV[3]), '', 0
 while #rows < most and budget > 0 do
-  -- One tells their size. After it come as many as should fit, but few enough to be wrong about.
+  -- The first entry tells the size. Then read as many as should fit, but 16 at most.
   local count = #rows == 0 and 1 or math.min(most - #rows, 16, math.ceil(budget / largest))
   local reply = call('XREADGROUP', 'GROUP', group, me, 'COUNT', count, 'STREAMS', stream, '>')
   local entries = reply and reply[1][2] or {}
@@ -200,7 +201,7 @@ return dead_id
 """)
 
 #: -> lag or -1, whether any entry is unread, pending, dead entries, entries in lines, those lines.
-#: It returns nil if the group is gone.
+#: The reply is nil if the group is gone.
 COUNT = _script("""
 local about = call('EXISTS', stream) == 1 and about_group()
 if not about then return false end

@@ -31,7 +31,7 @@ class _Debouncer:
             self.finding = None
 
 
-class Tracker:
+class FindingTracker:
     """Runs every detector on each sample, and holds the findings that are raised."""
 
     def __init__(self) -> None:
