@@ -4,7 +4,9 @@ import threading
 
 import pytest
 
+from glasspool.engine import intake
 from glasspool.threads.identity import WorkerThread, has_gil
+from glasspool.threads.timer import timer
 from tests.support import PATIENCE, until
 
 
@@ -29,6 +31,28 @@ def test_new_workers_help_to_start_the_rest_under_the_gil(make_pool, latch, monk
     pool.resume()
     latch.entered(8)
     assert (len(starters), any(starters)) == (8, has_gil())
+
+
+def test_under_the_gil_a_job_s_new_worker_has_started_when_submit_returns(
+    make_pool, latch, monkeypatch
+):
+    monkeypatch.setattr(intake, "_START_TIMEOUT", PATIENCE)
+    pool = make_pool(4)
+    alarm = pool._engine.runtime.scheduler.alarm
+    for count in range(1, 5):
+        pool.submit(latch)
+        assert len(pool._threads) == count or not has_gil()
+        until(lambda: pool.stats().in_flight == count and not alarm.poked)  # noqa: B023
+
+
+def test_submit_does_not_wait_long_for_a_timer_that_is_busy(make_pool, latch):
+    pool = make_pool(1)
+    timer.soon(latch)
+    latch.entered()
+    job = pool.submit(abs, -1)
+    assert not pool._threads
+    latch.open()
+    assert job.result(PATIENCE) == 1
 
 
 def test_a_limit_on_threads_is_logged_once(make_pool, latch, log, monkeypatch):

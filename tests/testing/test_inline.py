@@ -20,8 +20,8 @@ VERBS = {
     "acall": lambda _, task: asyncio.run(task.acall(2)),
     "imap": lambda _, task: next(task.imap([2])),
     "unordered imap": lambda _, task: next(task.imap([2], ordered=False)),
-    "push": lambda _, task: task.push(2),
-    "try_push": lambda _, task: task.try_push(2),
+    "push": lambda _, task: task.push(2) and None,  # With a store it returns an id.
+    "try_push": lambda _, task: task.try_push(2) and None,
     "push_many": lambda _, task: task.push_many([2]) and None,
 }
 every_verb = pytest.mark.parametrize("verb", VERBS)

@@ -40,8 +40,7 @@ def awaited(value: Any) -> Any:
     Anything else comes back as it is. So does the coroutine of a function that is no task, as it
     would from a standard executor.
     """
-    worker = current.worker
-    if type(value) is not CoroutineType or worker is None or worker.job is None:
+    if type(value) is not CoroutineType or (worker := current.worker) is None or worker.job is None:
         return value
     job = worker.job
     if job.spec.function is None:

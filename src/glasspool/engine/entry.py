@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 
 class State(IntEnum):
-    """Only `Scheduler.accept`, `start`, `retry` and `finish` move a job between these.
+    """The states between which `Scheduler` moves a job.
 
     OFFERED -> QUEUED <-> RUNNING, with SCHEDULED before QUEUED for a delay or a backoff. From any
     of the last three a job goes to one of the six ends, and stays there.

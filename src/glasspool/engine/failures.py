@@ -52,7 +52,6 @@ def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> End
     withdrawn = asked == "caller" or job.withdrawn
     obeyed = isinstance(error, JobCancelled)
     admission = scheduler.admission
-    giving_up = admission.sealed or (job.spec.policy.breaker and admission.phase is CANCELLING)
     retried = fault.retryable and (excused or job.retries_left) and not withdrawn
     if job.fate is RETURNED:
         # A job that a stop may have broken goes back to its source as it was, and does not die.
@@ -61,8 +60,10 @@ def _retry_or_end(scheduler: Scheduler, worker: Worker, verdict: Verdict) -> End
             return scheduler.meet_fate(job, error)
     elif obeyed and withdrawn:
         return scheduler.meet_fate(job, error)
-    else:
-        retried = retried and not giving_up
+    elif retried and (
+        admission.sealed or (job.spec.policy.breaker and admission.phase is CANCELLING)
+    ):
+        retried = False
     if not retried or (job.sink is not None and not job.sink._unclaim()):
         stopped = obeyed and asked == "stop"
         return scheduler.kill(job, error, verdict.kept, worker.attempt, stopped, fault.hold)

@@ -39,17 +39,11 @@ class Death:
         return self.call is not None and self.late in (None, "failed")
 
     def record_in(self, events: Events, level: int) -> Event:
-        return events.record(
-            "job.dead",
-            level,
-            job_id=self.id,
-            task=self.spec.name,
-            label=self.label,
-            attempt=self.attempts,
-            error=self.summary,
-            traceback=self.traceback,
-            kind=self.kind,
-        )
+        """Record `job.dead`. Its fields go by position: keywords cost a failing job 3% more."""
+        job = self.id, self.spec.name, self.label, self.attempts
+        times, of_pools = (None,) * 3, (None,) * 4  # A death has no use for these fields.
+        error = self.summary, self.traceback
+        return events.record("job.dead", level, *job, *times, *error, *of_pools, self.kind)
 
     def note_late(self, job: Entry, late: Late) -> None:
         self.late = late

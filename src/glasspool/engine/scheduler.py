@@ -1,7 +1,7 @@
 """The scheduler owns every job's state.
 
-Four operations are the only code that moves a job or touches a count: `accept`, `start`, `retry`
-and `finish`. The scheduler's parts have no reference to it: it asks them and acts on the answer.
+Four operations move a job and keep the counts: `accept`, `start`, `retry` and `finish`. The
+scheduler's parts have no reference to it: it asks them and acts on the answer.
 
 Every method runs under the lock, but for `turn`, which takes it, and `nudge`. No user code runs
 there: whatever would is returned to the worker, or left in the outbox.
@@ -304,7 +304,8 @@ class Scheduler:
         if deadlocks.waits and not self.outbox.unfinished:
             deadlocks.break_a_wait(now, self.scheduled)
         self.on_review(now)
-        self._share_work(now)
+        if self.ready.pool.waiting or admission.line:
+            self._share_work(now)
         if workers.next_idle is not None and (workers.surplus or workers.dismissing):
             workers.next_idle.ring()
 

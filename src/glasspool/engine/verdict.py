@@ -1,7 +1,5 @@
 """Asking a job's policy about a failure. The policy is user code, so this runs outside the lock."""
 
-from typing import NamedTuple
-
 from glasspool.engine.entry import Entry
 from glasspool.model.checks import check_seconds
 from glasspool.model.classify import TRANSIENT, Kind, classify, retry_after
@@ -12,14 +10,18 @@ from glasspool.model.options import Breaker, matches
 from glasspool.rules.rule import Fault
 
 
-class Verdict(NamedTuple):
+class Verdict:
     """All that the scheduler needs to know of a failed attempt."""
 
-    error: BaseException
-    kept: Failure  # This pins no frames or sockets, so it may wait in memory.
-    fault: Fault
-    delay: float = 0  # This is the backoff, if the fault is retryable.
-    retry_after: float = 0  # The service asked for this wait, so nothing shortens it.
+    __slots__ = ("delay", "error", "fault", "kept", "retry_after")
+
+    def __init__(
+        self, error: BaseException, kept: Failure, fault: Fault, delay: float, retry_after: float
+    ) -> None:
+        self.error, self.fault = error, fault
+        self.kept = kept  # This pins no frames or sockets, so it may wait in memory.
+        self.delay = delay  # This is the backoff, if the fault is retryable.
+        self.retry_after = retry_after  # The service asked for this wait, so nothing shortens it.
 
 
 def judge(job: Entry, failure: Failure, events: Events, auto: bool, final: bool = False) -> Verdict:
@@ -78,4 +80,4 @@ def unretried(job: Entry, failure: Failure) -> Verdict:
     outage = isinstance(error, JobTimeout) and policy.breaker is not None
     fault = Fault(classify(error), failure.summary, False, outage, policy.retries, 0)
     failure.kind = fault.kind
-    return Verdict(error, failure, fault)
+    return Verdict(error, failure, fault, 0, 0)
