@@ -452,6 +452,14 @@ def test_a_listener_hears_of_another_owner(connect, news):
     assert listener.listen(PATIENCE)
 
 
+def test_a_listener_sleeps_through_the_renewal_of_a_lease(connect):
+    listener, other = connect(), connect()
+    other.push([job()])
+    until(lambda: not listener.listen(0.06))
+    other.renew("", "busy")
+    assert not listener.listen(0.06)
+
+
 def test_positions_compare_across_tasks(store):
     store.push([job(str(n), task="tu"[n % 2], delay=100 * (n + 1)) for n in range(6)])
     rows = listing(store, "scheduled", "t") + listing(store, "scheduled", "u")

@@ -86,8 +86,11 @@ class SqlBackend(ABC):
     def _status(self, owner: str, expired: bool) -> Literal["live", "silent", "dead"]:
         return "silent" if expired else "live"
 
+    def _mark_news(self, db: Transaction) -> None:  # noqa: B027
+        """Leave a mark that other processes' `listen` polls for, if that is how they hear."""
+
     def _announce(self) -> None:  # noqa: B027
-        """Wake the other processes after a commit, unless their `listen` notices every commit."""
+        """Wake the other processes after a commit, if that is how they hear."""
 
     def _admit(self, size: int) -> None:  # noqa: B027
         """Raise if jobs of this many bytes must not be pushed, though they could be written."""
@@ -109,9 +112,14 @@ class SqlBackend(ABC):
             tables = Tables(db)
             if file:
                 tables.file()
-            return tables, work(tables)
+            result = work(tables)
+            if tables.news:
+                self._mark_news(db)
+            return tables, result
 
         tables, result = self._transact(write, "lock")
+        if tables.filed:
+            self._unfiled = 0, 0
         self.merged.update(tables.merged)
         if tables.news:
             self._announce()
@@ -130,9 +138,7 @@ class SqlBackend(ABC):
             self._unfiled = count + 1, total + size
             self._append(jobs[0])
             return [jobs[0].id]
-        ids = self._write(lambda tables: tables.push(jobs, limit))
-        self._unfiled = 0, 0
-        return ids
+        return self._write(lambda tables: tables.push(jobs, limit))
 
     def turn(self, turn: Turn) -> Taken:
         writes = turn.done or turn.changes or turn.lines or self._busy or self._unsure
@@ -191,9 +197,7 @@ class SqlBackend(ABC):
             offers.append(Offer(db.now, offered, gates, owners | {self.me}))
             decision = turn.decide(offers[0])
             tables.set_gates(decision.gates.items())
-            if decision.notify:
-                tables.news = True
-                db.reserve(1)  # SQLite's listeners hear only of a commit that changes something.
+            tables.news |= decision.notify
             chosen, decided = {job.id for job in decision.take}, True
             stale = stale or any(gate.opens > db.now for gate in decision.gates.values())
         if offered:

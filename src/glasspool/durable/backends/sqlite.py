@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 
 from glasspool.durable.backends import migration, tables
 from glasspool.durable.backends.owners import OwnerFiles
-from glasspool.durable.backends.protocol import NewJob, StoredJob, StoreError
+from glasspool.durable.backends.protocol import NewJob, StoredJob, StoreError, Taken, Turn
 from glasspool.durable.backends.sql import SqlBackend
 from glasspool.durable.backends.tables import JOB, Transaction, as_arrays, by_column, milliseconds
 from glasspool.durable.database import Database, Format
@@ -29,7 +29,7 @@ T = TypeVar("T")
 #: How often `listen` asks whether another connection has written.
 POLL = 0.04
 
-#: How often it asks during the second after it has heard something.
+#: How often it asks while this process has room, during the second after it has taken a job.
 BUSY_POLL = 0.005
 
 #: Free pages beyond this many are given back to the file system, this many at a time.
@@ -112,6 +112,10 @@ class SqliteTransaction:
         return f"CROSS JOIN glasspool_jobs ON seq IN ({seqs})"
 
 
+def _last_seq(connection: Connection) -> object:
+    return connection.execute(f"SELECT {_LAST}").fetchone()
+
+
 def _upgrade(connection: Connection) -> None:
     migration.migrate(connection, lambda pool: SqliteTransaction(connection, pool))
 
@@ -131,8 +135,8 @@ class SqliteBackend(SqlBackend):
         self._files = OwnerFiles(self.address, self.me)
         self._room = 0  # The bytes that may be pushed before the disk is looked at again.
         self._closes = 0
-        self._heard: object = None
-        self._heard_at = -math.inf
+        self._version = self._last_seq = object()
+        self._took_at, self._has_room = -math.inf, True
         self._synced: object = None
 
     def _transact(self, work: Callable[[Transaction], T], mode: str) -> T:
@@ -144,6 +148,9 @@ class SqliteBackend(SqlBackend):
         at = int(wall() * 1000) + milliseconds(job.delay)
         row = (*job[:8], at, "scheduled" if job.delay > 0 else "ready", self._pool)
         self._database.run(Connection.execute, _APPEND, row, begin=None, writes=True)
+
+    def _mark_news(self, db: Transaction) -> None:
+        db.reserve(1)
 
     def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
         raise TypeError(f"connection= needs a store in PostgreSQL, but {self.address} is SQLite.")
@@ -192,17 +199,26 @@ class SqliteBackend(SqlBackend):
             self._files.forget(owner)
         return forgotten
 
+    def turn(self, turn: Turn) -> Taken:
+        taken = super().turn(turn)
+        self._has_room = len(taken.jobs) < turn.limit or bool(turn.lines)
+        if taken.jobs or taken.decided:
+            self._took_at = clock()
+        return taken
+
     def listen(self, timeout: float) -> bool:
+        """All news advances `seq`. Other commits, such as a lease's renewal, wake nobody."""
         end, closes = clock() + timeout, self._closes
         while True:
-            poll = BUSY_POLL if clock() < self._heard_at + 1 else POLL
+            poll = BUSY_POLL if self._has_room and clock() < self._took_at + 1 else POLL
             time.sleep(max(min(poll, end - clock()), 0))
             if closes != self._closes:  # Its pool has ended, and the files may be about to go.
                 return False
-            heard, self._heard = self._heard, self._database.version()
-            if heard != self._heard:
-                self._heard_at = clock()
-                return True
+            version, self._version = self._version, self._database.version()
+            if version != self._version:
+                seq, self._last_seq = self._last_seq, self._database.run(_last_seq, begin=None)
+                if seq != self._last_seq:
+                    return True
             if clock() >= end:
                 return False
 

@@ -171,6 +171,7 @@ class Tables:
     def __init__(self, db: Transaction) -> None:
         self.db = db
         self.merged = Counter[str]()
+        self.filed = False
         self.news = False  # Whether other processes should hear of this transaction.
 
     def select(self, source: str, columns: str = JOB, **values: Any) -> list[StoredJob]:
@@ -192,7 +193,7 @@ class Tables:
 
     def file(self) -> bool:
         """Move the inbox's first jobs among the others, and return whether any may be left."""
-        db = self.db
+        db, self.filed = self.db, True
         first = f"(SELECT * FROM glasspool_inbox WHERE pool = :pool ORDER BY seq LIMIT {STEP}) AS i"
         # An id that was pushed twice must not fail every filing, so it counts as a twin too.
         twin = """CASE WHEN digest <> '' THEN 1
