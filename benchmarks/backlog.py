@@ -95,9 +95,11 @@ async def screens(reader):
     async with Dashboard(reader).run_test(size=(160, 48)) as pilot:
 
         async def shows(words):
+            deadline = time.monotonic() + 20
             while not any(
                 words in row.text for row in pilot.app.screen._compositor.render_strips()
             ):
+                assert time.monotonic() < deadline, f"{words!r} did not show"
                 await asyncio.sleep(0.01)
 
         await shows("RUNNING")

@@ -121,7 +121,7 @@ def test_processes_are_seen_through_the_store_without_their_secrets(
         lambda secret: gate.wait(), name="send", label=lambda _: f"{NASTY} ?token=abc1"
     )
     task.push("hunter2")
-    assert "this host's processes only" in run("stats")
+    assert all("this host's processes only" in run(name) for name in ("ls", "stats", "jobs"))
     monkeypatch.setenv("GLASSPOOL_RUNTIME_DIR", str(tmp_path / "another-machine"))
     (job,) = until(lambda: records("jobs", "--store", path))
     assert (job["host"], job["pid"], job["task"]) == (socket.gethostname(), os.getpid(), "send")
@@ -134,6 +134,24 @@ def test_processes_are_seen_through_the_store_without_their_secrets(
     gate.set()
     assert "have ended" in run("stop", "--store", path, "-y")
     assert "no process" in run("stats", "--store", path)
+
+
+def test_a_forked_worker_publishes_too(program, path):
+    master = program(f"""
+        pool = Pool(1, name="mail", store={path!r})
+        pool.task(abs).push(1)
+        if not os.fork():
+            pool.start()
+            print("ready")
+        sys.stdin.read()
+        os._exit(0)
+    """)
+
+    def pids():
+        return {one["pid"] for one in records("ls", "--store", path)[0]["processes"]}
+
+    until(lambda: len(pids()) == 2)
+    assert master.pid in pids()
 
 
 def test_a_summary_is_bounded_and_a_bad_one_is_passed_over(make_pool, path):

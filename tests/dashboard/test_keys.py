@@ -32,6 +32,21 @@ async def test_pause_resize_limit_and_quit(make_pool):
 
 
 @in_loop
+async def test_a_task_in_memory_is_paused_and_resumed(make_pool):
+    task = make_pool().task(abs, name="send")
+    task.call(1)
+    async with dashboard() as top:
+        await top.sees("RUNNING")
+        await top.press("3")
+        await top.sees("send")
+        await top.press("P")
+        await top.sees("send  paused")
+        job = task.submit(-2)
+        await top.press("P")
+        await top.until(job.done)
+
+
+@in_loop
 async def test_read_only_hides_and_ignores_the_actions(make_pool):
     pool = make_pool()
     bury(pool, "get", "a")

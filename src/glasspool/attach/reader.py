@@ -91,7 +91,9 @@ class Reader:
         part = copy.copy(self)
         part.name, part.target = name, origin or self.target
         part.reports = {}
-        part.members = [one for one in self.members if one.name == name and one.matches(origin)]
+        part.members = [
+            x for x in self.members if x.name == name and origin in (None, x.last.origin)
+        ]
         return part
 
     def split(self) -> list["Reader"]:

@@ -103,6 +103,7 @@ class Snapshot:
         stored = next((one.tasks[task] for one in sources if task in one.tasks), TaskBacklog())
         return replace(
             stored,
+            paused=stored.paused or any((x.task, x.rule) == (task, "paused") for x in stats.limits),
             ready=stored.ready + own.queued,
             scheduled=stored.scheduled + own.scheduled,
             dead=stored.dead if any(task in one.tasks for one in sources) else own.dead,

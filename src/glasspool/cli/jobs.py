@@ -131,6 +131,7 @@ def _running(reader: Reader, stacks: bool, as_json: bool) -> None:
     oldest_first = verbs.RUNNING.merge(list(answers.values()))
     if as_json:
         return output.print_json(output.record(pools[job], job) for job in oldest_first)
+    targets.print_scope(reader)
     if not pools:
         return targets.print_none("No job is running.")
     if not stacks:

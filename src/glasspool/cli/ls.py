@@ -38,6 +38,7 @@ def ls(target: str | None, ended: bool, store: str | None, as_json: bool) -> Non
     elif reader.members:
         headings = "TARGET|PROGRAM|STATE|>BUSY|>QUEUED|>SCHEDULED|>RATE|>DEAD|>UP|FINDINGS"
         output.print_table(headings, (row for one in reader.split() for row in _rows(one)))
+        targets.print_scope(reader)
     else:
         click.echo(targets.no_pools(store, reader).replace("no", "No", 1))
         if store is None and (count := len(records.find(None, ended=True).tracks)):

@@ -91,6 +91,12 @@ def print_none(message: str) -> None:
         click.echo(message)
 
 
+def print_scope(reader: Reader) -> None:
+    """Say so if a list of processes, or of their jobs, may leave out those of other hosts."""
+    if scope := next(filter(None, (messages.one_host(x.last) for x in reader.members)), None):
+        click.echo(f"This covers {scope}.", err=True)
+
+
 def confirm(question: str, yes: bool) -> None:
     if yes:
         return

@@ -111,10 +111,6 @@ class Crawler:
     def feed(self) -> None:
         """Submit work until the pool closes. A full queue sheds it, as a web service would."""
         began = time.monotonic()
-        later = self.newsletter.options(delay=3600)
-        with suppress(PoolClosed):
-            for reader in range(SUBSCRIBERS):
-                later.push(f"http://shop.test/newsletter/reader-{reader}")
         for tick in count():
             try:
                 self._submit(tick, time.monotonic() - began)
@@ -136,6 +132,8 @@ class Crawler:
             self.page.try_push(f"http://docs.test/guide/deleted-{tick // 25}")
         if tick % 3 == 0:
             self.webhook.options(delay=2).try_push(f"http://{HOOKS}/orders/{tick // 3}")
+        for reader in range(20 * tick, min(20 * tick + 20, SUBSCRIBERS)):
+            self.newsletter.options(delay=3600).try_push(f"http://shop.test/news/reader-{reader}")
         if tick % 900 == 150:
             self.page.try_push("http://docs.test/archive/everything.tar")
         waiting = self.pool.stats().stores[0].tasks.get("translate")
