@@ -318,3 +318,11 @@ def test_vacuum_into_backs_up_a_busy_store(store, path):
 def test_a_callers_connection_is_refused(store):
     with pytest.raises(TypeError, match="PostgreSQL"):
         store.push([job()], connection=object())
+
+
+def test_listening_does_not_bring_back_the_file_of_a_closed_store(path, store):
+    store.push([job()])
+    store.close()
+    os.remove(path)
+    assert not store.listen(0.01)
+    assert not os.path.exists(path)

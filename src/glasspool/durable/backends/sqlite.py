@@ -8,6 +8,7 @@ import json
 import math
 import os
 import resource
+import threading
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
@@ -134,12 +135,13 @@ class SqliteBackend(SqlBackend):
         self._database = Database(self.address, FORMAT, flush, create)
         self._files = OwnerFiles(self.address, self.me)
         self._room = 0  # The bytes that may be pushed before the disk is looked at again.
-        self._closes = 0
+        self._closing, self._closed = threading.Lock(), False
         self._version = self._last_seq = object()
         self._took_at, self._has_room = -math.inf, True
         self._synced: object = None
 
     def _transact(self, work: Callable[[Transaction], T], mode: str) -> T:
+        self._closed = False
         begin = "BEGIN" if mode == "read" else "BEGIN IMMEDIATE"
         return self._database.run(lambda db: work(SqliteTransaction(db, self._pool)), begin=begin)
 
@@ -207,20 +209,23 @@ class SqliteBackend(SqlBackend):
         return taken
 
     def listen(self, timeout: float) -> bool:
-        """All news advances `seq`. Other commits, such as a lease's renewal, wake nobody."""
-        end, closes = clock() + timeout, self._closes
+        end = clock() + timeout
         while True:
             poll = BUSY_POLL if self._has_room and clock() < self._took_at + 1 else POLL
             time.sleep(max(min(poll, end - clock()), 0))
-            if closes != self._closes:  # Its pool has ended, and the files may be about to go.
-                return False
-            version, self._version = self._version, self._database.version()
-            if version != self._version:
-                seq, self._last_seq = self._last_seq, self._database.run(_last_seq, begin=None)
-                if seq != self._last_seq:
+            with self._closing:  # Listening must not reopen the file of a pool that has ended.
+                if not self._closed and self._has_news():
                     return True
-            if clock() >= end:
+            if self._closed or clock() >= end:
                 return False
+
+    def _has_news(self) -> bool:
+        """All news advances `seq`. Other commits, such as a lease's renewal, wake nobody."""
+        version, self._version = self._version, self._database.version()
+        if version == self._version:
+            return False
+        seq, self._last_seq = self._last_seq, self._database.run(_last_seq, begin=None)
+        return seq != self._last_seq
 
     def tidy(self) -> None:
         def look(db: Connection) -> tuple[int, object]:
@@ -239,5 +244,6 @@ class SqliteBackend(SqlBackend):
             self._synced = written
 
     def close(self) -> None:
-        self._closes += 1
-        self._database.close()
+        with self._closing:
+            self._closed = True
+            self._database.close()
