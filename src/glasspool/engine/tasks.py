@@ -33,16 +33,17 @@ class Tasks:
         self, name: str, policy: Policy, limits: Limits, fn: Callable[..., Any] | None = None
     ) -> TaskSpec:
         limits.task = name = clean(name, MAX_NAME)
-        limits.change({"breaker": policy.breaker})
+        if policy.breaker is not None:
+            limits.change({"breaker": policy.breaker})
         tallies = self.tallies
         counted = name if name in tallies or len(tallies) < MAX_TASK_NAMES else OTHER
         tally = tallies.get(counted) or tallies.setdefault(counted, Tally(counted))
         self._limits.add(ref(limits, self._limits.discard))
         for listener in list(self.listeners):
             listener(name)
-        spec = TaskSpec(name, tally, policy, limits, self.loop, fn, is_async=is_async(fn))
-        if spec.is_async:
-            self.loop.needed = True
+        spec = TaskSpec(name, tally, policy, limits, self.loop, fn)
+        if fn is not None and is_async(fn):
+            spec.is_async = self.loop.needed = True
         return spec
 
     def spec_for(self, fn: Any, args: tuple[Any, ...]) -> TaskSpec:
