@@ -180,8 +180,8 @@ groups:
         annotations:
           summary: Periodic task {{ $labels.task }} of pool {{ $labels.pool }} is overdue.
           description: >-
-            No process has pushed its job. Check that one which declares it is running:
-            `glasspool top --store` shows them all.
+            Either its last job is unfinished, or no process that declares it is running:
+            `glasspool top --store` shows both.
 
       - alert: GlasspoolTaskPaused
         expr: max by (pool, task) (glasspool_task_paused) == 1

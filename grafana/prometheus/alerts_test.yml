@@ -405,8 +405,8 @@ tests:
             exp_annotations:
               summary: Periodic task sweep of pool mail is overdue.
               description: >-
-                No process has pushed its job. Check that one which declares it is running:
-                `glasspool top --store` shows them all.
+                Either its last job is unfinished, or no process that declares it is running:
+                `glasspool top --store` shows both.
 
   - name: a forgotten pause fires once for two processes, and a short one does not
     interval: 1m
