@@ -9,7 +9,6 @@ from glasspool import RateLimit, RetryAfter, current_job
 from glasspool.observe import history
 from glasspool.observe.findings import jobs
 from glasspool.observe.monitor import Monitor
-from glasspool.observe.wording import words
 from tests.support import until
 
 
@@ -73,7 +72,7 @@ def test_held_jobs_far_from_the_front_are_counted(make_pool, key, said):
     pool.task(nap).push_many([60, 60])
     get.push_many("a" * 97)
     assert said in finding(pool, "rate_limited").evidence
-    assert [words.waiting(hold) for hold in pool.stats().holds] == ["99"]
+    assert [hold.waiting for hold in pool.stats().holds] == [99]
 
 
 def test_a_backlog_that_only_a_rate_limit_holds_is_not_saturation(make_pool):

@@ -82,7 +82,7 @@ class RedisConnection:
         self._check = check
         if isinstance(url, str):
             url = _client_for(url.strip())
-        elif not isinstance(url, Client):  # Its repr may hold a password.
+        elif not isinstance(url, Client):  # The object's repr may hold a password.
             kind = f"{type(url).__module__}.{type(url).__name__}"
             raise TypeError(f"url must be a string, a redis.Redis or a RedisCluster, got a {kind}")
         self._client: Any = url
@@ -93,7 +93,7 @@ class RedisConnection:
         self.block_ms = max(int(min(_BLOCK, self._timeout / 2) * 1000), 1)
 
     def call(self, *command: Argument) -> Any:
-        """The reply is bytes, whatever the client's `decode_responses`."""
+        """Send a command. The reply is bytes, whatever the client's `decode_responses`."""
         if self._cluster:
             return self._client.execute_command(*command, **{NEVER_DECODE: True})
         try:
@@ -139,7 +139,7 @@ class RedisConnection:
         except redis.ResponseError:
             raise
         except BaseException:
-            # Its reply may be unread, and the others probably lead to the same lost server.
+            # The reply may be unread, and the other connections probably lead to a lost server.
             self.disconnect()
             raise
         finally:
@@ -174,7 +174,7 @@ def _greet(check: Callable[[Mapping[str, str] | None], None], connection: Any) -
 
 
 def _client_for(url: str) -> redis.Redis:
-    """Errors here quote nothing: in a malformed URL, any part may be a piece of the password."""
+    """Make a client. Errors quote nothing, as any part of a bad URL may be the password's."""
     problem = "must look like redis://:PASSWORD@HOST:PORT/DB, rediss://... or unix:///PATH"
     try:
         parts = urlsplit(url)
@@ -187,7 +187,7 @@ def _client_for(url: str) -> redis.Redis:
             client = redis.Redis.from_url(url)
             pool = client.connection_pool
             problem = "has an option after its ? that redis-py does not accept"
-            pool.connection_class(**pool.connection_kwargs)  # checks them, and does not connect
+            pool.connection_class(**pool.connection_kwargs)  # This only checks the options.
             return client
     except (ValueError, TypeError, redis.RedisError):
         pass

@@ -54,7 +54,7 @@ async def result_of(future: Future[R]) -> R:
 
 
 async def outcome_of(job: Job[R]) -> R:
-    """The job's result. Cancelling the wait cancels the job.
+    """Await the job's result. Cancelling the wait cancels the job.
 
     `asyncio.wrap_future` would read the job's exception even when nobody awaits it any more, and
     would turn it into another if it is a `TimeoutError`.

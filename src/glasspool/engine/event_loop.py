@@ -34,7 +34,7 @@ class SharedLoop:
         self.callers: LoopThread | None = None
 
     def get(self) -> "LoopThread":
-        """The loop for the next coroutine. The pool's own is started on first use."""
+        """Return the loop for the next coroutine. The pool's own is started on first use."""
         self.needed = True
         if (callers := self.callers) is not None and not callers.gone:
             return callers

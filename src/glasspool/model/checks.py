@@ -33,7 +33,7 @@ def check_number(option: str, value: object, least: float, most: float, unit: st
 
 
 def plain_number(value: object) -> float | None:
-    """A real number of any library as an `int` or a `float`, and None for anything else."""
+    """Convert a real number of any library to an `int` or a `float`, and anything else to None."""
     if type(value) is int or type(value) is float:
         return value
     # NumPy's timedelta64 calls itself an integer, but counts in a unit of its own.

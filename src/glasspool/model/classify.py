@@ -78,7 +78,7 @@ def classify(error: BaseException) -> Kind:
     | "rejected"    | It has answered that the call is wrong, as with a 400.       |
     | "unknown"     | The error says nothing of a service, as with a `KeyError`.   |
     """
-    if isinstance(error, PoolError):  # Its cause is the error of an earlier attempt.
+    if isinstance(error, PoolError):  # A pool error's cause is from an earlier attempt.
         return "failed" if isinstance(error, JobTimeout) else "unknown"
     try:
         if type(error) in _BUILT_IN and not vars(error) and _wrapped(error) is None:
@@ -95,7 +95,7 @@ def classify(error: BaseException) -> Kind:
 
 
 def retry_after(error: BaseException) -> float:
-    """The seconds that the `Retry-After` header of an error's reply asks for, or 0."""
+    """Return the seconds that the `Retry-After` header of an error's reply asks for, or 0."""
     with suppress(Exception):  # The header is the server's text, and may be anything.
         for link in _chain(error):
             if text := {name.lower(): value for name, value in _headers(link)}.get("retry-after"):
@@ -120,7 +120,7 @@ def _headers(error: BaseException) -> Any:
 
 
 def _chain(error: BaseException) -> list[BaseException]:
-    """The error and those that it wraps, outermost first."""
+    """List the error and those that it wraps, outermost first."""
     chain = [error]
     while len(chain) < LONGEST_CHAIN and (inner := _wrapped(chain[-1])) is not None:
         chain.append(inner)
@@ -155,7 +155,7 @@ def _by_code(error: BaseException) -> Kind | None:
 
 
 def _status(error: BaseException) -> int | None:
-    """The HTTP status that an error carries, if that status is itself an error."""
+    """Find the HTTP status that an error carries, if that status is itself an error."""
     response = getattr(error, "response", None)
     if isinstance(response, dict) and "Error" in response:  # botocore
         if re.search(_THROTTLING, str(response["Error"])):
@@ -165,7 +165,7 @@ def _status(error: BaseException) -> int | None:
     if type(error).__name__ == "ResponseError":  # urllib3, once its own retries are used up
         found = re.fullmatch(r"too many (\d+) error responses", str(error))
         return int(found[1]) if found else None
-    if type(error).__module__ == "aiohttp.http_exceptions":  # Its parser calls a cut reply a 400.
+    if type(error).__module__ == "aiohttp.http_exceptions":  # aiohttp calls a cut reply a 400.
         return None
     for holder in (error,) if response is None else (error, response):
         for name in ("status_code", "status", "code"):

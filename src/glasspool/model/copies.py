@@ -31,12 +31,12 @@ _SMALL_VALUE_MODULES = frozenset({"datetime", "decimal", "pathlib", "pathlib._lo
 
 
 def light_copy(error: BaseException) -> BaseException:
-    """A copy to keep, which has no traceback. This never raises."""
+    """Make a copy to keep, which has no traceback. This never raises."""
     return _Copier(for_log=False).error(error)
 
 
 def loggable_copy(error: BaseException) -> BaseException:
-    """A copy for whatever formats a log: its text is masked, and its frames have no locals."""
+    """Make a copy for a log's formatter, with its text masked and no locals in its frames."""
     return _Copier(for_log=True).error(error)
 
 
@@ -93,7 +93,7 @@ class _Copier:
         return _fill(new(_stand_in(kind, kind), *members), args, state, fields)
 
     def _reads(self, made: BaseException, message: str) -> bool:
-        """A long message may be cut elsewhere, but in a log its middle might hide a secret."""
+        """Whether a copy has this message. A log's must match whole, as a cut may hide a secret."""
         text = message_of(made)
         return text == message or (not self._for_log and clip(text) == clip(message))
 
@@ -101,7 +101,7 @@ class _Copier:
         return clean_block(mask(text), _MAX_TEXT) if self._for_log else clip(text, _MAX_TEXT)
 
     def _value(self, value: Any) -> Any:
-        """A plain value as it is or cut short, and None in the place of anything else."""
+        """Copy a plain value, cut short if it is long, and return None for anything else."""
         kind = type(value)
         if kind in _SCALARS or issubclass(kind, (Enum, type)):
             return value
@@ -146,7 +146,7 @@ def _fill(
 
 @lru_cache(maxsize=256)
 def _layout(kind: type) -> tuple[Callable[..., BaseException], list[Any]]:
-    """The built-in constructor of a class, and its attributes that are not in `__dict__`."""
+    """Find a class's built-in constructor, and its attributes that are not in `__dict__`."""
     spaces = [vars(base) for base in kind.__mro__ if base not in (BaseException, object)]
     slots = [
         slot
@@ -162,7 +162,7 @@ def _layout(kind: type) -> tuple[Callable[..., BaseException], list[Any]]:
 
 @lru_cache(maxsize=256)
 def _stand_in(kind: type, base: type[BaseException]) -> type[BaseException]:
-    """A subclass of `base` that goes by the name of `kind` and remembers its message."""
+    """Make a subclass of `base` that goes by the name of `kind` and remembers its message."""
     space = {
         "__module__": kind.__module__,
         "__qualname__": kind.__qualname__,
@@ -188,7 +188,7 @@ def _nothing() -> Iterator[None]:
 
 @lru_cache(maxsize=1024)
 def _blank_frame(module: str | None, file: str, function: str, line: int) -> FrameType:
-    """The frame of a generator that never starts has a place, but no locals and no caller."""
+    """Make a frame with a place but no locals or caller, from a generator that never starts."""
     code = _nothing.__code__.replace(co_filename=file, co_name=function, co_firstlineno=line)
     frame: FrameType = FunctionType(code, {"__name__": module})().gi_frame
     return frame

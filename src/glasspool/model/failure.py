@@ -5,7 +5,7 @@ from glasspool.model.text import describe, format_traceback
 
 
 class Failure:
-    """It is made outside the scheduler's lock, since `str(error)` is user code."""
+    """An error and its text. Make it outside the scheduler's lock, as `str(error)` is user code."""
 
     __slots__ = ("error", "kind", "summary", "traceback")
 
@@ -15,10 +15,10 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
-        """This never raises. It takes glasspool's leading frames off the error's traceback."""
+        """Describe an error, and take glasspool's leading frames off it. This never raises."""
         text = format_traceback(error, own_frames=False)  # First, before another thread raises it.
         return cls(error, describe(error), text)
 
     def kept(self) -> "Failure":
-        """The same failure for a waiting retry or a stored letter: it pins no frame or socket."""
+        """Copy the failure for a waiting retry or a letter, so that it pins no frame or socket."""
         return Failure(light_copy(self.error), self.summary, self.traceback)

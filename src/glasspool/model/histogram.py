@@ -47,7 +47,7 @@ class Histogram:
         return Histogram(counts, self.sum - earlier.sum, self.peaks)
 
     def quantile(self, q: float) -> float | None:
-        """An estimate, linear inside its bucket up to its peak. None when nothing was measured."""
+        """Estimate a quantile, linearly inside its bucket. None when nothing was measured."""
         rank = q * self.count
         for bucket, count in enumerate(self.counts):
             if count and rank <= count:
@@ -59,9 +59,9 @@ class Histogram:
         return None
 
     def _span(self, bucket: int) -> tuple[float, float]:
-        """The part of a bucket that `sum` leaves possible, so 1.01 s does not read as 1.75 s."""
+        """Narrow a bucket to what `sum` leaves possible, so 1.01 s does not read as 1.75 s."""
         low, high, count = _FLOORS[bucket], (*BOUNDS, BOUNDS[-1])[bucket], self.counts[bucket]
-        if self.counts[-1]:  # it has no upper bound, so the sum says nothing
+        if self.counts[-1]:  # The last bucket has no upper bound, so the sum says nothing.
             return low, high
         least, most = (sum(map(mul, self.counts, edges)) for edges in (_FLOORS, BOUNDS))
         below, above = max(0, most - self.sum), max(0, self.sum - least)

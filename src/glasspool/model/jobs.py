@@ -21,7 +21,7 @@ class AttemptRecord(NamedTuple):
     """One attempt of a stored job whose policy has `keep`. Times are seconds since the epoch."""
 
     started: float
-    ended: float | None  # It is None while the attempt runs.
+    ended: float | None  # None while the attempt runs
     worker: str  # the host and the process
     error_class: str | None = None  # its dotted path
     traceback: str | None = None
@@ -53,7 +53,7 @@ class JobInfo:
     meta: dict[str, Any] = field(default_factory=dict, repr=False)  # See `JobStore.push`.
 
     def letter(self) -> DeadLetter:
-        """A dead job as `Pool.dead_letters` lists it."""
+        """Convert a dead job to the form in which `Pool.dead_letters` lists it."""
         account = self.attempts, self.traceback, self.error or "", self.label, self.time
         return DeadLetter(
             self.id, self.task, self.args, self.kwargs, None, *account, self.replayable
@@ -77,7 +77,7 @@ class Selection:
         return replace(self, states=tuple(state for state in self.states if state in states))
 
     def every_job(self, home: "Home") -> Iterator[JobInfo]:
-        """Read all its pages, one at a time."""
+        """Yield the selected jobs of `home`, reading one page at a time."""
         jobs, cursor = home.page(self)
         yield from jobs
         while cursor is not None:
@@ -102,7 +102,7 @@ class Home(Protocol):
     """A place where jobs and dead letters are kept. Each change returns how many it made."""
 
     def page(self, selection: Selection, cursor: str | None = None, limit: int = PAGE) -> Page:
-        """Waiting jobs come about in the order of their starts, and dead ones newest first."""
+        """Read a page: waiting jobs about in the order of their starts, dead ones newest first."""
 
     def count(self, selection: Selection) -> int: ...
 

@@ -24,10 +24,10 @@ def innermost(fn: Any, args: tuple[Any, ...]) -> Any:
 
 
 def name_of(fn: Any) -> str:
-    """`send` for a function, `Mailer.send` for a method, `Mailer` for a callable object."""
+    """Name a function as `send`, a method as `Mailer.send` and a callable object as `Mailer`."""
     try:
         name, qualified = getattr(fn, "__name__", None), getattr(fn, "__qualname__", None)
-    except Exception:  # a proxy's `__getattr__` may raise anything
+    except Exception:  # A proxy's `__getattr__` may raise anything.
         name = qualified = None
     if not isinstance(name, str) or not name:
         return type(fn).__name__

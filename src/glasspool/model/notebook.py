@@ -9,7 +9,7 @@ _COLUMNS = ("queued", "scheduled", "in_flight", "succeeded", "dead", "cancelled"
 
 
 def as_html(stats: Any) -> str:
-    """The table of a `Stats`, with a row for each task."""
+    """Render a `Stats` as a table, with a row for each task."""
     size = f"{'auto, up to ' if stats.auto else ''}{stats.max_workers:,}"
     caption = f"Pool {stats.name}: {stats.state}, max_workers {size}"
     if stats.sources:

@@ -67,7 +67,7 @@ class Profile:
         )
 
     def tasks(self) -> list[TaskProfile]:
-        """Each task's time by the user's own lines, the heaviest task first."""
+        """Add up each task's time by the user's own lines, the heaviest task first."""
         tasks = []
         for stacks in grouped(self.stacks, lambda stack: stack.task):
             lines = map(_line, grouped(stacks, lambda stack: own_frame(stack.frames)))
@@ -88,18 +88,18 @@ J = TypeVar("J", bound=_WithStack)
 
 
 def own_frame(frames: Sequence[Frame]) -> Frame | None:
-    """The user's innermost line. In a job that is all library code, the job's own function."""
+    """Find the user's innermost line, or the job's own function if it is all library code."""
     own = [frame for frame in frames if not frame.library] or frames[:1]
     return own[-1] if own else None
 
 
 def group_by_stack(jobs: Iterable[J]) -> list[list[J]]:
-    """The running jobs of one task that are in the same place, the largest group first."""
+    """Group the running jobs of one task that are in the same place, the largest group first."""
     return sorted(grouped(jobs, lambda job: (job.task, job.stack)), key=len, reverse=True)
 
 
 def speedscope(profile: Profile, name: str) -> dict[str, object]:
-    """A document for speedscope.app, with one sampled profile for each task."""
+    """Make a document for speedscope.app, with one sampled profile for each task."""
     numbers: dict[Frame, int] = {}
     tasks = [
         {

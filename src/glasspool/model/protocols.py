@@ -27,20 +27,20 @@ class Watched(Protocol):
         """Call `fn` with the name of each task that is declared from now on, before its jobs."""
 
     def stats(self) -> "Stats":
-        """Its cost does not depend on the queue's length. An unchanged task keeps its object."""
+        """Take a snapshot, at a cost that no queue adds to. An unchanged task keeps its object."""
 
     def running(self) -> "list[RunningJob]": ...
 
     def waiting(self, limit: int = 50) -> "list[WaitingJob]":
-        """Up to `limit` jobs that are next to start, then up to `limit` scheduled ones."""
+        """List up to `limit` jobs that are next to start, then up to `limit` scheduled ones."""
 
     @property
     def jobs(self) -> "Home":
-        """Its jobs and dead letters: in memory, and then in each source, which may ask a server."""
+        """The jobs and dead letters in memory, and then in each source, which may ask a server."""
 
     @property
     def store(self) -> Any:
-        """Its `sourcing.JobStore`, or None."""
+        """The pool's `sourcing.JobStore`, or None."""
 
     def pause(self, task: str | None = None) -> None:
         """Pause the pool or one task, in this process. Raises `PoolClosed` during a shutdown."""
@@ -50,7 +50,7 @@ class Watched(Protocol):
     def resize(
         self, max_workers: int | Literal["auto", "default"], task: str | None = None
     ) -> None:
-        """With `task`, set that task's `max_concurrency`. An unknown one raises `ValueError`.
+        """Set the pool's size or a task's `max_concurrency`. An unknown task is a `ValueError`.
 
         "default", here and for a rate, goes back to what the program itself has set.
         """

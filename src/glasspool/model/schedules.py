@@ -36,7 +36,7 @@ class Cron:
         return " ".join([*self.expression.split(), self.tz])
 
     def after(self, time: float) -> float:
-        """The first tick later than `time`, in seconds since the epoch."""
+        """Return the first tick later than `time`, in seconds since the epoch."""
         ticks = CronSim(self.expression, datetime.fromtimestamp(time, ZoneInfo(self.tz)))
         # In the hour that autumn repeats, the library can name a tick of the first pass.
         return next(when for tick in ticks if (when := tick.timestamp()) > time)

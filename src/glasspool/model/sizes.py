@@ -33,6 +33,6 @@ def estimate_size(value: object, unknown: int) -> int:
                 size += max(each.nbytes - sys.getsizeof(each), 0)  # type: ignore[attr-defined]
             elif not parts and kind.__module__ not in _TRUTHFUL:
                 size += unknown
-        except Exception:  # Its class has an odd `__sizeof__` or `nbytes`.
+        except Exception:  # The object's class has an odd `__sizeof__` or `nbytes`.
             size += unknown
     return size + len(pending) * _OVERHEAD

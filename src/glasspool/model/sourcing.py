@@ -40,10 +40,10 @@ class Outcome(NamedTuple):
     kind: Literal["done", "retry"] | Fate
     attempts: Attempts = Attempts()
     failure: Failure | None = None
-    delay: float = 0  # It is not to start again before this many seconds have passed.
-    hold: float = 0  # Nor is any other job of its task or key, for this many.
+    delay: float = 0  # The job must not start again before this many seconds have passed.
+    hold: float = 0  # No other job of its task or key may start for this many seconds.
     value: Any = None
-    #: It died of a timeout and its thread runs on. A second outcome follows when that returns.
+    #: The job died of a timeout and its thread runs on. A second outcome follows at its return.
     overdue: bool = False
 
 
@@ -77,7 +77,7 @@ class Collector(Protocol):
     lease_ends: float
 
     def collect(self, delivery: Delivery) -> None:
-        """This is called under the scheduler's lock, so it only appends and wakes."""
+        """Take a delivery that has ended. The scheduler's lock is held, so only append and wake."""
 
 
 class Source(Protocol):
@@ -97,16 +97,16 @@ class Source(Protocol):
 
     @property
     def home(self) -> "Home":
-        """Its jobs and dead letters."""
+        """The source's jobs and dead letters."""
 
     def notify(self, request: Request) -> None:
-        """Called before the pool acts on `request`. It may run in a signal handler."""
+        """Hear of `request` before the pool acts on it. This may run in a signal handler."""
 
     def stats(self) -> "SourceStats":
-        """From memory: it is called for every snapshot, as `limits` is."""
+        """Report the backlog from memory. Every snapshot calls this and `limits`."""
 
     def limits(self) -> "tuple[Sequence[Hold], Sequence[LimitStats]]":
-        """The limits that are kept in the source, and those of them that hold its jobs."""
+        """List the source's own limits: those that hold its jobs now, and then all of them."""
 
 
 class Host(Watched, Protocol):
@@ -160,7 +160,7 @@ class Host(Watched, Protocol):
         """Have the pool read `Source.busy` again."""
 
     def may_wait(self) -> bool:
-        """False on a thread that the pool itself may be waiting for."""
+        """Whether this thread may wait for the pool, which it may not if the pool waits for it."""
 
     def wait_closed(self) -> None:
         """Wait for the end of a shutdown that has begun, or for its timeout."""
@@ -193,7 +193,7 @@ class Port(Protocol):
         """The task's `rules.limits.Limits`, which live changes update."""
 
     def options(self, **policy: Unpack[PolicyOptions]) -> "Port":
-        """A view with other options, as `Task.options` makes."""
+        """Make a view with other options, as `Task.options` makes."""
 
     def width(self) -> int:
         """About how many of its jobs may run at once, given the pool's and the task's limits."""
@@ -276,7 +276,7 @@ class JobStore(Protocol):
         """As `Backlog.order`."""
 
     def permits(self, limits: Any, key: Hashable) -> Any:
-        """The rule that takes the place of the shared limits of a task's key, or of the pool."""
+        """Make the rule that stands in for the shared limits of a task's key, or of the pool."""
 
     def after_fork(self) -> None: ...
 
@@ -295,7 +295,7 @@ class JobStore(Protocol):
         """
 
     def in_hand(self, id: str) -> "JobInfo | None":
-        """A job that this process has taken, as it was then. This never waits for the store."""
+        """Describe a job as it was when this process took it. This never waits for the store."""
 
     def push_many(self, port: Port, items: Iterable[Any], meter: Meter) -> int:
         """Store a job for each item. After an error, the items before it have been stored."""

@@ -142,7 +142,7 @@ class Stats(Counts):
         return as_html(self)
 
     def distinct_sources(self) -> list[SourceStats]:
-        """One source for each backlog, since the consumers of a group all report the same one."""
+        """List one source for each backlog, since a group's consumers all report the same one."""
         connected_last = sorted(self.sources, key=lambda source: source.connected)
         return list({(one.kind, one.address, one.group): one for one in connected_last}.values())
 

@@ -49,7 +49,7 @@ _UNQUOTED_SECRET = rf"""(?xi) (
     ) (?(header) [^\n"']+ | (?: \{{[^}}\n]{{0,128}}\}} | (?:["',;)\]}}]*+[^\s"',;)\]}}])++ ) )"""
 
 _NAMES = ("pass", "pwd", "secret", "token", "key", "credential", "authorization", "cookie")
-#: Each pattern, after the words of which a text needs one for the pattern to be tried.
+#: A pattern is tried only on a text that holds one of the words before it.
 _SECRETS = (
     (("@",), _URL_PASSWORD),
     (("@",), _BARE_PASSWORD),
@@ -81,21 +81,21 @@ def clip(text: str, limit: int = MAX_LINE) -> str:
 
 
 def clean_block(text: str, limit: int = MAX_TRACEBACK) -> str:
-    """Bounded text whose control characters, but for newlines, are spelled out as escapes."""
+    """Bound text, and spell out its control characters but for newlines as escapes."""
     if len(text) <= limit and text.replace("\n", "").isprintable():
         return text
     return clip(_UNSAFE.sub(lambda found: ascii(found[0])[1:-1], clip(text, limit)), limit)
 
 
 def clean(text: str, limit: int = MAX_LINE) -> str:
-    """One bounded line that is harmless in a terminal, a log or a metric label."""
+    """Make one bounded line that is harmless in a terminal, a log or a metric label."""
     if len(text) <= limit and text.isprintable():
         return text
     return clean_block(clip(text, limit).replace("\n", "\\n"), limit)
 
 
 def redact(text: str, limit: int = MAX_LINE) -> str:
-    """A user's label, key or message as one clean line with no secrets. Names only need `clean`."""
+    """Make one clean line with no secrets of a label, key or message. Names only need `clean`."""
     return clean(mask(text), limit)
 
 
@@ -107,13 +107,13 @@ def message_of(error: BaseException) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """`ValueError: the message`, on one line."""
+    """Put an error on one line, as `ValueError: the message`."""
     name, message = type(error).__name__, mask(message_of(error))
     return clean(f"{name}: {message}" if message else name)
 
 
 def format_traceback(error: BaseException, own_frames: bool = True) -> str:
-    """The traceback as Python prints it, with no locals and no secrets.
+    """Format a traceback as Python prints it, with no locals and no secrets.
 
     The error keeps only the frames that are shown: see `_worth_showing`.
     """
@@ -190,7 +190,7 @@ def _last_lines(error: BaseException, stack: _Stack) -> str:
 
 
 def _trim_related(group: BaseException) -> None:
-    """Python formats a group whole, and any error in it or behind it may be a shared one."""
+    """Trim every error in or behind a group, since Python formats them all at once."""
     pending: list[BaseException | None] = [group]
     seen = set()
     while pending:

@@ -99,11 +99,11 @@ class History:
         return tuple(point for point in self._points.copy() if point.at > after)
 
     def recent(self) -> list[Sample]:
-        """The samples behind a finding, oldest first."""
+        """List the samples behind a finding, oldest first."""
         return [Sample(self.started, _NEW_POOL), *self._samples.copy()][-LATENCY_WINDOW:]
 
     def earlier(self) -> list[Sample]:
-        """A few samples of the hour before `recent`, oldest first."""
+        """List a few samples of the hour before `recent`, oldest first."""
         until = self._back(LATENCY_WINDOW).at
         return [sample for sample in self._earlier.copy() if sample.at < until]
 
@@ -131,7 +131,7 @@ class History:
         return Estimate(done, left, left * (now.at - since.at) / ended if ended > 0 else None)
 
     def batches(self, now: Sample) -> tuple[Estimate, ...]:
-        """Each open `imap` and `push_many`, with the time left at its recent pace."""
+        """Estimate the time left for each open `imap` and `push_many`, at its recent pace."""
         before = self._back(LATENCY_WINDOW)
         return tuple(
             _estimate(batch, before.stats, now.at - before.at) for batch in now.stats.progress
@@ -142,7 +142,7 @@ class History:
         return now if now.stats.state == "stopped" else self._back(RATE_WINDOW)
 
     def _back(self, count: int) -> Sample:
-        """The sample `count` ago, or the empty pool that it began as."""
+        """Return the sample `count` ago, or one of an empty pool if there are fewer."""
         if len(self._samples) >= count:  # No race here: the deque never shrinks.
             return self._samples[-count]
         return Sample(self.started, _NEW_POOL)

@@ -14,7 +14,7 @@ TURN_TIMEOUT = 0.05
 
 
 def blocked_at(jobs: Iterable[RunningJob]) -> tuple[Frame, ...]:
-    """The stack of the task that blocks the loop of these jobs, or nothing if the loop turns."""
+    """Read the stack of the task that blocks these jobs' loop, or nothing if the loop turns."""
     awaited = next(filter(None, (awaited_by.get(job.thread_id) for job in jobs)), None)
     if awaited is None:
         return ()

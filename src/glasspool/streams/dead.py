@@ -109,7 +109,7 @@ class DeadStream:
         return [ids[start : start + _STEP] for start in range(0, len(ids), _STEP)]
 
     def _own(self, ids: Iterable[str]) -> list[bytes]:
-        """The entry ids of those letter ids that are this stream's, newest first."""
+        """Pick out this stream's letter ids, and return their entry ids, newest first."""
         shape = re.compile(rf"([0-9]{{1,19}})-([0-9]{{1,19}}){re.escape(self._suffix)}")
         found = {(int(each[1]), int(each[2])) for each in map(shape.fullmatch, ids) if each}
         return [b"%d-%d" % id for id in sorted(found, reverse=True)]

@@ -64,7 +64,7 @@ class KeyLines:
         return entry.set_aside
 
     def rooms(self, held: Collection[Delivery]) -> dict[bytes, int]:
-        """How many entries to take from each line that has any."""
+        """Work out how many entries to take from each line that has any."""
         if not any(self.open.values()):
             return {}
         counts = Counter(self._line_of(each.record) for each in held)

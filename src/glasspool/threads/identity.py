@@ -24,7 +24,7 @@ after_fork(HOLDERS.clear)
 
 
 def must_not_wait() -> bool:
-    """True for a finalizer that fired under a lock, on the timer, or on a worker counted idle."""
+    """Whether this is a finalizer that fired under a lock, on the timer, or on an idle worker."""
     # Here and throughout, `list(shared)` is the atomic snapshot. On Python 3.11 `dict.copy` and
     # `list.copy` can run a finalizer, and so another thread, half-way.
     return here.needed or (bool(HOLDERS) and threading.get_ident() in list(HOLDERS.values()))
@@ -111,4 +111,4 @@ class WorkerThread(PoolThread):
     @property
     def daemon(self) -> bool:  # type: ignore[override]
         own = self._working and self.ident == threading.get_ident()
-        return not (own or self is threading.main_thread())  # It is the main one in a job's fork.
+        return not (own or self is threading.main_thread())  # In a job's fork, it is main.

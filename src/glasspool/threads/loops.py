@@ -1,4 +1,4 @@
-"""Event loops and their threads. It is imported on first use, as asyncio is slow to import."""
+"""Event loops and their threads. This loads on first use, as asyncio is slow to import."""
 
 import asyncio
 import threading

@@ -36,33 +36,33 @@ before_fork(lambda: _lock.acquire(), lambda: _lock.release())
 
 
 def is_the_pools(file: str) -> bool:
-    """The demo's jobs, in `cli`, count as a user's code."""
+    """Whether a file is glasspool's own. The demo's jobs, in `cli`, count as a user's code."""
     return file.startswith(_PACKAGE) and not file.startswith(_PACKAGE + "cli")
 
 
 def job_part(places: Iterable[Place]) -> list[Place]:
-    """A worker's stack from its job inwards. A tracer may have wrapped the thread's own start."""
+    """Cut a worker's stack down to its job, even if a tracer has wrapped the thread's start."""
     started = dropwhile(lambda place: not place[0].startswith(_PACKAGE + "engine"), places)
     return list(dropwhile(lambda place: is_the_pools(place[0]), started))
 
 
 def read_stacks(threads: Collection[int]) -> dict[int, list[Place]]:
-    """The stack of each thread, from its outermost call. One that has ended has none.
+    """Read the stack of each thread, from its outermost call. One that has ended has none.
 
     The stack of a thread that waits for a coroutine goes on into that coroutine.
     """
     with _collections_held_off():
         frames = sys._current_frames()
         stacks = {thread: _stack(thread, frames) for thread in threads}
-    frames.clear()  # It holds this very frame: a cycle that would pin every thread's locals.
+    frames.clear()  # The dict holds this very frame, a cycle that would pin every thread's locals.
     return stacks
 
 
 @contextmanager
 def _collections_held_off() -> Iterator[None]:
-    """Python 3.11 may collect garbage inside `_current_frames` and `f_back`.
+    """Keep Python 3.11 from collecting garbage inside `_current_frames` and `f_back`.
 
-    A finalizer can then let the other thread run on, and the frame that comes back is freed memory.
+    A finalizer could let the other thread run on, and the frame that came back would be freed.
     The lock keeps one reader from turning the collector on under another, or a fork from leaving
     it off.
     """

@@ -5,7 +5,7 @@ import time
 
 
 def wall() -> float:
-    """The real time, even while a test has frozen it, or a stored backoff would never end."""
+    """Read the real time even while a test has frozen it, or a stored backoff would never end."""
     hatch = getattr(sys.modules.get("time_machine"), "escape_hatch", None)
     if hatch is not None and hatch.is_travelling():
         return float(hatch.time.time())

@@ -268,7 +268,7 @@ class RedisBackend:
 
 
 def _or_false(value: object) -> object:
-    """Lua takes JSON's null for true."""
+    """Replace None with False, since Lua takes JSON's null for true."""
     return False if value is None else value
 
 

@@ -33,7 +33,7 @@ class Edit:
     """One replay's changes to its file. Only that replay's feeder thread uses this."""
 
     def __init__(self, path: str, wait: Callable[[], object]) -> None:
-        """`wait` is called again and again while another replay has the file."""
+        """Open the file and claim its draft, calling `wait` while another replay has that."""
         self.path = path
         #: Why the draft cannot replace the file.
         self.fault: OSError | None = None

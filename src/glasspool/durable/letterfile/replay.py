@@ -27,7 +27,7 @@ MAX_PROBLEMS, MAX_LOGGED = 1000, 20
 class Replay(Feeder):
     """Feeds a file's records to a pool, and is the `on_dead_letter` handler of their jobs."""
 
-    keeps_overdue = False  # Its caller is waiting, and the file can be told of a late success.
+    keeps_overdue = False  # The caller is waiting, and the file can be told of a late success.
     interval = 0.05
 
     def __init__(self, make_port: Callable[..., Port], path: str, named: bool) -> None:
@@ -87,7 +87,7 @@ class Replay(Feeder):
             super().collect(delivery)
 
     def __call__(self, letter: DeadLetter) -> None:
-        if (delivery := self.held.get(str(letter.id))) is None:  # It has just succeeded late.
+        if (delivery := self.held.get(str(letter.id))) is None:  # The job has succeeded late.
             return
         try:
             if not isinstance(letter.error, JobCancelled):
@@ -97,7 +97,7 @@ class Replay(Feeder):
 
     def _save_again(self, line: FileLine, letter: DeadLetter) -> None:
         """Pass a letter to the task's own handler, and then renew its record unless that moved."""
-        saved = record.read(line.text)  # It is read again, as the job may have changed arguments.
+        saved = record.read(line.text)  # The job may have changed the arguments that it got.
         parts = {field.name: getattr(letter, field.name) for field in fields(letter)}
         parts["args"], parts["kwargs"] = record.arguments(saved, self._codec)
         parts["label"] = mask(label) if type(label := saved.get("label")) is str else None

@@ -54,7 +54,7 @@ class DeadLetterFile:
             return
         real = os.path.realpath(self.path)
         if real != letter.origin:  # In its own file, the replay renews the record.
-            self._save(letter, True)  # It must be on the disk before the other copy is erased.
+            self._save(letter, True)  # This syncs, as the replay then erases the other copy.
         letter.saved_to.append(real)
 
     def withdraw(self, letter: DeadLetter) -> None:

@@ -66,14 +66,14 @@ class Case:
         return not self.known.isdisjoint(kinds)
 
     def streak(self, holds: Callable[[Stats], object]) -> Sequence[Sample]:
-        """The latest samples of which `holds` is true."""
+        """Return the latest samples of which `holds` is true."""
         start = len(self.samples)
         while start and holds(self.samples[start - 1].stats):
             start -= 1
         return self.samples[start:]
 
     def back(self, seconds: int) -> Sample:
-        """The sample of that long ago, or the oldest."""
+        """Return the sample of that long ago, or the oldest."""
         return self.samples[-seconds - 1 :][0]
 
 
@@ -123,7 +123,7 @@ def is_pressed(stats: Stats) -> bool:
 
 
 def growth(samples: Sequence[Sample], depth: Callable[[Stats], int], raised: bool) -> Growth | None:
-    """How fast `depth` grows, if it does so steadily and by more than chance would explain.
+    """Measure how fast `depth` grows, if it does so steadily and by more than chance explains.
 
     A finding that is `raised` stands until its backlog has clearly begun to shrink. Nothing in
     between changes the answer, so random arrivals do not make it flicker.

@@ -37,7 +37,7 @@ def seconds(value: float | None) -> str:
 
 
 def short(value: float) -> str:
-    """At most five characters: 0.25, 9.5, 950, 12.3k, 4.56M."""
+    """Write a number in five characters at most: 0.25, 9.5, 950, 12.3k, 4.56M."""
     for unit in ("", "k", "M", "G"):
         if value < 999.5:
             return f"{round(value, 2):.3g}{unit}"
@@ -54,19 +54,19 @@ def plural(count: int, noun: str) -> str:
 
 
 def name(text: str) -> str:
-    """A task, key or label, short enough to leave room for what is said about it."""
+    """Shorten a task, key or label to leave room for what is said about it."""
     return clip(text, 60)
 
 
 def held(hold: Hold | LimitStats) -> str:
-    """What a limit is holding."""
+    """Say what a limit is holding."""
     if hold.task is None:
         return "the whole pool"
     return name(hold.task) + ("" if hold.key is None else f" for {name(hold.key)}")
 
 
 def limit(of: Hold | LimitStats) -> str:
-    """A rule's name, for a column or a title."""
+    """Name a rule, for a column or a title."""
     rule = of.reason if isinstance(of, Hold) else of.rule
     return _RULES.get(rule, rule.replace("_", " "))
 
@@ -93,7 +93,7 @@ def setting(which: str, value: object, task: str | None) -> str:
 
 
 def story(event: Event) -> str:
-    """All that an event says beyond its name and time, but for its traceback."""
+    """Tell all that an event says beyond its name and time, but for its traceback."""
     job = None if event.job_id is None else f"#{event.job_id}"
     parts = [
         " ".join(filter(None, [event.task, job])),
@@ -148,7 +148,7 @@ def activity(spent: Line | TaskProfile) -> str:
 
 
 def where(stack: Sequence[Frame]) -> str:
-    """` at app.py:12 in send (inside SocketIO.readinto)`, or nothing for an empty stack."""
+    """Write ` at app.py:12 in send (inside SocketIO.readinto)`, or nothing for an empty stack."""
     if (own := own_frame(stack)) is None:
         return ""
     inside = "" if stack[-1] == own else f" (inside {name(stack[-1].function)})"
@@ -156,18 +156,18 @@ def where(stack: Sequence[Frame]) -> str:
 
 
 def mostly_at(line: Line | None) -> str:
-    """A sentence to follow another, or nothing."""
+    """Say where most time goes, in a sentence to follow another, or say nothing."""
     return f" Most of the time is spent{where(line.stack)}." if line and line.frame else ""
 
 
 def command(verb: str, pool: Stats, *values: object, task: str | None = None) -> str:
-    """A command that can be pasted into a shell."""
+    """Write a command that can be pasted into a shell."""
     option = () if task is None else ("--task", task)
     return f"`{shlex.join(['glasspool', verb, pool.name, *map(str, values), *option])}`"
 
 
 def for_all(remedy: str) -> str:
-    """A remedy whose commands reach every process with the pool's name."""
+    """Make a remedy's commands reach every process with the pool's name."""
     return re.sub(r"`glasspool (pause|resume|resize|rate) ", r"\g<0>--all ", remedy)
 
 
