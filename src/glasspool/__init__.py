@@ -29,8 +29,8 @@ from glasspool.threads.hooks import no_fork
 _ON_DEMAND = {
     "Cron": "glasspool.model.schedules",
     "JobInfo": "glasspool.model.jobs",
-    "DeadLetterFile": "glasspool.durable.letterfile",
-    "ReplayReport": "glasspool.durable.letterfile",
+    "DeadLetterFile": "glasspool.durable.letterfile.writer",
+    "ReplayReport": "glasspool.durable.letterfile.report",
     "RunningJob": "glasspool.model.stats",
     "Stats": "glasspool.model.stats",
     "TaskStats": "glasspool.model.stats",
@@ -40,7 +40,8 @@ _ON_DEMAND = {
 }
 
 if TYPE_CHECKING:
-    from glasspool.durable.letterfile import DeadLetterFile, ReplayReport
+    from glasspool.durable.letterfile.report import ReplayReport
+    from glasspool.durable.letterfile.writer import DeadLetterFile
     from glasspool.durable.store import Store, StoreError
     from glasspool.model.jobs import JobInfo
     from glasspool.model.schedules import Cron

@@ -44,7 +44,7 @@ from glasspool.model.options import (
 from glasspool.threads.hooks import no_fork
 
 if TYPE_CHECKING:
-    from glasspool.durable.letterfile import ReplayReport
+    from glasspool.durable.letterfile.report import ReplayReport
     from glasspool.model.sourcing import JobStore, Port
 
 P = ParamSpec("P")
@@ -289,10 +289,10 @@ class Task(Generic[P, R]):
     def replay_file(self, path: str | os.PathLike[str]) -> "ReplayReport":
         """Run again what `DeadLetterFile(path)` saved for this task, and wait for it."""
         with no_fork():
-            from glasspool.durable.letterfile import replay_file
+            from glasspool.durable.letterfile.replay import Replay
 
         self._spec.loop.refuse_to_block()
-        return replay_file(self.port, path, named=self._named)
+        return Replay(self.port, path, self._named).run()
 
     # Live controls. They hold for all the task's views, and for each of its keys.
 

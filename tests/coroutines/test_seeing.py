@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from glasspool.observe.loops import blocked_at
 from glasspool.observe.monitor import Monitor
-from glasspool.observe.profile import stacks_of
+from glasspool.observe.profile import blocked_at, stacks_of
 from tests.coroutines.test_tasks import Hang, double
 from tests.support import PATIENCE, until
 

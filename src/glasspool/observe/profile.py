@@ -17,8 +17,9 @@ from glasspool.model.stats import RunningJob
 from glasspool.model.text import redact
 from glasspool.observe.cpu import thread_clocks
 from glasspool.threads.clock import clock
+from glasspool.threads.hooks import no_fork
 from glasspool.threads.identity import PoolThread
-from glasspool.threads.stacks import Place, is_the_pools, job_part, read_stacks
+from glasspool.threads.stacks import Place, awaited_by, is_the_pools, job_part, read_stacks
 
 KEPT = 60  # seconds
 MAX_FRAMES = 60
@@ -26,6 +27,8 @@ MAX_THREADS = 64  # in one sample; beyond that a random few stand for the rest
 MOMENT = 0.001  # seconds over which a sample reads the threads' CPU clocks
 FAST_GAP = 0.04  # the least mean time between samples while watched, in seconds
 FAST_SHARE = 0.01  # the most of a core that watching may use
+#: A loop that runs no callback for this long is blocked, unless it is busy with many tasks.
+TURN_TIMEOUT = 0.05
 
 _STANDARD = os.path.dirname(linecache.__file__) + os.sep
 _WAITS = re.compile(
@@ -116,15 +119,38 @@ class Profiler:
 def stacks_of(jobs: Iterable[RunningJob]) -> Mapping[int, tuple[Frame, ...]]:
     """Read where each job is now, by its thread's id, from the job's own function inwards."""
     stacks = read_stacks({job.thread_id for job in jobs})
-    return {thread: frames_of(_own_places(tuple(places))) for thread, places in stacks.items()}
+    return {thread: _frames(_own_places(tuple(places))) for thread, places in stacks.items()}
 
 
-def frames_of(places: Iterable[Place]) -> tuple[Frame, ...]:
+def blocked_at(jobs: Iterable[RunningJob]) -> tuple[Frame, ...]:
+    """Read the stack of the task that blocks these jobs' loop, or nothing if the loop turns."""
+    awaited = next(filter(None, (awaited_by.get(job.thread_id) for job in jobs)), None)
+    if awaited is None:
+        return ()
+    with no_fork():
+        from asyncio import current_task
+
+    loop, thread, turned = awaited.loop, awaited.thread, threading.Event()
+    task, before = current_task(loop), read_stacks([thread])[thread]
+    if task is None:
+        return ()
+    try:
+        loop.call_soon_threadsafe(turned.set)
+    except RuntimeError:  # The loop has closed.
+        return ()
+    if turned.wait(TURN_TIMEOUT):
+        return ()
+    # Either one task has not given way, or one after another stands still on the same line.
+    after = read_stacks([thread])[thread]
+    return _frames(after) if current_task(loop) is task or after == before else ()
+
+
+def _frames(places: Iterable[Place]) -> tuple[Frame, ...]:
     return tuple(map(_frame, places))
 
 
 def _stack(task: str, places: _Places, seconds: float, computing: float) -> Stack:
-    frames = frames_of(places)
+    frames = _frames(places)
     # A wait that ends just after a sample is charged for the computing that follows it.
     waits = frames and _WAITS.search(frames[-1].source)
     return Stack(task, frames, seconds, 0.0 if waits else min(seconds, computing))

@@ -4,10 +4,13 @@ Each user opens the file anew and takes `flock`, which therefore keeps threads a
 ends by renaming a new file over the old, so a lock counts only if the path still leads to its file.
 """
 
-import fcntl
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+
+if sys.platform != "win32":  # There the package still imports, and refuses to make a file.
+    import fcntl
 
 
 def open_to_append(path: str) -> int:

@@ -1,5 +1,6 @@
 """A replay: the feeder of a dead-letter file. It ends when it has been through the file once."""
 
+import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ from glasspool.durable.ids import new_ids
 from glasspool.durable.letterfile import record
 from glasspool.durable.letterfile.edit import Edit, FileLine
 from glasspool.durable.letterfile.report import ReplayReport, SkippedLine
-from glasspool.durable.letterfile.writer import DeadLetterFile, ReplayedLetter
+from glasspool.durable.letterfile.writer import DeadLetterFile, ReplayedLetter, StrPath, absolute
 from glasspool.model.errors import JobCancelled, PoolClosed, PoolDeadlock
 from glasspool.model.events import ERROR, INFO, WARNING
 from glasspool.model.outcomes import DeadLetter
@@ -30,13 +31,17 @@ class Replay(Feeder):
     keeps_overdue = False  # The caller is waiting, and the file can be told of a late success.
     interval = 0.05
 
-    def __init__(self, make_port: Callable[..., Port], path: str, named: bool) -> None:
+    def __init__(self, make_port: Callable[..., Port], path: StrPath, named: bool) -> None:
+        """Prepare a replay through a task's `port` method.
+
+        `named` says that the user chose the task's name, which then vouches for the function.
+        """
+        self._path = os.path.realpath(absolute(path))
         self._handler = make_port().policy.on_dead_letter
         self._port = make_port(on_dead_letter=self)
         super().__init__(self._port.host, "glasspool-replay")
         self._codec = CallCodec(self._port.function)
         self._function = None if named else function_id(self._port.function)
-        self._path = path
         self._edit: Edit | None = None
         self._lines: Iterator[FileLine] = iter(())
         #: The tokens of the late successes that the file has been told of.

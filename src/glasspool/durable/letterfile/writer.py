@@ -4,12 +4,12 @@ import logging
 import os
 from dataclasses import dataclass, field
 
+from glasspool.durable.letterfile import disk, record
 from glasspool.model import checks
 from glasspool.model.events import Events
 from glasspool.model.outcomes import DeadLetter
 from glasspool.model.text import clean
 from glasspool.observe.logs import EventLog
-from glasspool.threads.hooks import no_fork
 
 StrPath = str | os.PathLike[str]
 
@@ -36,10 +36,6 @@ class DeadLetterFile:
         self.path = absolute(path)
         self._fsync = fsync
         self._warned: set[tuple[str, str]] = set()
-
-        with no_fork():
-            from glasspool.durable.letterfile import disk, record  # noqa: F401 - so that no handler imports
-
         os.close(disk.open_to_append(self.path))
 
     def __repr__(self) -> str:
@@ -62,15 +58,9 @@ class DeadLetterFile:
 
         This appends a line and leaves the record alone, since a replay may be copying that now.
         """
-        with no_fork():
-            from glasspool.durable.letterfile import record
-
         self._append(record.withdrawal(letter), self._fsync, "this job's late success")
 
     def _save(self, letter: DeadLetter, fsync: bool) -> None:
-        with no_fork():
-            from glasspool.durable.letterfile import record
-
         line, problem = record.write(letter)
         self._append(line, fsync, "this dead letter")
         if problem is not None and (letter.task, problem) not in self._warned:
@@ -83,9 +73,6 @@ class DeadLetterFile:
             )
 
     def _append(self, line: bytes, fsync: bool, what: str) -> None:
-        with no_fork():
-            from glasspool.durable.letterfile import disk
-
         try:
             disk.append(self.path, line, fsync)
         except OSError as error:

@@ -18,7 +18,7 @@ from glasspool.observe.findings.case import (
     startable,
     waits_for_lock,
 )
-from glasspool.observe.loops import blocked_at
+from glasspool.observe.profile import blocked_at
 from glasspool.observe.wording.words import command, name, plural, seconds, where
 from glasspool.threads.stacks import awaited_by
 
