@@ -133,6 +133,7 @@ def schedule_overdue(case: Case) -> Finding | None:
         "error",
         f"{name(task)} is overdue",
         f"Its schedule is {tasks[task].schedule}, and a run was due {seconds(late[task])} ago.",
-        "Start a process that declares it, with `glasspool consume MODULE:POOL`.",
+        "If its last job is unfinished, find it with `glasspool jobs`. Otherwise start a process "
+        "that declares it, with `glasspool consume MODULE:POOL`.",
         task,
     )
