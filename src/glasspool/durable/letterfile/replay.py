@@ -132,6 +132,14 @@ class Replay(Feeder):
         """Take twice as many jobs as can run, since no other process could use one that waits."""
         return 2 * super().width()
 
+    def _recall(self) -> None:
+        """Keep the waiting jobs through a pause, and give them back only as the replay ends."""
+        if self.phase >= Phase.RECALLING:
+            super()._recall()
+
+    def _shed(self) -> None:
+        """Keep the jobs that were taken ahead, since nobody would take them again."""
+
     def heartbeat(self) -> None:
         if self._edit is None and self._result is None:
             self._edit = Edit(self._path, self._wait_for_file)
