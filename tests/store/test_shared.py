@@ -3,11 +3,16 @@
 import threading
 import time
 from collections import defaultdict
+from contextlib import closing
+from functools import partial
 
 import pytest
 
-from glasspool import RateLimit, RetryAfter, current_job
-from glasspool.durable.store import Store, StoreError
+from glasspool import JobTimeout, RateLimit, RetryAfter, current_job
+from glasspool.durable.backends.protocol import Change
+from glasspool.durable.store import Backlog, Store, StoreError
+from glasspool.durable.store.backlog import CANCEL
+from glasspool.durable.store.feeder import StoreFeeder
 from tests.support import PATIENCE, until
 
 
@@ -262,3 +267,174 @@ def test_pushes_and_ends_add_up_over_the_processes(pools, address):
     each = [pool.stats() for pool in (producer, *(task.pool for task in tasks))]
     counts = ("submitted", "succeeded", "dead", "retries")
     assert [sum(getattr(stats, name) for stats in each) for name in counts] == [30, 20, 10, 20]
+
+
+class Spy(Store):
+    """A store whose back ends call `around(turn, argument)` in place of each turn."""
+
+    def __init__(self, address, around):
+        super().__init__(address)
+        self._around = around
+
+    def open(self, pool):
+        backend = super().open(pool)
+        backend.turn = partial(self._around, backend.turn)
+        return backend
+
+
+@pytest.fixture
+def no_heartbeats(monkeypatch):
+    """A heartbeat would make up for a wake-up that was lost."""
+    monkeypatch.setattr(StoreFeeder, "interval", 10 * PATIENCE)
+    monkeypatch.setattr(StoreFeeder, "listen", lambda self, _: self.left.wait() and False)
+
+
+def test_credit_that_no_job_can_use_leaves_room_to_ask_for_more(pools, path, no_heartbeats):
+    pools(path, produce_only=True).task(print, name="job").push_many([60] * 2)
+    pool = pools(path)
+    pool.task(abs, name="job", rate_limit=RateLimit(100, 0.05, cost=abs))
+    pool.start()
+    until(lambda: pool.stats().succeeded == 2)
+
+
+def test_a_call_gets_credit_from_both_its_task_and_its_pool(pools, path, no_heartbeats):
+    task = pools(path, 1, rate_limit="1000/s").task(time.sleep, max_concurrency=5)
+    task.pool.set_rate_limit(RateLimit(1, 0.05))
+    assert [call.result(PATIENCE) for call in [task.submit(0) for _ in range(4)]] == [None] * 4
+
+
+def test_hung_calls_hold_up_no_other_limited_call(pools, path):
+    release, pool = threading.Event(), pools(path, 1)
+    hung = pool.task(release.wait, max_concurrency=5, attempt_timeout=0.01).submit()
+    try:
+        assert isinstance(hung.exception(PATIENCE), JobTimeout)
+        assert pool.task(abs, max_concurrency=5).submit(-1).result(PATIENCE) == 1
+    finally:
+        release.set()
+
+
+def test_a_job_may_wait_for_another_limited_job(pools, address):
+    pool = pools(address)
+    inner = pool.task(abs, rate_limit="100/s")
+    pool.task(lambda n: inner.call(n), name="outer", max_concurrency=1).push_many(range(5))
+    until(lambda: pool.stats().succeeded == 10)
+
+
+def test_held_keys_are_asked_about_in_small_turns_and_hide_no_other(pools, path, no_heartbeats):
+    sizes = []
+    store = Spy(path, lambda turn, asked: sizes.append(len(asked.lines)) or turn(asked))
+    options = {"key": int, "rate_limit": RateLimit(1, 3600), "name": "job"}
+    assert len(list(pools(path, 8).task(abs, **options).imap(range(300)))) == 300
+    task = pools(store).task(abs, **options)
+    held = [task.submit(key) for key in range(300)]
+    assert task.submit(-1).result(PATIENCE) == 1
+    assert (max(sizes) < 10, any(call.done() for call in held)) == (True, False)
+
+
+@pytest.mark.parametrize("whose", ["abs", None])
+@pytest.mark.parametrize("how", ["push", "submit"])
+def test_a_raised_rate_applies_to_jobs_that_wait(pools, path, whose, how):
+    limit = {"rate_limit": RateLimit(1, 3600)}
+    task = pools(path, **{} if whose else limit).task(abs, **limit if whose else {})
+    for number in range(3):
+        getattr(task, how)(number)
+    until(lambda: any((hold.opens_in or 0) > 3000 for hold in task.pool.stats().holds))
+    with closing(Backlog.open(path, "mail")) as backlog:
+        backlog.order(whose, rate=RateLimit(9, 3600))
+    until(lambda: task.pool.stats().succeeded == 3)
+
+
+def test_a_cancelled_call_holds_up_no_cheaper_one(pools, path):
+    first, second = fleet(pools, path, abs, 2, rate_limit=RateLimit(10, 3600, cost=abs))
+    first.call(5)
+    dear = first.submit(9)
+    until(lambda: any((hold.opens_in or 0) > 3000 for hold in first.pool.stats().holds))
+    dear.cancel()
+    assert second.submit(1).result(PATIENCE) == 1
+
+
+def test_jobs_that_were_pushed_under_another_key_run_under_the_new_limit(pools, address):
+    pools(address, produce_only=True).task(print, name="job", key=str).push_many(range(12))
+    tally = Tally()
+    tasks = fleet(pools, address, tally, 2, key=lambda _: "all", rate_limit=RateLimit(4, 0.1))
+    finish(tasks)
+    assert (len(tally.starts), tally.busiest(0.1) <= 4) == (12, True)
+
+
+def test_a_job_that_old_code_cannot_run_keeps_none_of_its_places(pools, path, no_heartbeats):
+    new = pools(path, produce_only=True).task(lambda *_: 0, name="job", max_concurrency=1)
+    new.push(1, 2)
+    new.push(1)
+    old = pools(path).task(lambda n: n, name="job", max_concurrency=1)
+    old.pool.start()
+    until(lambda: old.pool.stats().succeeded)
+
+
+def test_a_pool_whose_tasks_are_all_paused_rests(pools, path):
+    pool = pools(path)
+    task = pool.task(abs)
+    task.pause()
+    task.push(1)
+    feeder = pool._engine.sources[0]
+    until(lambda: feeder.upkeep.is_paused("abs") and feeder.due_at > time.monotonic())
+
+
+def test_a_process_that_wakes_past_its_lease_starts_none_of_the_jobs_that_it_lost(pools, path):
+    ran, frozen, thawed = [], threading.Event(), threading.Event()
+
+    def freeze_once(turn, asked):
+        taken = turn(asked)
+        if taken.jobs and not frozen.is_set():
+            feeder.lease_ends = 0
+            frozen.set()
+            thawed.wait(PATIENCE)
+        return taken
+
+    pool = pools(Spy(path, freeze_once))
+    feeder = pool._engine.sources[0]
+    task = pool.task(ran.append, name="job")
+    lost = task.push("lost")
+    assert frozen.wait(PATIENCE)
+    feeder.backend.edit([Change(job, None) for job in feeder.backend.get([lost])])
+    thawed.set()
+    task.push("new")
+    until(lambda: "new" in ran)
+    assert ran == ["new"]
+
+
+@pytest.mark.parametrize("fifo", [False, True])
+def test_a_cancel_catches_a_job_that_is_between_attempts(pools, path, fifo):
+    pool = pools(path)
+    task = pool.task(lambda n: 1 / n, name="job", retries=10**6, backoff=0, fifo=fifo)
+    failing = task.push(0)
+    task.push(1)
+    until(lambda: pool.stats().retries > 3)
+    assert pool.cancel(failing) == 1
+    until(lambda: pool.job(failing) is None and pool.stats().succeeded)
+
+
+def test_a_cancel_that_comes_just_after_a_fifo_job_failed_frees_its_key(pools, path):
+    pool = pools(path)
+    task = pool.task(lambda n: 1 / n, name="job", fifo=True, retries=1, backoff=3600)
+    failing = task.push(0)
+    task.push(1)
+    until(lambda: pool.stats().retries and (pool.stats().stores[0].ready == 2))
+    until(lambda: any((hold.opens_in or 0) > 100 for hold in pool.stats().holds))
+    pool._engine.store.backlog.backend.put({CANCEL + failing: "{}"})
+    until(lambda: pool.stats().succeeded)
+
+
+@pytest.mark.parametrize("address", ["postgres"], indirect=True)
+@pytest.mark.parametrize("wrong_by", [-7200, 7200])
+def test_a_total_timeout_goes_by_the_stores_clock(pools, address, monkeypatch, wrong_by):
+    def push(timeout):
+        pool = pools(address, produce_only=True)
+        pool.task(abs).options(total_timeout=timeout).push(timeout)
+
+    push(3600)
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + wrong_by)
+    push(3600)
+    push(0.001)
+    with pools(address) as pool:
+        pool.task(abs)
+    assert (pool.stats().succeeded, [each.args for each in pool.dead_letters()]) == (2, [(0.001,)])

@@ -73,9 +73,9 @@ class Feeder(ABC):
         #: When the source wants its next turn, if nothing wakes the feeder sooner.
         self.due_at = inf
         self.heartbeat_at = -inf
-        #: How long the last exchange took.
+        #: How long the last exchange that brought jobs took.
         self.round_trip = 0.0
-        #: Whether that exchange took every job that the source had.
+        #: Whether the last exchange took every job that the source had.
         self.emptied = False
         self.failing_since: float | None = None
         #: It is set once the source has heard every outcome, or never will.
@@ -198,18 +198,18 @@ class Feeder(ABC):
     # The lease's thread.
 
     def _keep_lease(self) -> None:
-        while not self.left.is_set():
+        while not self._has_left:
             renew_at = clock() + self.interval
             try:
                 with self._renewing:
-                    if self._has_left:
-                        break
-                    self.renew()
-                while (left := renew_at - clock()) > 0 and not self.left.is_set():
+                    if not self._has_left:
+                        self.renew()
+                while (left := renew_at - clock()) > 0 and not self._has_left:
                     if self.listen(left):
                         self.wake()
             except Exception:  # The feeder's own thread meets the same error, and reports it.
                 self.left.wait(self.interval)
+        self.left.wait()
         self.disconnect()
 
     # The feeder's own thread.
@@ -233,6 +233,7 @@ class Feeder(ABC):
                     self._waker.get(soonest - clock())
             self._guarded_leave()
         finally:
+            self._has_left = True
             _running.discard(self)
             self._suspects.release()
             self.disconnect()
@@ -286,10 +287,10 @@ class Feeder(ABC):
         began = clock()
         room = max(self._room(), 0) if self.taking and not self._suspects.isolating else 0
         taken = self.exchange(room)
-        self.round_trip = clock() - began
         for delivery in taken:
             self.held[delivery.id] = delivery
-        if taken:
+        if taken:  # An exchange that took nothing may not have reached the source.
+            self.round_trip = clock() - began
             self._mean_size = 1 + sum([delivery.size for delivery in taken]) / len(taken)
         if cleared := self._suspects.clear_to_start(taken, self.held, bool(self.unsettled)):
             self.host.deliver(cleared)

@@ -4,7 +4,8 @@ from collections import deque
 
 from glasspool.threads.clock import clock
 
-#: A pool takes ahead what it ended in this many seconds, or in three round trips if that is longer.
+#: A pool takes ahead what it ended in this many seconds, or in five round trips if that is longer,
+#: since a heartbeat may come before the next exchange.
 HORIZON, LONGEST_HORIZON = 0.05, 1.0
 MAX_AHEAD = 1000
 
@@ -24,7 +25,7 @@ class Pace:
 
     def ahead(self, width: int, round_trip: float = 0) -> int:
         """Slow jobs may end together, so the first job of each of `width` workers is no sign."""
-        self._forget(max(HORIZON, 3 * round_trip))
+        self._forget(max(HORIZON, 5 * round_trip))
         return min(max(self._ended - width, 0), MAX_AHEAD)
 
     def _forget(self, horizon: float) -> None:

@@ -55,8 +55,7 @@ class StoreFeeder(Feeder):
 
         self._changes: list[Change] = []  # These jobs never reached the pool.
         self._unfit: dict[str, str] = {}  # By id, the tasks of jobs that this code cannot run.
-        self._poked = self._just_surveyed = self._unsure = False
-        self._survey_is_fresh = False
+        self._poked = self._just_surveyed = self._survey_is_fresh = False
         self._take_at, self._step = -inf, 0.0
 
     # Any thread may call these.
@@ -126,8 +125,9 @@ class StoreFeeder(Feeder):
         self._note_renewal(began)
 
     def _note_renewal(self, began: float) -> None:
-        self._unsure |= clock() > self.lease_ends
-        self.lease_ends = began + self.backend.lease
+        """A lease that has run out stays so, and starts no job, until `_reconcile` has run."""
+        if clock() <= self.lease_ends:
+            self.lease_ends = began + self.backend.lease
 
     def listen(self, timeout: float) -> bool:
         if not (self.begun or self.gates.active):
@@ -143,16 +143,18 @@ class StoreFeeder(Feeder):
 
     def heartbeat(self) -> None:
         if self.failing_since is not None:
-            self._unsure = True
             self.upkeep.rescuer.note_outage()
-        if self._unsure:
+        if self.failing_since is not None or clock() > self.lease_ends:
             self._reconcile()
-        self._poked |= self.upkeep.run()
+        if self.upkeep.run():
+            self._poked = True
         self._just_surveyed = True
         self.host.recall(Hand(self.host, self.upkeep.tasks, self.held.values()).surplus())
 
     def _reconcile(self) -> None:
         """Compare the jobs in hand with the store's, after a lost reply or a lapse of the lease."""
+        if lapsed := (began := clock()) > self.lease_ends:
+            self.renew()
         mine = {
             job.id: job for job in taken_by(self.backend, self.backend.survey(), self.backend.me)
         }
@@ -160,55 +162,52 @@ class StoreFeeder(Feeder):
         for id in [each.id for each in self.unsettled] + [each.job.id for each in self._changes]:
             mine.pop(id, None)
         self._changes += [Change(job, "ready", job.notes, in_place=True) for job in mine.values()]
-        self._unsure = False
+        self.host.recall(lost)
+        if lapsed:
+            self.lease_ends = began + self.backend.lease
         if lost:
-            self.host.recall(lost)
             detail = "this process was out of touch for so long that others got its jobs"
             self.upkeep.report.warn("lost", detail, jobs=len(lost))
 
     def exchange(self, room: int) -> list[Delivery]:
-        began, gates = clock(), self.gates
-        done, changes, lines = self._settlements()
-        looking = self._poked or self.unsettled or began >= self._take_at
-        looking = looking and room > 0 and began >= gates.pool_opens
+        gates, (done, changes, lines) = self.gates, self._settlements()
+        looking = self._poked or self.unsettled or clock() >= self._take_at
+        looking = looking and room > 0 and clock() >= gates.pool_opens
         if looking and self.host.limits.is_shared:
             lines.setdefault(POOL, 0)
-        stored_before = gates.stored
-        gates.stored = stored_before - Counter((c.job.task, c.job.key) for c in changes)
-        gates.stored -= Counter((job.task, job.key) for job in done if stored_before)
-        gates.claim(lines, self._just_surveyed, self.round_trip)
+        gates.claim(lines, self.held.values(), self._just_surveyed, self.round_trip)
         wants = self._wants(room) if looking else []
-        jobs: list[StoredJob] = []
-        if done or changes or wants or gates.claims:
-            self._poked &= not wants
-            try:
-                turn = Turn(
-                    done, changes, wants, room, MAX_BYTES // 2, [*gates.claims], gates.decide
-                )
-                jobs, due_in, decided = self.backend.turn(turn)
-            except BaseException:
-                gates.stored, self._poked = stored_before, True
-                gates.abort()
-                raise
-            self._note_renewal(began)
-            self._just_surveyed &= not (done or changes)
-            self.unsettled, self._changes = [], []
-            if wants:
-                self._take_at = min(self._take_at, clock() + due_in)
-            if decided:
-                self._poked |= gates.commit()
-            elif gates.abort():  # Another process was deciding.
-                sleep(min(due_in, 0.01))
-            self._poked |= bool(jobs)
-            self.emptied = len(jobs) < room and all(
-                not w.limited and w.per_key == room for w in wants
-            )
+        turn = Turn(done, changes, wants, room, MAX_BYTES // 2, [*gates.claims], gates.decide)
+        jobs = self._take_turn(turn) if done or changes or wants or gates.claims else []
         deliveries = self._deliveries(jobs)
         take_at = max(-inf if self._poked else self._take_at, gates.pool_opens)
         self.due_at = -inf if self._changes else min(gates.due_at, take_at if room > 0 else inf)
         self.upkeep.note_turn(idle=room > 0 and not (jobs or self.held))
         self._just_surveyed, self._survey_is_fresh = False, self._just_surveyed
         return deliveries
+
+    def _take_turn(self, turn: Turn) -> list[StoredJob]:
+        began, refused = clock(), False
+        try:
+            jobs, due_in, decided = self.backend.turn(turn)
+        except BaseException:
+            self.gates.abort()
+            raise
+        self._note_renewal(began)
+        self._just_surveyed &= not (turn.done or turn.changes)
+        self.unsettled, self._changes = [], []
+        if turn.wants:
+            self._take_at = min(self._take_at, clock() + due_in)
+        # If the process was frozen past its lease just now, the store has taken its credit back.
+        if decided and clock() <= self.lease_ends:
+            refused = self.gates.commit()
+        elif self.gates.abort():  # Another process was deciding.
+            sleep(min(due_in, 0.01))
+        if jobs or refused:
+            self._poked = True
+        unbounded = all(not want.limited and want.per_key == turn.limit for want in turn.wants)
+        self.emptied = unbounded and len(jobs) < turn.limit
+        return jobs
 
     def _settlements(self) -> tuple[list[StoredJob], list[Change], dict[Line, float]]:
         """The jobs to delete and to move, and the lines whose gates must hear, with their holds."""
@@ -229,7 +228,7 @@ class StoreFeeder(Feeder):
 
     def _wants(self, room: int) -> list[Want]:
         hand = Hand(self.host, self.upkeep.tasks, self.held.values())
-        self._take_at = clock() + 0.005 if hand.starting else inf
+        self._poked, self._take_at = False, clock() + 0.005 if hand.starting else inf
         ended = Counter(
             (each.record.task, each.record.key) for each in self.unsettled if hand.matters
         )
@@ -248,15 +247,15 @@ class StoreFeeder(Feeder):
         step = self._step = self._step if self.held else 0.0
         for job in jobs:
             task, step = self._tasks[job.task], step + 1e-9
-            if task.limits.fifo:
-                self.gates.stored[job.task, job.key] += 1
             if job.id in self.held:  # It was lost and has come back, and it still runs here.
                 self.held[job.id].record = job
-                continue
-            try:
-                deliveries.append(task.delivery(self, job, job.at / 1000 - offset + step))
-            except Exception as error:
-                self._leave_to_others(task, job, describe(error))
+            elif job.id in self.upkeep.cancelled:  # It waits where a heartbeat will withdraw it.
+                self._changes.append(task.wait(job, job.notes, 2 * self.interval))
+            else:
+                try:
+                    deliveries.append(task.delivery(self, job, job.at / 1000 - offset + step))
+                except Exception as error:
+                    self._leave_to_others(task, job, describe(error))
         self._step = step
         return deliveries
 

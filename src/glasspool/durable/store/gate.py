@@ -9,6 +9,7 @@ reports the start, the grant counts as running, and as a start at this very mome
 
 from collections import Counter
 from copy import copy
+from functools import cached_property
 from math import ceil, inf
 from typing import Any
 
@@ -40,7 +41,8 @@ class SharedGate:
         self._saved = saved = read_object(state)
         self.limits, self.now, self._me = limits, offer.now / 1000, me
         self._kinds = (None, *limits.costs)
-        self._load: Any = self
+        self.load: Any = self
+        #: After the hold come the windows, and then the limit on how many run at once.
         self.rules = [RetryAfterHold(), *limits.shared_rules()]
         self._states: dict[str, dict[str, Any]] = saved.get("rules", {})
         for rule in self.rules:
@@ -61,8 +63,11 @@ class SharedGate:
         #: When the first job that it refused may start, and the rule that says so.
         self.opens, self.blocker = -inf, self.rules[0]
         self.announced: list[tuple[str, int, str]] = []
+        #: When this process is to ask again, if it has asked for credit and got none.
+        self.ask_at: float | None = None
+        #: Whether the breaker or a hold now forbids this process's unspent credit.
+        self.revoked = False
         self._freed = False
-        self._trial: list[Rule] | None = None
 
     def _name(self, rule: Rule) -> str:
         if not isinstance(rule, RateWindow):
@@ -92,67 +97,68 @@ class SharedGate:
 
     # What this process has to tell. That comes before any question.
 
-    def record(self, claim: Claim, stored: int, local_now: float) -> bool:
-        """Apply a claim. Returns whether the breaker or a hold now forbids its unspent credit."""
+    def record(self, claim: Claim, taken: int) -> None:
+        """Apply the claim of a process that has `taken` stored jobs of the line in hand."""
         before = self._uses.pop(self._me, [0, 0, 0])
         others = self.running - int(before[0] + before[2])
         self._spend(self._amounts(claim.spent))
-        if claim.hold_until > local_now:
-            hold = Fault("overloaded", "", True, False, 0, 0, claim.hold_until - local_now)
-            self.rules[0].ended(PlainJob(), self._load, self.now, 0, hold)
+        if claim.hold > 0:
+            hold = Fault("overloaded", "", True, False, 0, 0, claim.hold)
+            self.rules[0].ended(PlainJob(), self.load, self.now, 0, hold)
         for left, (job, at, seconds, fault) in enumerate(claim.ended, 1 - len(claim.ended)):
             self.running = others + claim.running - left
             if self.breaker is not None:
-                self.breaker.ended(job, self._load, at, seconds, fault)
+                self.breaker.ended(job, self.load, at, seconds, fault)
         self.running = others + claim.running
         forbidding = filter(None, (self.rules[0], self.breaker))
-        shut = any(
-            rule.opens_at(PlainJob(), self._load, self.now) > self.now for rule in forbidding
+        self.revoked = any(
+            r.opens_at(PlainJob(), self.load, self.now) > self.now for r in forbidding
         )
         self.running += claim.credit[None]
-        use = self._uses[self._me] = [claim.running, stored, *self._amounts(claim.credit)]
+        use = [claim.running, taken * self.limits.fifo, *self._amounts(claim.credit)]
+        self._uses[self._me] = use
         self._freed = use[0] + use[2] < before[0] + before[2] or bool(claim.ended)
-        if not claim.asks:
+        if not claim.wanted:
             self._freed |= self._asking.pop(self._me, None) is not None
-        return shut
 
     # What it asks.
 
-    def _trial_rules(self) -> list[Rule]:
-        """The rules, with copies of the windows in which all unspent credit counts as spent."""
-        if self._trial is None:
-            self._trial = [
-                rule.copy() if isinstance(rule, RateWindow) else rule for rule in self.rules
-            ]
-            for use in self._uses.values():
-                self._spend(use[2:], self._trial_windows())
-        return self._trial
-
+    @cached_property
     def _trial_windows(self) -> list[RateWindow]:
-        return [rule for rule in self._trial_rules() if isinstance(rule, RateWindow)]
+        """Copies of the windows, in which all unspent credit counts as spent."""
+        copies = [window.copy() for window in self._windows]
+        for use in self._uses.values():
+            self._spend(use[2:], copies)
+        return copies
 
     def _opens_for(self, job: PlainJob) -> tuple[float, Rule]:
-        times = [(rule.opens_at(job, self._load, self.now), rule) for rule in self._trial_rules()]
-        return max(times, key=lambda each: each[0])
+        """When the last of the rules lets a job start, and which rule that is."""
+        asked: list[Rule] = [
+            self.rules[0],
+            *self._trial_windows,
+            *self.rules[1 + len(self._windows) :],
+        ]
+        times = [rule.opens_at(job, self.load, self.now) for rule in asked]
+        return max(times), self.rules[times.index(max(times))]
 
     def admits(self, job: PlainJob, stored: bool) -> bool:
         """Whether the job may start. Once one may not, none behind it may."""
         if self.opens > self.now:
             return False
-        opens, rule = self._opens_for(job)
-        self.blocker = rule if opens > self.now else self.rules[-1]
+        self.opens, self.blocker = self._opens_for(job)
         if stored and self.limits.fifo:
             # The job before it may be between attempts, and this one may wait for its own retry.
-            opens = max(opens, inf if any(use[1] for use in self._uses.values()) else job.due)
-        if next(iter(self._asking), self._me) != self._me:
-            opens = max(opens, self.now + RECHECK)
-        self.opens = opens
-        return opens <= self.now
+            turn = inf if any(use[1] for use in self._uses.values()) else job.due
+            if turn > max(self.opens, self.now):
+                self.opens, self.blocker = turn, self.rules[1 + len(self._windows)]
+        if self.opens <= self.now and next(iter(self._asking), self._me) != self._me:
+            self.opens, self.blocker = self.now + RECHECK, self.rules[-1]
+        return self.opens <= self.now
 
     def grant(self, job: PlainJob, stored: bool) -> None:
         cost = cost_of(job, self.limits)
         self.granted.update(cost)
-        self._spend(self._amounts(cost), self._trial_windows())
+        self._spend(self._amounts(cost), self._trial_windows)
         self.running += 1
         use = self._uses.setdefault(self._me, [0, 0])
         use += [0] * (len(self._kinds) + 2 - len(use))
@@ -160,18 +166,19 @@ class SharedGate:
         for index, amount in enumerate(self._amounts(cost), 2):
             use[index] += amount
         if self.breaker is not None:
-            self.breaker.started(job, self._load, self.now)
+            self.breaker.started(job, self.load, self.now)
 
-    def ask(self, job: PlainJob, count: int) -> None:
+    def ask(self, jobs: list[PlainJob], longest_wait: float) -> None:
         """Get credit for jobs in memory. Processes that get none take turns from then on."""
-        for _ in range(count):
+        for job in jobs:
             if not self.admits(job, stored=False):
                 break
             self.grant(job, stored=False)
         if self.granted:
             self._freed |= self._asking.pop(self._me, None) is not None
         else:
-            self._asking[self._me] = self.retry_at + 2 * RECHECK
+            self.ask_at = self.retry_at(longest_wait)
+            self._asking[self._me] = self.ask_at + 2 * RECHECK
 
     # What the store is to keep.
 
@@ -186,12 +193,16 @@ class SharedGate:
 
     def holding(self) -> str:
         """Why the gate is closed, as a phrase that follows "held by"."""
-        return self.blocker.holding(self._load, self.now)
+        return self.blocker.holding(self.load, self.now)
 
     @property
-    def retry_at(self) -> float:
+    def alarming(self) -> bool:
+        status = self.breaker and self.breaker.status(self.load, self.now)
+        return bool(status and status.alarming)
+
+    def retry_at(self, longest_wait: float) -> float:
         """When to ask again, if no other process says sooner that it has made room."""
-        return min(self.opens, self.now + RECHECK) if self.running else self.opens
+        return min(self.opens, self.now + (RECHECK if self.running else longest_wait))
 
     def close(self) -> tuple[Gate, bool]:
         """The gate to save, and whether other processes may be waiting to hear of it."""

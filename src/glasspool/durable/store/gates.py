@@ -1,22 +1,21 @@
 """One process's dealings with the shared gates: what each turn tells them and gets back."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from copy import copy
 from heapq import heappop, heappush
 from itertools import islice
 from math import inf
-from typing import Any
 from weakref import WeakValueDictionary
 
 from glasspool.durable.backends.protocol import Decision, Line, Offer, StoredJob
 from glasspool.durable.pace import Pace
 from glasspool.durable.store.gate import SharedGate
 from glasspool.durable.store.notes import digest, read_notes
-from glasspool.durable.store.permits import Claim, Permits, PlainJob
+from glasspool.durable.store.permits import RECHECK, Claim, Permits, PlainJob
 from glasspool.durable.store.tasks import DeclaredTask
 from glasspool.model.sources import SourceStats
-from glasspool.model.sourcing import Host
+from glasspool.model.sourcing import Delivery, Host
 from glasspool.model.stats import Hold, LimitStats
 from glasspool.rules.limits import Limits
 from glasspool.threads.clock import clock
@@ -27,23 +26,26 @@ POOL: Line = ("", "")
 #: The gates of this many lines are kept for the pool's stats, each for this many seconds.
 _MAX_SHOWN, _SHOWN_FOR = 100, 60.0
 
+#: A line that is closed for long may open early, as when its limit is raised. So each one that was
+#: refused asks again every second, or less often if that would make more than this many a second.
+_ASKS_A_SECOND = 50
+
 
 class Gates:
-    """`permits` and `touch` run under the scheduler's lock, and the rest on the feeder's thread."""
+    """`permits` runs under the scheduler's lock, and the rest on the feeder's thread."""
 
-    def __init__(self, host: Host, me: str, tasks: Mapping[str, DeclaredTask], wake: Any) -> None:
+    def __init__(
+        self, host: Host, me: str, tasks: Mapping[str, DeclaredTask], wake: Callable[[], None]
+    ) -> None:
         self._host, self._me, self._tasks, self._wake = host, me, tasks, wake
         self._pace = Pace()
         # The scheduler's lock guards these. Permits live while a gate or one of these has them.
         self._permits: WeakValueDictionary[Line, Permits] = WeakValueDictionary()
-        self._touched: dict[Line, Permits] = {}  # These have something to tell, or to ask.
-        self._starved: dict[Line, Permits] = {}  # These may ask once the pool has room.
-        self._refused: dict[Line, Permits] = {}  # Another process may make room for these.
-        self._in_use: dict[Line, Permits] = {}
-        self._retries: list[tuple[float, Line]] = []
+        self._telling: dict[Line, Permits] = {}  # These have news for the next turn.
+        self._asking: dict[Line, Permits] = {}  # These ask for credit as the pool has room.
+        self._in_use: dict[Line, Permits] = {}  # The store counts jobs or credit of these.
+        self._refused: list[tuple[float, Line]] = []  # This heap says when each asks again.
 
-        #: How many jobs of each `fifo` line this process has taken and not settled.
-        self.stored: Counter[Line] = Counter()
         #: Until then, the pool's own rate limit lets no job start.
         self.pool_opens = -inf
         #: Another process has said that a gate has changed.
@@ -53,9 +55,8 @@ class Gates:
         # These belong to the turn that is under way.
         self.claims: dict[Line, tuple[Permits, Claim]] = {}
         self._gates: dict[Line, SharedGate] = {}
-        self._revoked: set[Line] = set()
-        self._began = 0.0
-        self._memory_first = self._refusals = False
+        self._taken: Counter[Line] = Counter()
+        self._has_room = self._memory_first = self._refusals = False
 
     def permits(self, limits: Limits, key: Hashable) -> Permits:
         """The rule for a task's key, or for the pool."""
@@ -63,74 +64,83 @@ class Gates:
 
     def _permits_of(self, line: Line) -> Permits:
         if (permits := self._permits.get(line)) is None:
-            permits = self._permits[line] = Permits(line, self._limits(line), self._touch)
+            permits = self._permits[line] = Permits(line, self._limits(line), self._call)
         return permits
 
     def _limits(self, line: Line) -> Limits:
         limits: Limits = self._host.limits if line == POOL else self._tasks[line[0]].limits
         return limits
 
-    def _touch(self, permits: Permits) -> None:
-        if permits.line not in self._touched:
-            self._touched[permits.line] = permits
-            self._wake()
+    def _call(self, permits: Permits, news: bool) -> None:
+        (self._telling if news else self._asking)[permits.line] = permits
+        self._wake()
 
     @property
     def active(self) -> bool:
-        return bool(self._touched or self._starved or self._retries or self._in_use)
+        return bool(self._telling or self._asking or self._refused or self._in_use)
 
     @property
     def due_at(self) -> float:
-        return -inf if self._touched else self._retries[0][0] if self._retries else inf
+        if self._telling or (self._asking and self._has_room):
+            return -inf
+        return self._refused[0][0] if self._refused else inf
 
     # Before a turn.
 
-    def claim(self, lines: Mapping[Line, float], refresh: bool, round_trip: float) -> None:
-        """Gather the claims for the next turn, and those of `lines`, each with a hold to add.
+    def claim(
+        self, holds: dict[Line, float], held: Collection[Delivery], refresh: bool, round_trip: float
+    ) -> None:
+        """Gather the next turn's claims, with one for each line in `holds`, even for no seconds.
 
-        With `refresh`, every line in use is claimed, so that unused credit goes back.
+        With `refresh`, the lines in use give back unused credit, and closed ones are read again.
         """
-        self.claims, self._gates, self._revoked, self._began = {}, {}, set(), clock()
-        if refresh:  # Another process may have closed a breaker that this one shows as open.
-            alarming = [line for line, shown in self._shown.items() if _alarming(shown[0])]
-            lines = {**dict.fromkeys(alarming, 0.0), **lines}
-        if lines or self.active:
-            self._host.locked(lambda: self._claim(lines, refresh, round_trip))
+        self.claims, self._gates = {}, {}
+        if refresh:
+            closed = [line for line, (gate, *_) in self._shown.items() if gate.alarming]
+            holds = (
+                dict.fromkeys([*closed, POOL] if self.pool_opens > clock() else closed, 0.0) | holds
+            )
+        if holds or self.active:
+            self._taken = Counter((each.record.task, each.record.key) for each in held)
+            begun = Counter((each.record.task, each.record.key) for each in held if each.started)
+            width = self._host.usable_workers
+            most = width + self._pace.ahead(width, round_trip)
+            self._host.locked(lambda: self._claim(holds, self._taken - begun, refresh, most))
 
-    def _claim(self, lines: Mapping[Line, float], refresh: bool, round_trip: float) -> None:
-        now, width = self._began, self._host.usable_workers
-        telling, self._touched = {**self._touched, **(self._in_use if refresh else {})}, {}
-        for line, hold in lines.items():
+    def _claim(
+        self, holds: dict[Line, float], unstarted: Counter[Line], refresh: bool, most: int
+    ) -> None:
+        now = clock()
+        telling, self._telling = self._telling | (self._in_use if refresh else {}), {}
+        for line, hold in holds.items():
             telling[line] = permits = self._permits_of(line)
             permits.hold_until = max(permits.hold_until, now + hold)
-        if self.notified:
-            self._starved, self._refused, self.notified = self._refused | self._starved, {}, False
-        while self._retries and self._retries[0][0] <= now:
-            if (due := self._permits.get(heappop(self._retries)[1])) and due.wanted:
-                self._starved[due.line] = due
-        self._starved.update({line: each for line, each in telling.items() if each.wanted})
+        self._asking.update({line: each for line, each in telling.items() if each.wanted})
+        soon, self.notified = now + RECHECK * self.notified, False
+        while self._refused and self._refused[0][0] <= soon:
+            when, line = heappop(self._refused)
+            if (due := self._permits.get(line)) and due.wanted and due.ask_at == when:
+                self._asking[line] = due
+
         # A process asks only for jobs that it is about to start, or it would starve the others.
-        most = width + self._pace.ahead(width, round_trip)
-        room = most - sum(each.in_use for line, each in self._in_use.items() if line != POOL)
-        asking = dict(islice(self._starved.items(), max(room, 1)))
-        if POOL in self._starved:
-            asking[POOL] = self._starved[POOL]
+        pool = self._asking.pop(POOL, None)
+        room = most - sum(p.workers_needed(now) for line, p in self._in_use.items() if line != POOL)
+        asking = {line: self._asking.pop(line) for line in list(islice(self._asking, max(room, 0)))}
+        shares = {line: room // len(asking) for line in asking}
+        if pool is not None:  # The jobs that have their task's credit need the pool's as well.
+            asking[POOL], shares[POOL] = pool, max(most - pool.running, 1)
+        self._has_room = room > 0
         for line, permits in (telling | asking).items():
-            share = most - permits.running if line == POOL else room // max(len(asking), 1)
-            claim = permits.claim(now, max(share, 1) if line in asking and room > 0 else 0)
-            if claim.asks or claim.wanted is None:
-                self._starved.pop(line, None)
-                self._refused.pop(line, None)
-            if claim.asks or line in telling:
-                self.claims[line] = permits, claim
+            waiting = unstarted.total() if line == POOL else unstarted[line]
+            claim = permits.claim(now, waiting, shares.get(line, 0))
+            self.claims[line] = permits, claim
             self._pace.note(claim.spent[None] if line != POOL or not self._tasks else 0)
 
     # Inside the store's transaction.
 
     def decide(self, offer: Offer) -> Decision:
         for line, (_, claim) in self.claims.items():
-            if self._gate(line, offer).record(claim, self.stored[line], clock()):
-                self._revoked.add(line)
+            self._gate(line, offer).record(claim, self._taken[line])
         # Jobs in memory and stored jobs take turns at being served first.
         self._memory_first = not self._memory_first
         if self._memory_first:
@@ -150,20 +160,18 @@ class Gates:
         return self._gates[line]
 
     def _ask(self) -> None:
+        longest_wait = max((len(self._refused) + len(self._asking)) / _ASKS_A_SECOND, 1)
         for line, (_, claim) in self.claims.items():
-            if claim.asks and claim.wanted is not None:
-                self._gates[line].ask(claim.wanted, claim.asks)
+            if claim.wanted:
+                self._gates[line].ask(claim.wanted, longest_wait)
 
     def _grant(self, stored: StoredJob, offer: Offer) -> bool:
-        gates = [self._gates[POOL]] if POOL in self._gates else []
-        if any(gate.opens > gate.now for gate in gates):
+        pool = [self._gates[POOL]] if POOL in self._gates else []
+        if any(gate.opens > gate.now for gate in pool):
             return False
-        gates.insert(0, self._gate((stored.task, stored.key), offer))
-        failed, costs = (
-            read_notes(stored.notes).get("failed", 0),
-            self._tasks[stored.task].costs(stored),
-        )
-        job = PlainJob(stored.id, failed, costs, stored.at / 1000)
+        gates = [self._gate((stored.task, stored.key), offer), *pool]
+        failed = read_notes(stored.notes).get("failed", 0)
+        job = PlainJob(stored.id, failed, self._tasks[stored.task].costs(stored), stored.at / 1000)
         if not all(gate.admits(job, stored=True) for gate in gates):
             return False
         for gate in gates:
@@ -182,41 +190,38 @@ class Gates:
     def _abort(self) -> None:
         for permits, claim in self.claims.values():
             permits.unclaim(claim)
-        for line in (*self.claims, *self._gates):
-            self._touched[line] = self._permits_of(line)
+        self._telling.update({line: self._permits_of(line) for line in self.claims | self._gates})
 
     def commit(self) -> bool:
         """Hand the credit to the pool. Returns whether jobs were refused, and so hid others."""
-        keys = self._host.locked(self._commit)
+        self._host.locked(self._commit)
         for line, gate in self._gates.items():
-            self._shown.pop(line, None)
-            self._shown[line] = gate, keys[line], self._began
+            key = self._shown[line][1]
             for event, level, detail in gate.announced:
-                detail = f"key {keys[line]}: {detail}" if keys[line] else detail
+                detail = f"key {key}: {detail}" if key else detail
                 self._host.events.emit(event, level, task=line[0] or None, detail=detail)
         self._shown = dict(list(self._shown.items())[-_MAX_SHOWN:])
         return self._refusals and clock() >= self.pool_opens
 
-    def _commit(self) -> dict[Line, str | None]:
-        now, keys = clock(), {}
+    def _commit(self) -> None:
+        now = clock()
         for line, gate in self._gates.items():
             permits, offset = self._permits_of(line), gate.now - now
             permits.follow(copy(gate.breaker), gate.others, offset)
-            permits.grant(gate.granted, now, line in self._revoked)
-            permits.name, permits.opens = gate.blocker.name, gate.opens - offset
-            permits.why = gate.holding()
-            keys[line] = permits.key or line[1] or None
+            permits.grant(gate.granted, now, gate.revoked)
+            permits.name, permits.why = gate.blocker.name, gate.holding()
+            permits.opens = gate.opens - offset
+            known = self._shown.pop(line, (gate, line[1] or None))[1]
+            self._shown[line] = gate, permits.load.key_text() if permits.load else known, now
             if line == POOL:
-                self.pool_opens = gate.retry_at - offset
+                self.pool_opens = gate.retry_at(inf) - offset
             if gate.used_here:
                 self._in_use[line] = permits
             else:
                 self._in_use.pop(line, None)
-            if line in self.claims and self.claims[line][1].asks and not gate.granted:
-                heappush(self._retries, (gate.retry_at - offset, line))
-                if gate.retry_at <= gate.now + 1:
-                    self._refused[line] = permits
-        return keys
+            if gate.ask_at is not None and not gate.granted:
+                permits.ask_at = gate.ask_at - offset
+                heappush(self._refused, (permits.ask_at, line))
 
     # For the pool's stats, from any thread.
 
@@ -227,27 +232,20 @@ class Gates:
         for (task, _), (gate, key, seen) in list(self._shown.items()):
             if (age := clock() - seen) > _SHOWN_FOR and gate.opens < gate.now + age:
                 continue
-            load: Any = gate
-            statuses = [(rule, rule.status(load, gate.now + age)) for rule in gate.rules]
-            limits += [LimitStats(task or None, key, r.name, *s) for r, s in statuses if s]
-            tasks = backlog.tasks.values() if not task else filter(None, [backlog.tasks.get(task)])
-            waiting, opens_in = sum(each.ready for each in tasks), gate.opens - gate.now - age
+            statuses = {rule: rule.status(gate.load, gate.now + age) for rule in gate.rules}
+            limits += [LimitStats(task or None, key, r.name, *s) for r, s in statuses.items() if s]
+            waiting = sum(each.ready for name, each in backlog.tasks.items() if task in ("", name))
+            opens_in = gate.opens - gate.now - age
             if waiting and gate.opens > gate.now and opens_in > -1:
-                status = dict(statuses).get(gate.blocker)
+                status = statuses.get(gate.blocker)
                 # The store counts waiting jobs by task, so a task's held keys share one entry.
                 holds[task] = Hold(
                     task=task or None,
                     key=None if task in holds else key,
                     reason=gate.blocker.name,
                     waiting=waiting,
-                    opens_in=None if gate.blocker.name == "max_concurrency" else max(opens_in, 0),
+                    opens_in=None if gate.running >= gate.limits.places else max(opens_in, 0),
                     detail=gate.holding(),
                     weighted=bool(status and status.weighted),
                 )
         return list(holds.values()), limits
-
-
-def _alarming(gate: SharedGate) -> bool:
-    load: Any = gate
-    status = gate.breaker and gate.breaker.status(load, gate.now)
-    return bool(status and status.alarming)

@@ -19,7 +19,7 @@ _FIELDS: dict[str, type | tuple[type, ...]] = {
     # The producer writes these.
     "options": dict,  # those of its view that differ from its task's
     "costs": list,  # under each weighted rate limit
-    "expires": _NUMBER,  # when its `total_timeout` passes, in seconds since the epoch
+    "expires": _NUMBER,  # when its `total_timeout` passes, in seconds on the store's clock
     "meta": dict,  # what an integration, such as Django's, keeps with the job
     "unbound": bool,  # Its arguments did not fit even its producer's function.
     # These are about its attempts since it was pushed or replayed.

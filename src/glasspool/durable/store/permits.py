@@ -2,7 +2,7 @@
 
 A rule runs under the scheduler's lock and cannot ask a store. So this one lets a job start only on
 credit that the feeder has already got for it, and writes down what the feeder must report back.
-`gates` is the other half, which runs the real rules inside the store's transaction.
+`gate` is the other half, which runs the real rules inside the store's transaction.
 """
 
 from collections import Counter
@@ -35,11 +35,8 @@ class PlainJob(NamedTuple):
     due: float = -inf
 
 
-class EndedAttempt(NamedTuple):
-    job: PlainJob
-    at: float  # on the store's clock
-    seconds: float
-    fault: Fault | None
+#: A job, when its attempt ended on the store's clock, how long that took and how it failed.
+EndedAttempt = tuple[PlainJob, float, float, Fault | None]
 
 
 class Claim(NamedTuple):
@@ -49,37 +46,30 @@ class Claim(NamedTuple):
     credit: Cost  # granted, and not spent yet
     spent: Cost  # since the last claim
     ended: list[EndedAttempt]
-    hold_until: float
-    asks: int  # It wants credit for this many more jobs like `wanted`.
-    wanted: PlainJob | None
+    hold: float  # the seconds that remain of a `RetryAfter(hold=True)`
+    wanted: list[PlainJob]  # It asks for credit for these.
 
 
 def cost_of(job: JobView, limits: Limits) -> Cost:
-    units: Any = {cost: job.costs.get(cost, 1) for cost in limits.costs}
-    return Counter({None: 1, **units})
+    return Counter({None: 1} | {cost: job.costs.get(cost, 1) for cost in limits.costs})
 
 
 class Permits(Rule):
     """One line's credit. Every method runs under the scheduler's lock."""
 
-    def __init__(self, line: Line, limits: Limits, touch: Callable[["Permits"], None]) -> None:
+    # The feeder sets these from the gate as it last saw it.
+    name, why = "store", "a limit that its store has yet to answer for"
+    opens = ask_at = -inf
+
+    def __init__(self, line: Line, limits: Limits, call: Callable[["Permits", bool], None]) -> None:
         self.line, self.limits = line, limits
-        self._touch = touch  # It asks the feeder to bring this line's claim to the store.
+        self._call = call  # It calls the feeder: with True for news, and with False for credit.
         self.load: Load | None = None
-        self.key: str | None = None  # as people read it, once a job of the line has been here
         self.wanted: PlainJob | None = None  # This job is first in line, and has no credit.
-        self.hold_until = -inf
+        self.hold_until = self._expires = -inf
         self._credit: Cost = Counter()
-        self._expires = -inf
         self._spent: Cost = Counter()
         self._ended: list[EndedAttempt] = []
-
-        # The feeder sets these from the gate as it last saw it.
-        self.name, self.why, self.opens = (
-            "store",
-            "a limit that its store has yet to answer for",
-            -inf,
-        )
         self._breaker: Rule | None = None
         self._others = 0
         # The store's clock less ours. It errs low, but never puts a start before its own grant.
@@ -89,24 +79,22 @@ class Permits(Rule):
     def running(self) -> int:
         return self.load.running + self.load.overdue if self.load else 0
 
-    @property
-    def in_use(self) -> int:
-        """How many jobs run or may start."""
-        return self.running + self._credit[None]
+    def workers_needed(self, now: float) -> int:
+        """How many of the line's jobs run, or wait with credit that they can use."""
+        usable = self._credit[None] if self.wanted is None and now < self._expires else 0
+        return self.load.running + min(usable, self.load.waiting) if self.load else 0
 
     # The scheduler's side.
 
     def opens_at(self, job: JobView, load: Load, now: float) -> float:
         self.load, credit = load, self._credit
-        covered = credit[None] > 0 and all(
-            credit[cost] + 1e-9 >= job.costs.get(cost, 1) for cost in self.limits.costs
-        )
-        if covered and now < self._expires:
+        covered = all(credit[cost] + 1e-9 >= job.costs.get(cost, 1) for cost in self.limits.costs)
+        if covered and credit[None] > 0 and now < self._expires:
             return -inf
         if self.running >= self.limits.places:
             return inf
-        if self.wanted is None:
-            self._touch(self)
+        if self.wanted is None or self.wanted.costs != job.costs:
+            self._call(self, False)
         self.wanted = PlainJob(job.id, job.failed, job.costs)
         return max(self.opens, now + RECHECK)
 
@@ -116,29 +104,27 @@ class Permits(Rule):
         self._spent.update(cost)
         self.load, self.wanted, self._expires = load, None, now + CREDIT_TIMEOUT
         if self.limits.rates:  # Its window runs from when the store hears of this start.
-            self._touch(self)
+            self._call(self, True)
 
     def ended(
         self, job: JobView, load: Load, now: float, seconds: float, fault: Fault | None
     ) -> bool:
         self.load = load
-        self._touch(self)
+        self._call(self, True)
         if fault is not None and fault.hold:
             self.hold_until = max(self.hold_until, now + fault.hold)
         if self.limits.breaker is None:
             return False
-        plain = PlainJob(job.id, job.failed)
-        self._ended.append(EndedAttempt(plain, now + self._offset, seconds, fault))
-        return self._tell_breaker(self._ended[-1])
+        self._ended.append((PlainJob(job.id, job.failed), now + self._offset, seconds, fault))
+        return self._tell_breaker(*self._ended[-1])
 
-    def _tell_breaker(self, ended: EndedAttempt) -> bool:
+    def _tell_breaker(self, job: PlainJob, now: float, seconds: float, fault: Fault | None) -> bool:
         """A failure cannot wait for the store's verdict, so a copy of the breaker gives one."""
         if self._breaker is None:
             return False
-        now = ended.at
         load: Any = SimpleNamespace(running=self.running + self._others, announce=lambda *_: None)
-        excused = self._breaker.ended(ended.job, load, now, ended.seconds, ended.fault)
-        if ended.fault is not None and self._breaker.opens_at(ended.job, load, now) > now:
+        excused = self._breaker.ended(job, load, now, seconds, fault)
+        if fault is not None and self._breaker.opens_at(job, load, now) > now:
             self._expires = -inf
         return excused
 
@@ -147,17 +133,20 @@ class Permits(Rule):
 
     # The feeder's side.
 
-    def claim(self, now: float, most: int) -> Claim:
-        """Give up the credit that no job can use, and ask for that of up to `most` more."""
-        waiting = self.load.startable if self.load else self._credit[None]
+    def claim(self, now: float, unstarted: int, most: int) -> Claim:
+        """Give up the credit that no job can use, and ask for that of up to `most` more.
+
+        `unstarted` counts the line's stored jobs in hand, which no worker may have looked at yet.
+        """
+        waiting = max(self.load.startable if self.load else 0, unstarted)
         if not waiting:
             self.wanted = None
         if self.wanted is not None or not waiting or now >= self._expires:
             self._credit = Counter()
         self._credit[None] = min(self._credit[None], waiting)
-        asks = min(waiting, most) if self.wanted is not None else 0
+        wanted = [self.wanted] * min(waiting, most) if self.wanted else []
         spent, ended, self._spent, self._ended = self._spent, self._ended, Counter(), []
-        return Claim(self.running, +self._credit, spent, ended, self.hold_until, asks, self.wanted)
+        return Claim(self.running, +self._credit, spent, ended, self.hold_until - now, wanted)
 
     def unclaim(self, claim: Claim) -> None:
         """The store did not hear of a claim, so the next one must repeat it."""
@@ -168,15 +157,14 @@ class Permits(Rule):
         """Take over the shared breaker's state, with what has happened here since the claim."""
         self._breaker, self._others, self._offset = breaker, others, offset
         for ended in self._ended:
-            self._tell_breaker(ended)
+            self._tell_breaker(*ended)
 
-    def grant(self, credit: Cost, since: float, revoke: bool) -> None:
-        """Add credit that was asked for at `since`. With `revoke`, it replaces the rest."""
-        if revoke or since >= self._expires:
+    def grant(self, credit: Cost, now: float, revoke: bool) -> None:
+        """Add credit. With `revoke`, it replaces what was left."""
+        if revoke or now >= self._expires:
             self._credit = Counter()
         if credit:
             self._credit.update(credit)
-            self._expires, self.wanted = since + CREDIT_TIMEOUT, None
+            self._expires, self.wanted = now + CREDIT_TIMEOUT, None
         if self.load is not None:
-            self.key = self.load.key_text()
             self.load.wake()

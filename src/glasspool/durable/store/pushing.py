@@ -21,6 +21,7 @@ from glasspool.model.sourcing import Host, Meter, Port
 from glasspool.rules.limits import Limits
 from glasspool.rules.rule import Rule
 from glasspool.threads.clock import clock
+from glasspool.threads.wall import wall
 
 #: `push_many` stores what it has read once it has this many jobs or bytes, or has read this long.
 BATCH, BATCH_BYTES, BATCH_SECONDS = 1000, 2 << 20, 0.02
@@ -83,13 +84,16 @@ class PoolStore:
     def backlog(self) -> Backlog:
         return (self._inline() or self._own_feeder().upkeep).backlog
 
+    def _now(self) -> float:
+        return wall() if self._host.inline else self._own_feeder().upkeep.now()
+
     def permits(self, limits: Limits, key: Hashable) -> Rule:
         return self._feeder.gates.permits(limits, key)
 
     def declare(
         self, port: Port, unique: Callable[..., Hashable] | None, schedule: Schedule | None
     ) -> None:
-        task = DeclaredTask(port, unique, schedule)
+        task = DeclaredTask(port, unique, schedule, self._now)
         if self._tasks.setdefault(port.name, task) is not task:
             raise ValueError(
                 f"Pool {self._host.name!r} has a task named {port.name!r} already, and a stored "

@@ -5,7 +5,9 @@ import socket
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from functools import lru_cache
+from math import inf
+from typing import Any
 
 from glasspool.durable.backends.protocol import Change, NewJob, StoredJob
 from glasspool.durable.codec import CallCodec, fingerprint
@@ -30,27 +32,22 @@ MAX_HISTORY = 20
 
 #: These options of a view take effect in the producer, or are columns of the job.
 _NOT_STORED = ("priority", "delay", "submit_timeout", "label", "connection")
-_MAX_CACHED = 256
-
-
-class _View(NamedTuple):
-    """What a job's priority and notes come to."""
-
-    port: Port
-    notes: Notes
-    attempts: Attempts
 
 
 class DeclaredTask:
     def __init__(
-        self, port: Port, unique: Callable[..., Hashable] | None, schedule: Schedule | None
+        self,
+        port: Port,
+        unique: Callable[..., Hashable] | None,
+        schedule: Schedule | None,
+        now: Callable[[], float],
     ) -> None:
-        self.port, self.name, self.schedule = port, port.name, schedule
+        self.port, self.name, self.schedule, self._now = port, port.name, schedule, now
         self.limits: Limits = port.limits
         self.codec = CallCodec(port.function)
         self._policy, self._unique, self._pool_limits = port.policy, unique, port.host.limits
         self._rank = _rank(port.policy)
-        self._views: dict[tuple[float, str], _View] = {}
+        self._view = lru_cache(256)(self._make_view)
         if schedule is not None and (misfit := self.codec.misfit((), None)):
             raise TypeError(f"{self.name} has a schedule, so it cannot need arguments: {misfit}")
 
@@ -76,7 +73,7 @@ class DeclaredTask:
             if options := _options_to_store(policy, self._policy):
                 notes["options"] = options
         if policy.total_timeout:
-            notes["expires"] = wall() + policy.total_timeout
+            notes["expires"] = self._now() + policy.total_timeout
         text = write_object(notes) if notes else ""
         return NewJob(id, self.name, key, rank, unique, label, text, payload, policy.delay)
 
@@ -89,37 +86,35 @@ class DeclaredTask:
 
     # A row becomes a job.
 
-    def _view(self, job: StoredJob) -> _View:
+    def _make_view(self, rank: float, text: str) -> tuple[Port, Notes, Attempts]:
         """The task under a job's own options. Its delay has been spent in the store."""
-        if (view := self._views.get((job.rank, job.notes))) is None:
-            notes = read_notes(job.notes)
-            options = dict(notes.get("options", ()))
-            if isinstance(options.get("backoff"), dict):
-                options["backoff"] = Backoff(**options["backoff"])
-            priority = self._policy.priority if self.limits.fifo else -job.rank
-            port = self.port.options(**{**options, "delay": 0, "priority": priority})
-            view = _View(port, notes, Attempts(notes.get("failed", 0), notes.get("excused", 0)))
-            _remember(self._views, (job.rank, job.notes), view)
-        return view
+        notes = read_notes(text)
+        options = dict(notes.get("options", ()))
+        if isinstance(options.get("backoff"), dict):
+            options["backoff"] = Backoff(**options["backoff"])
+        priority = self._policy.priority if self.limits.fifo else -rank
+        port = self.port.options(**{**options, "delay": 0, "priority": priority})
+        return port, notes, Attempts(notes.get("failed", 0), notes.get("excused", 0))
 
     def delivery(self, collector: Collector, job: StoredJob, ready_at: float) -> Delivery:
         """Rebuild a job for the pool. If this code cannot, it raises, or in the end condemns it."""
         call = None
         try:
-            port, notes, attempts = self._view(job)
+            port, notes, attempts = self._view(job.rank, job.notes)
             args, kwargs = call = self.codec.decode(job.payload)
             if notes.get("poison"):
                 raise JobCrashed(f"its process died {notes.get('crashes')} times while it had it")
             if (why := self.codec.misfit(args, kwargs)) and "unbound" not in notes:
                 raise TypeError(f"its arguments do not fit the function: {why}")
-            left = notes["expires"] - wall() if "expires" in notes else None
+            left = notes["expires"] - self._now() if "expires" in notes else None
             delivery = port.prepare(
                 collector, job.id, job, args, kwargs, job.label, ready_at, attempts, left
             )
         except Exception as error:
             notes = read_notes(job.notes)
-            unfit_for = wall() - notes.get("unfit_since", wall())
-            if unfit_for < UNFIT_TIMEOUT and not notes.get("poison"):
+            if self._now() - notes.get("unfit_since", inf) < UNFIT_TIMEOUT and not notes.get(
+                "poison"
+            ):
                 raise
             tries = notes.get("failed", 0) + notes.get("crashes", 0)
             return self.port.condemn(collector, job.id, job, call, job.label, error, tries)
@@ -133,24 +128,23 @@ class DeclaredTask:
     def unfit(self, job: StoredJob, why: str) -> Change:
         """Leave a job to processes whose code may be newer. That spends no retry."""
         notes = read_notes(job.notes)
-        waited = wall() - notes.setdefault("unfit_since", wall())
+        waited = self._now() - notes.setdefault("unfit_since", self._now())
         delay = min(max(waited / 4, 0.5), 30, UNFIT_TIMEOUT)
-        return self._wait(job, write_object({**notes, "error": why}), delay)
+        return self.wait(job, write_object({**notes, "error": why}), delay)
 
     def keeps(self, job: StoredJob) -> float:
         """For how many seconds the job's success is to be kept."""
         if job.notes:
             with suppress(TypeError, ValueError):
-                return self._view(job).port.policy.keep
+                return self._view(job.rank, job.notes)[0].policy.keep
         return self._policy.keep
 
     def change(self, job: StoredJob, outcome: Outcome, started: float) -> Change:
         """What the store is to do about an outcome, given when the job's last attempt started."""
         kind, failure, keep = outcome.kind, outcome.failure, self.keeps(job)
         if kind == "unrun":
-            if outcome.delay:
-                return self._wait(job, job.notes, outcome.delay)
-            return Change(job, "ready", job.notes, in_place=True)
+            back = Change(job, "ready", job.notes, in_place=True)
+            return self.wait(job, job.notes, outcome.delay) if outcome.delay else back
         if kind == "cancelled" or (kind == "done" and not keep):
             return Change(job, None)
         # The job has been through an attempt without killing the process, so it is no suspect.
@@ -158,19 +152,18 @@ class DeclaredTask:
         for name in ("crashes", "poison", "unfit_since", "error"):
             notes.pop(name, None)
         if keep and started:
-            notes["history"] = [*notes.get("history", ()), _attempt(outcome, started)][
-                -MAX_HISTORY:
-            ]
+            earlier = notes.get("history", [])[1 - MAX_HISTORY :]
+            notes["history"] = [*earlier, _attempt(outcome, started)]
         if failure is None:
             return Change(job, "succeeded", write_object(notes | self._result(outcome.value)), keep)
         notes.update(outcome.attempts._asdict(), error=failure.summary)
         if kind == "dead":
             notes.update(traceback=failure.traceback, error_class=_class_path(failure.error))
             return Change(job, "dead", write_object(notes))
-        left = max(notes["expires"] - wall(), 0) if "expires" in notes else outcome.delay
-        return self._wait(job, write_object(notes), min(outcome.delay, left))
+        left = max(notes["expires"] - self._now(), 0) if "expires" in notes else inf
+        return self.wait(job, write_object(notes), min(outcome.delay, left))
 
-    def _wait(self, job: StoredJob, notes: str, delay: float) -> Change:
+    def wait(self, job: StoredJob, notes: str, delay: float) -> Change:
         """Send a job to the back of its line, unless the rest of its line must wait for it."""
         state: Any = "scheduled" if delay and not self.limits.fifo else "ready"
         return Change(job, state, notes, delay, in_place=self.limits.fifo)
@@ -187,12 +180,6 @@ class DeclaredTask:
 def _rank(policy: Policy) -> float:
     """A job's priority, negated and cut to the digits that every store gives back."""
     return float(f"{-policy.priority:.15g}") + 0.0
-
-
-def _remember(cache: dict[Any, Any], key: object, value: object) -> None:
-    if len(cache) >= _MAX_CACHED:
-        cache.clear()
-    cache[key] = value
 
 
 def _within_limit(what: str, text: str) -> str:

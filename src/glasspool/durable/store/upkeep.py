@@ -23,17 +23,13 @@ PUBLISH_EVERY, PRUNE_EVERY = 2.0, 3600.0
 
 
 class Upkeep:
-    """Only the feeder's thread calls its methods."""
+    """Only the feeder's thread calls its methods, apart from `now`."""
 
     def __init__(
         self, feeder: Feeder, backend: Backend, tasks: Mapping[str, DeclaredTask], consuming: bool
     ) -> None:
-        self._feeder, self._host, self._backend, self._declared = (
-            feeder,
-            feeder.host,
-            backend,
-            tasks,
-        )
+        self._feeder, self._host = feeder, feeder.host
+        self._backend, self._declared = backend, tasks
         self.backlog = Backlog(backend)
         self.report = StoreReporter(self._host.events, self.backlog.address, consuming)
         self.rescuer = Rescuer(backend)
@@ -50,7 +46,8 @@ class Upkeep:
         self.survey = Survey(0, {}, {}, {})
         self.tasks: list[DeclaredTask] = []
         self.declares = self.about = ""
-        self.clock_offset = 0.0  # the store's clock less this process's
+        self.clock_offset = -inf  # the store's clock less this process's
+        self.cancelled: set[str] = set()  # Somebody has asked for the end of these jobs.
         self._paused: set[str | None] = set()
         self._limits: dict[str, str] = {}
         self._publish_at = -inf
@@ -58,6 +55,12 @@ class Upkeep:
 
     def is_paused(self, task: str) -> bool:
         return None in self._paused or task in self._paused
+
+    def now(self) -> float:
+        """The time on the store's clock. This host's own may be wrong by hours."""
+        if self.clock_offset == -inf:
+            self.clock_offset = self._backend.survey().now / 1000 - clock()
+        return clock() + self.clock_offset
 
     def run(self) -> bool:
         """Returns whether the store has a job for this process."""
@@ -131,18 +134,16 @@ class Upkeep:
             for name, text in survey.values.items()
             if name.startswith(CANCEL)
         }
-        if not asked:
-            return
+        self.cancelled = set(asked)
         for id in asked.keys() & self._feeder.held.keys():
             fate: Any = "dead" if asked[id].get("bury") else "cancelled"
             self._host.recall([self._feeder.held[id]], fate, running=True)
-        for job in self._backend.get(list(asked)):
-            request = asked[job.id]
-            if job.state == "taken" or (
-                job.state in ("ready", "scheduled")
-                and not self.backlog.withdraw([job], bool(request.get("bury")), request.get("by"))
-            ):
-                del asked[job.id]
+        for job in self._backend.get(list(asked)) if asked else ():
+            bury, by = bool(asked[job.id].get("bury")), asked[job.id].get("by")
+            if job.state in ("ready", "scheduled") and self.backlog.withdraw([job], bury, by):
+                self._backend.reopen(job.task)  # Its line may be closed until its retry.
+            elif job.state not in ("dead", "succeeded"):
+                del asked[job.id]  # The request stays until the job has ended.
         if asked:
             self._backend.put(dict.fromkeys(CANCEL + id for id in asked))
 
