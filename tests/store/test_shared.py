@@ -13,6 +13,7 @@ from glasspool.durable.backends.protocol import Change
 from glasspool.durable.store import Backlog, Store, StoreError
 from glasspool.durable.store.backlog import CANCEL
 from glasspool.durable.store.feeder import StoreFeeder
+from tests.store.conftest import KINDS
 from tests.support import PATIENCE, until
 
 
@@ -304,7 +305,7 @@ def test_a_call_gets_credit_from_both_its_task_and_its_pool(pools, path, no_hear
 
 
 def test_hung_calls_hold_up_no_other_limited_call(pools, path):
-    release, pool = threading.Event(), pools(path, 1)
+    release, pool = threading.Event(), pools(path, 1, max_overdue=1)
     hung = pool.task(release.wait, max_concurrency=5, attempt_timeout=0.01).submit()
     try:
         assert isinstance(hung.exception(PATIENCE), JobTimeout)
@@ -376,7 +377,9 @@ def test_a_pool_whose_tasks_are_all_paused_rests(pools, path):
     task.pause()
     task.push(1)
     feeder = pool._engine.sources[0]
-    until(lambda: feeder.upkeep.is_paused("abs") and feeder.due_at > time.monotonic())
+    until(lambda: feeder.upkeep.is_paused("abs"))
+    task.push(2)
+    until(lambda: pool.stats().stores[0].ready == 2 and feeder.due_at > time.monotonic())
 
 
 def test_a_process_that_wakes_past_its_lease_starts_none_of_the_jobs_that_it_lost(pools, path):
@@ -438,3 +441,29 @@ def test_a_total_timeout_goes_by_the_stores_clock(pools, address, monkeypatch, w
     with pools(address) as pool:
         pool.task(abs)
     assert (pool.stats().succeeded, [each.args for each in pool.dead_letters()]) == (2, [(0.001,)])
+
+
+@pytest.mark.parametrize("stored", [False, True], ids=["memory", "stored"])
+def test_a_fifo_key_is_said_to_be_held_by_its_order(pools, path, stored):
+    pool = pools(path if stored else None)
+    release = threading.Event()
+    pool.task(lambda _: release.wait(PATIENCE), name="job", fifo=True).push_many(range(2))
+    until(lambda: [hold.reason for hold in pool.stats().holds] == ["fifo"])
+    release.set()
+
+
+@pytest.mark.parametrize("address", [KINDS[1]], indirect=True)
+def test_a_full_store_that_refuses_a_tick_is_still_run_down(pools, address, redis_server):
+    pool, refused = pools(address), []
+    pool.subscribe(lambda event: event.name == "store.tick_skipped" and refused.append(event.error))
+    pool.task(int, schedule=0.1)
+    task = pool.task(abs)
+    task.pause()
+    task.push_many(range(5))
+    redis_server.client.config_set("maxmemory", 1)
+    try:
+        until(lambda: any(refused))
+        task.resume()
+        until(lambda: pool.stats().tasks["abs"].succeeded == 5)
+    finally:
+        redis_server.client.config_set("maxmemory", 0)

@@ -78,9 +78,9 @@ def test_a_tick_is_skipped_while_the_last_is_unfinished(pools, address):
     pool.task(go.wait, schedule=0.05)
     pool.start()
     until(lambda: len(skipped) > 2)
-    jobs = list(pool.jobs())
+    jobs, (stored,) = list(pool.jobs()), pool.stats().stores[0].tasks.values()
     go.set()
-    assert len(jobs) == 1
+    assert (len(jobs), stored.next_run - stored.last_run < 0.051) == (1, True)
 
 
 def test_missed_ticks_run_once_and_a_changed_schedule_has_missed_none(pools, address, backlog):

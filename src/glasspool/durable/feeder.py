@@ -148,8 +148,7 @@ class Feeder(ABC):
 
     def collect(self, delivery: Delivery) -> None:
         self._ended.append(delivery)
-        if not self._waker.messages:
-            self._waker.put()
+        self.wake()
 
     def refresh(self) -> None:
         """Have the next turn, which comes at once, begin with a heartbeat."""
@@ -222,7 +221,8 @@ class Feeder(ABC):
                 leaving, began = self._leaving, clock()
                 self._waker.messages.clear()
                 took = self._attempt_turn()
-                if leaving and (self._process_ending or not self.held) and self._has_told_all():
+                told_all = not self.unsettled or self._has_failed_for_long()
+                if leaving and told_all and (self._process_ending or not self.held):
                     break
                 window = LONG_WINDOW if self.emptied else BATCH_WINDOW
                 window = window if took > self.width() else SHORT_WINDOW
@@ -238,9 +238,6 @@ class Feeder(ABC):
             self._suspects.release()
             self.disconnect()
             self.left.set()
-
-    def _has_told_all(self) -> bool:
-        return not self.unsettled or self._has_failed_for_long()
 
     def _has_failed_for_long(self) -> bool:
         """A source that has never worked is more likely a wrong address than an outage."""
@@ -280,9 +277,9 @@ class Feeder(ABC):
         self._recall()
         self._sort_ended()
         if self._refresh or clock() >= self.heartbeat_at or self.failing_since is not None:
-            self._refresh, self.heartbeat_at = False, clock() + self.interval
-            self.heartbeat()
-            self._reached = True
+            self._refresh, self.heartbeat_at = False, inf
+            self.heartbeat()  # It may ask for the next one sooner.
+            self._reached, self.heartbeat_at = True, min(self.heartbeat_at, clock() + self.interval)
             self._shed()
         began = clock()
         room = max(self._room(), 0) if self.taking and not self._suspects.isolating else 0
@@ -333,9 +330,8 @@ class Feeder(ABC):
 
     def _ahead(self) -> int:
         """How many jobs to hold beyond those that can run, so that no worker waits for a turn."""
-        ahead = min(
-            self.pace.ahead(self.width(), self.round_trip), int(MAX_BYTES / self._mean_size)
-        )
+        fit = int(MAX_BYTES / self._mean_size)
+        ahead = min(self.pace.ahead(self.width(), self.round_trip), fit)
         return ahead if self.host.max_queue is None else min(ahead, self.host.max_queue // 2)
 
     def parked(self) -> int:

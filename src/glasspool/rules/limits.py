@@ -11,7 +11,7 @@ from glasspool.model.options import Breaker, Concurrency, RateLimit
 from glasspool.rules.concurrency import MaxConcurrency
 from glasspool.rules.guard import Guard
 from glasspool.rules.hold import RetryAfterHold
-from glasspool.rules.order import Paused, RetryInPlace
+from glasspool.rules.order import OneAtATime, Paused, RetryInPlace
 from glasspool.rules.rate import RateWindow
 from glasspool.rules.rule import Rule
 from glasspool.threads.hooks import no_fork
@@ -69,7 +69,7 @@ class Limits:
         """Make those rules for one key that hold across all the processes of a store."""
         rules: list[Rule] = [RateWindow(limit) for limit in self.rates]
         if self.places < inf:
-            rules.append(MaxConcurrency(int(self.places)))
+            rules.append((OneAtATime if self.fifo else MaxConcurrency)(int(self.places)))
         if self.breaker is not None:
             rules.append(_load("breaker").CircuitBreaker(self.breaker))
         return rules

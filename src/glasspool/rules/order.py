@@ -2,6 +2,7 @@
 
 from math import inf
 
+from glasspool.rules.concurrency import MaxConcurrency
 from glasspool.rules.rule import JobView, Load, Rule
 
 
@@ -15,6 +16,15 @@ class RetryInPlace(Rule):
 
     def holding(self, load: Load, now: float) -> str:
         return "an earlier job's retry, as its task is fifo"
+
+
+class OneAtATime(MaxConcurrency):
+    """A `fifo` task or key runs one job at a time, which no resize can change."""
+
+    name = "fifo"
+
+    def holding(self, load: Load, now: float) -> str:
+        return "an earlier job, as its task is fifo"
 
 
 class Paused(Rule):

@@ -149,15 +149,14 @@ class StoreFeeder(Feeder):
         if self.upkeep.run():
             self._poked = True
         self._just_surveyed = True
-        self.host.recall(Hand(self.host, self.upkeep.tasks, self.held.values()).surplus())
+        self.host.recall(Hand(self.host, self.upkeep.tasks, self.held.values(), ()).surplus())
 
     def _reconcile(self) -> None:
         """Compare the jobs in hand with the store's, after a lost reply or a lapse of the lease."""
         if lapsed := (began := clock()) > self.lease_ends:
             self.renew()
-        mine = {
-            job.id: job for job in taken_by(self.backend, self.backend.survey(), self.backend.me)
-        }
+        taken = taken_by(self.backend, self.backend.survey(), self.backend.me)
+        mine = {job.id: job for job in taken}
         lost = [delivery for id, delivery in self.held.items() if mine.pop(id, None) is None]
         for id in [each.id for each in self.unsettled] + [each.job.id for each in self._changes]:
             mine.pop(id, None)
@@ -227,16 +226,11 @@ class StoreFeeder(Feeder):
         return done, changes, lines
 
     def _wants(self, room: int) -> list[Want]:
-        hand = Hand(self.host, self.upkeep.tasks, self.held.values())
+        hand = Hand(self.host, self.upkeep.tasks, self.held.values(), self.unsettled)
         self._poked, self._take_at = False, clock() + 0.005 if hand.starting else inf
-        ended = Counter(
-            (each.record.task, each.record.key) for each in self.unsettled if hand.matters
-        )
-        claimed, pool_limited = {task for task, _ in self.gates.claims}, self.host.limits.is_shared
+        claimed, shared = {task for task, _ in self.gates.claims}, self.host.limits.is_shared
         return [
-            hand.want(
-                task, room, pool_limited or task.limits.is_shared or task.name in claimed, ended
-            )
+            hand.want(task, room, shared or task.limits.is_shared or task.name in claimed)
             for task in self.upkeep.tasks
             if not self.upkeep.is_paused(task.name)
         ]

@@ -97,9 +97,8 @@ class Gates:
         self.claims, self._gates = {}, {}
         if refresh:
             closed = [line for line, (gate, *_) in self._shown.items() if gate.alarming]
-            holds = (
-                dict.fromkeys([*closed, POOL] if self.pool_opens > clock() else closed, 0.0) | holds
-            )
+            closed += [POOL] if self.pool_opens > clock() else []
+            holds = dict.fromkeys(closed, 0.0) | holds
         if holds or self.active:
             self._taken = Counter((each.record.task, each.record.key) for each in held)
             begun = Counter((each.record.task, each.record.key) for each in held if each.started)
@@ -183,14 +182,13 @@ class Gates:
 
     def abort(self) -> bool:
         """Leave to the next turn a decision that may not be written. Returns if there was one."""
-        if owed := bool(self.claims or self._gates):
-            self._host.locked(self._abort)
-        return owed
+        return bool(self.claims or self._gates) and self._host.locked(self._abort)
 
-    def _abort(self) -> None:
+    def _abort(self) -> bool:
         for permits, claim in self.claims.values():
             permits.unclaim(claim)
         self._telling.update({line: self._permits_of(line) for line in self.claims | self._gates})
+        return True
 
     def commit(self) -> bool:
         """Hand the credit to the pool. Returns whether jobs were refused, and so hid others."""

@@ -4,7 +4,6 @@ A task's value in the store says when its last tick was dealt with. A process re
 and pushes the tick's job in the same step, only if the value is still the one that it read.
 """
 
-from collections.abc import Mapping
 from math import inf
 
 from glasspool.durable.backends.protocol import Backend, Survey
@@ -16,9 +15,9 @@ from glasspool.model.events import INFO
 from glasspool.model.schedules import Schedule
 
 
-def push_ticks(backend: Backend, survey: Survey, tasks: Mapping[str, DeclaredTask]) -> float:
+def push_ticks(backend: Backend, survey: Survey, tasks: list[DeclaredTask]) -> float:
     """Push a job for each schedule that is due. Returns the seconds until the next is."""
-    due = [_tick(backend, survey, task, task.schedule) for task in tasks.values() if task.schedule]
+    due = [_tick(backend, survey, task, task.schedule) for task in tasks if task.schedule]
     return min(due, default=inf) - survey.now / 1000
 
 
@@ -41,7 +40,8 @@ def _tick(backend: Backend, survey: Survey, task: DeclaredTask, schedule: Schedu
         if not skipped:
             jobs = [task.row(task.port, next(new_ids()), (), None)]
             state.update(job=jobs[0].id, last_run=now)
-    state.update(schedule=text, next_run=schedule.after(now))
+    if not skipped:  # A job that hangs leaves its schedule overdue, so that an alert can fire.
+        state.update(schedule=text, next_run=schedule.after(now))
     if backend.put({name: write_object(state)}, {name: before}, jobs):
         task.port.pushed([job.id for job in jobs], [job.label for job in jobs])
         if skipped:

@@ -79,18 +79,24 @@ class Upkeep:
             self.report.warn("rescued", detail, jobs=rescued)
             changed = True
         if self._was_taking and feeder.phase is Phase.OPEN:
-            due_in = push_ticks(self._backend, survey, declared)
-            feeder.heartbeat_at = min(feeder.heartbeat_at, clock() + due_in + 0.001)
-            changed |= due_in < inf
+            changed |= self._push_ticks(survey)
             self._prune(survey)
         self._backend.tidy()
         if changed:
             survey = self.look()
-        counts = [
-            c for task, c in survey.counts.items() if task in declared and not self.is_paused(task)
-        ]
+        counts = [c for t, c in survey.counts.items() if t in declared and not self.is_paused(t)]
         self._has_work = any(c.ready and (c.opens or 0) <= survey.now for c in counts)
         return self._has_work or any(c.due is not None or c.opens is not None for c in counts)
+
+    def _push_ticks(self, survey: Survey) -> bool:
+        """Push the periodic jobs that are due, and return whether any task has a schedule."""
+        try:
+            due_in = push_ticks(self._backend, survey, self.tasks)
+        except StoreError as error:  # A full store refuses the push, and must still be run down.
+            self.report.warn_once("tick_skipped", "a tick could not be stored", error=str(error))
+            return False
+        self._feeder.heartbeat_at = clock() + due_in + 0.001
+        return due_in < inf
 
     def look(self) -> Survey:
         """Survey the store, and bring the stats up to date."""
@@ -119,10 +125,8 @@ class Upkeep:
         if clock() >= self._publish_at:
             self._publish_at, self.about = clock() + PUBLISH_EVERY, self.describe()
         tasks = declared.values() if self._was_taking else ()
-        names = {
-            "tasks": [t.name for t in tasks],
-            "schedules": [t.name for t in tasks if t.schedule],
-        }
+        periodic = [task.name for task in tasks if task.schedule]
+        names = {"tasks": [task.name for task in tasks], "schedules": periodic}
         if (declares := write_object(names)) != self.declares:
             self._backend.renew(declares, self.about)
             self.declares = declares

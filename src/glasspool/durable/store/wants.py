@@ -18,9 +18,16 @@ class Hand:
     such line keeps a few jobs waiting here, which also shows the rules that there is demand.
     """
 
-    def __init__(self, host: Host, tasks: Iterable[DeclaredTask], held: Iterable[Delivery]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        tasks: list[DeclaredTask],
+        held: Iterable[Delivery],
+        ended: Iterable[Delivery],
+    ) -> None:
         self._local = {t.name for t in tasks if t.limits.custom or t.limits.adapts(host.auto)}
-        self._running: Counter[Line] = Counter()
+        #: How many more jobs than its first few each line may keep waiting here.
+        self._earned: Counter[Line] = Counter()
         self._waiting: dict[Line, list[Delivery]] = defaultdict(list)
         #: Some of those jobs are about to start, and their line may then take more.
         self.starting = False
@@ -30,31 +37,23 @@ class Hand:
                 self._waiting[line].append(delivery)
                 self.starting |= not delivery.parked
             elif line[0] in self._local:
-                self._running[line] += 1
+                self._earned[line] += 1
+        for delivery in ended if self._local else ():
+            if delivery.record.task in self._local:
+                self._earned[delivery.record.task, delivery.record.key] += 2
 
-    @property
-    def matters(self) -> bool:
-        """Whether any task has such rules."""
-        return bool(self._local)
-
-    def _room(self, line: Line, ended: int = 0) -> int:
+    def _room(self, line: Line) -> int:
         """How many more of a line's jobs may wait here. It is negative if too many do."""
-        most = self._running[line] + 2 * ended + _FIRST if line[0] in self._local else 0
+        most = self._earned[line] + _FIRST if line[0] in self._local else 0
         return most - len(self._waiting.get(line, ()))
 
-    def want(self, task: DeclaredTask, room: int, limited: bool, ended: Counter[Line]) -> Want:
-        limits = task.limits
-        bounds = [room, limits.places, *(rate.n for rate in limits.rates if rate.cost is None)]
-        most = int(min(bounds))
-        lines = [*self._running, *self._waiting, *(ended if task.name in self._local else ())]
-        rooms = {
-            line[1]: min(max(self._room(line, ended[line]), 0), most)
-            for line in lines
-            if line[0] == task.name
-        }
-        return Want(
-            task.name, limited, min(most, _FIRST) if task.name in self._local else most, rooms
-        )
+    def want(self, task: DeclaredTask, room: int, limited: bool) -> Want:
+        rates = [rate.n for rate in task.limits.rates if rate.cost is None]
+        most = int(min(room, task.limits.places, *rates))
+        lines = [line for line in (*self._earned, *self._waiting) if line[0] == task.name]
+        rooms = {line[1]: min(max(self._room(line), 0), most) for line in lines}
+        per_key = min(most, _FIRST) if task.name in self._local else most
+        return Want(task.name, limited, per_key, rooms)
 
     def surplus(self) -> list[Delivery]:
         """The parked jobs that should wait in the store, where any process can get them."""
