@@ -10,7 +10,7 @@ from tests.support import run_python
 
 PRELUDE = """
 import argparse, collections, dataclasses, enum, functools, operator, os, re, string, threading
-import numpy, openai, pandas, pydantic
+import numpy, openai, pandas, pydantic, sqlalchemy as sql, sqlalchemy.orm as orm
 """
 
 #: In each, the digest must follow the `§`, and must stay as it is when `f` has run.
@@ -72,6 +72,19 @@ CHANGES = {
         "class C:\n def __init__(s, k): s.k, s.n, s.log = k, 0, []\n"
         " def __call__(s, x):\n  s.n += 1\n  s.last = x\n  s.log.append(x)\n  return s.k\nf = C(§)"
     ),
+    "a key that is no credential": "SORT_KEY = 'a§'\ndef f(x): return SORT_KEY",
+    "a token that is no credential": "STOP_TOKEN = '<§>'\ndef f(x): return STOP_TOKEN",
+    "a salt": "os.environ['GP_SECRET'] = '§'\ndef f(x): return os.environ['GP_SECRET']",
+    "a prompt about passwords": "PROMPT = 'password=§'\ndef f(x): return PROMPT",
+    "a database": "URL = 'postgresql://me:pw@127.0.0.1/db§'\ndef f(x): return URL",
+    "a statement": "Q = sql.select(sql.column('a')).where(sql.column('a') > §)\nf = lambda x: Q",
+    "beside a mapped class": (
+        "class Base(orm.DeclarativeBase): pass\n"
+        "class Row(Base): __tablename__, id = 'a', sql.Column(sql.Integer, primary_key=True)\n"
+        "engine = sql.create_engine('sqlite://'); Base.metadata.create_all(engine)\n"
+        "session = orm.sessionmaker(engine)\n"
+        "def f(x):\n with session() as s: s.get(Row, §)\n engine.dispose()"
+    ),
     "beside a client": (
         "c = openai.OpenAI(api_key=os.urandom(4).hex(), base_url='http://127.0.0.1:1')\n"
         "def f(x): return c.chat.completions, §"
@@ -86,7 +99,18 @@ NO_CHANGES = {
     "another option": "A = argparse.Namespace(n=1, workers=§)\ndef f(x): return A.n",
     "another key": "C = {'a': 1, 'b': §}\ndef f(x): return C['a']",
     "another method": "class C:\n def m(s, x): return x\n def o(s): return §\nf = C().m",
-    "a token": "os.environ['GP_TOKEN'] = '§'\ndef f(x): return os.environ['GP_TOKEN']",
+    "a token": "os.environ['GP_TOKEN'] = '§' * 20\ndef f(x): return os.environ['GP_TOKEN']",
+    "a key in a global": "API_KEY = '§'\ndef f(x): return f'Bearer {API_KEY}'",
+    "a key known by its looks": "OPENAI_KEY = 'sk-§'\ndef f(x): return OPENAI_KEY",
+    "a key in headers": "H = {'Authorization': '§', 'x-api-key': '§'}\ndef f(x): return H",
+    "a key in settings": "C = {'api_key': '§'}\ndef f(x): return C['api_key'], dict(C)",
+    "a key in an object": "class C:\n def m(s, x): return s.api_key\nC.api_key = '§'\nf = C().m",
+    "a bound key": "f = functools.partial(lambda x, api_key: x and api_key, api_key='§')",
+    "a password in a URL": "URL = 'postgresql://me:§@127.0.0.1/db'\ndef f(x): return URL",
+    "an engine's password": (
+        "engine = sql.create_engine('postgresql+psycopg2://me:§@127.0.0.1/db')\n"
+        "def f(x): return engine.connect, engine.url"
+    ),
 }
 
 
@@ -97,8 +121,8 @@ def load(monkeypatch):
         exec(PRELUDE + "\n" * number + source.replace("§", str(number)), vars(module))
         return module.f
 
-    monkeypatch.setenv("GP_TEST", "")
-    monkeypatch.setenv("GP_TOKEN", "")
+    for name in ("GP_TEST", "GP_TOKEN", "GP_SECRET"):
+        monkeypatch.setenv(name, "")
     return load
 
 

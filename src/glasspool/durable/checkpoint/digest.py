@@ -36,7 +36,14 @@ _MUTATORS = re.compile(
     r"(append|extend|pop)(left)?|add|update|insert|remove|discard|clear|setdefault"
 )
 _MUTABLE = (MutableMapping, MutableSequence, MutableSet)
-#: A credential is rotated without changing any answer.
+#: A credential is rotated without changing any answer. This matches one's name and value, and
+#: leaves alone a `SORT_KEY`, a `STOP_TOKEN` and a secret that may be the salt of a hash.
+_CREDENTIAL = re.compile(
+    r"""(?ix) [\w-]{0,64}? ( (api.?key|access.?key(_id)?|client.?secret|password|authorization)=
+                      | token=[\w.~+/=-]{16,}$ | key=sk- )"""
+)
+_URL_PASSWORD = re.compile(r"(?<=://)([^\s:/@]*):[^\s/]+@")
+#: The names under which a library's object may keep a credential.
 _SECRET = re.compile(r"(?i)(key|token|secret|password|credentials?)(_id)?$")
 #: The objects of these packages only coordinate or report.
 _PLUMBING = ("glasspool", "threading", "asyncio", "queue", "logging", "concurrent", "tqdm")
@@ -78,7 +85,9 @@ class _Reader:
     def describe(self, value: Any, args: tuple[Any, ...] = (), keywords: Any = None) -> object:
         """Describe a value as plain data. A function has `args` and `keywords` bound into it."""
         kind = type(value)
-        if value is None or kind in (str, bytes, bool, int, float):
+        if kind is str:
+            return _URL_PASSWORD.sub(r"\1@", value)
+        if value is None or kind in (bytes, bool, int, float):
             return hex(value) if kind is int else value
         if id(value) in self._written:
             return "state"
@@ -136,13 +145,8 @@ class _Reader:
                 self._import(name, function.__globals__, inner)
             if {"environ", "getenv"} & {*inner.co_names}:
                 for name in inner.co_consts:
-                    if (
-                        type(name) is str
-                        and name.isidentifier()
-                        and name in os.environ
-                        and not _SECRET.search(name)
-                    ):
-                        self.note(f"${name}", os.environ[name])
+                    if type(name) is str and name.isidentifier() and name in os.environ:
+                        self.note(f"${name}", self._named(name, os.environ[name]))
             for use in uses(inner):
                 names = function.__globals__ if use.is_global else scope
                 if use.name in names and (use.is_global or use.name in cells or not use.assigned):
@@ -173,7 +177,12 @@ class _Reader:
         if changes and type(value).__hash__ is None:  # Other names may lead to this container.
             self._written[id(value)] = value
         if not (use.assigned or changes or place in self._written):
-            self.note(label, self.describe(value))
+            self.note(label, self._named(place[1], value))
+
+    def _named(self, name: object, value: Any) -> object:
+        """Describe the value of a variable, an attribute or a key, unless it is a credential."""
+        is_credential = type(name) is type(value) is str and _CREDENTIAL.match(f"{name}={value}")
+        return "credential" if is_credential else self.describe(value)
 
     def _member(self, value: Any, how: str, key: Any) -> Any:
         kind = type(value)
@@ -221,6 +230,8 @@ class _Reader:
             return value.pattern, value.flags
         if issubclass(kind, Mapping) and value is not os.environ:
             return self._members(value, dict(value))
+        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+            return self._members(value, dict(zip(kind._fields, value, strict=True)))
         if issubclass(kind, list | tuple | deque | MappingView):
             return [self.describe(item) for item in tuple(value)]
         if issubclass(kind, set | frozenset):
@@ -233,8 +244,9 @@ class _Reader:
             return _hash(tag.pack(value), 16)
         if (package := kind.__module__.partition(".")[0]) == "pandas":
             return _hash(value.to_csv() if hasattr(value, "to_csv") else str(value), 16)
-        if package in ("numpy", "operator"):
-            return str(value)
+        if package in ("numpy", "operator", "sqlalchemy"):
+            bound = value.compile().params if hasattr(kind, "compile") else None  # of a statement
+            return _without_addresses(str(value)), self.describe(bound)
         state = dict(value) if is_model(kind) else attributes(value)
         if self._is_own_class(kind) or _is_record(kind):
             return self._members(value, state), self.describe(kind)
@@ -251,7 +263,7 @@ class _Reader:
     def _members(self, owner: object, members: dict[Any, Any]) -> list[object]:
         place = id(_namespace(owner))
         return [
-            (self.describe(name), self.describe(item))
+            (self.describe(name), self._named(name, item))
             for name, item in members.items()
             if (place, name) not in self._written
         ]
@@ -269,7 +281,7 @@ class _Reader:
             found += self._members(base, members)
         if self._is_own_class(kind) and is_model(kind):
             for name, field in kind.model_fields.items():
-                found += name, re.sub(r" at 0x\w+", "", repr(field)), kind.__doc__
+                found += name, _without_addresses(repr(field)), kind.__doc__
                 found.append(self.describe(field.annotation))
         elif self._is_own_class(kind) and dataclasses.is_dataclass(kind):
             found += [field.name for field in dataclasses.fields(kind)]
@@ -289,6 +301,10 @@ class _Reader:
         return not file.startswith(_STANDARD) and (
             bool(file) or package not in sys.stdlib_module_names
         )
+
+
+def _without_addresses(text: str) -> str:
+    return re.sub(r" at 0x\w+", "", text)
 
 
 def _package_of(scope: Mapping[str, Any]) -> str:
