@@ -20,7 +20,7 @@ from glasspool.threads.clock import clock
 _SUFFIX = f".v{VERSION}.exporter"
 _TIMEOUT = 0.5  # the longest that a frozen peer holds up the other end
 _PAUSE = 0.1
-_tried = ("", 0.0)  # the instance, and when
+_tried = ("", 0.0)  # The last attempt was for this instance, at this time.
 
 
 @dataclass(frozen=True, slots=True)

@@ -210,7 +210,7 @@ def replies(every: Sequence[Reply]) -> Reply:
 
 
 def counted(verb: str) -> Callable[[Sequence[Reply]], Reply]:
-    """Make the merge of a verb that acts on jobs: their total, and then what went wrong."""
+    """Return a function that merges pools' replies to `verb` into a total and any failures."""
 
     def merge(every: Sequence[Reply]) -> Reply:
         if len(busy := [one for one in every if one.jobs or not one.complete]) == 1:

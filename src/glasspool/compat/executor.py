@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 class Live(Generic[T]):
-    """A read of the engine. Unlike a property, it yields to a subclass's attribute of that name."""
+    """An attribute read from the engine. Unlike a property, a subclass may assign over it."""
 
     def __init__(self, read: Callable[[Engine], T]) -> None:
         self._read = read

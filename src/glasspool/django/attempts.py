@@ -99,7 +99,10 @@ def checked_connections() -> Iterator[None]:
 
 
 def _close_connections(method: str) -> None:
-    """Under `inline()` a job shares its caller's connection, whose transaction must survive."""
+    """Call `method` on each of Django's connections that is not in a transaction.
+
+    Under `inline()` a job shares its caller's connection, whose transaction must survive.
+    """
     for connection in connections.all(initialized_only=True):
         if not connection.in_atomic_block:
             getattr(connection, method)()

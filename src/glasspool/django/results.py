@@ -28,7 +28,10 @@ def meta_of(task: Task) -> dict[str, Any]:
 
 
 def to_result(task: Task, backend: str, job: JobInfo) -> TaskResult:
-    """Only a job from a store of format 1 has `status` or `enqueued_at` in its `meta`."""
+    """Build Django's result from a job.
+
+    Only a job from a store of format 1 has `status` or `enqueued_at` in its `meta`.
+    """
     meta, history = job.meta, job.history
     status = TaskResultStatus(meta.get("status") or _STATUS.get(job.state, "READY"))
     errors = [

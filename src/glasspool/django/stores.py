@@ -58,7 +58,7 @@ def _is_for_tests(alias: str) -> bool:
 
 
 def _url(connection: Any) -> str:
-    """The settings of Django's connection that are libpq's, and not its driver's."""
+    """Build a store's URL from the settings of Django's connection that libpq understands."""
     given = connection.get_connection_params()
     given.pop("prepare_threshold", None)
     if role := connection.settings_dict["OPTIONS"].get("assume_role"):

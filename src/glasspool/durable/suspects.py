@@ -18,12 +18,12 @@ PROBATION = 2.0
 #: A suspect that finds another in the process goes back to its source for this long.
 _COME_BACK_AFTER = 0.5
 
-#: By process, the one that has a suspect, so that a forked child starts with none.
+#: The `Suspects` that has this process's suspect, by pid, so that a forked child starts with none.
 _holders: dict[int, "Suspects"] = {}
 
 
 class Suspects:
-    """One feeder's suspect. Only that feeder's thread uses this."""
+    """Admits one feeder's suspects, one at a time. Only that feeder's thread uses it."""
 
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
@@ -40,13 +40,13 @@ class Suspects:
     def clear_to_start(
         self, taken: list[Delivery], held: Mapping[str, Delivery], unsettled: bool
     ) -> list[Delivery]:
-        """Of the jobs just taken and the waiting suspect, those that may go to the pool now."""
+        """Return the jobs that may go to the pool now, of those taken and the waiting suspect."""
         cleared = self._review(held, unsettled)
         for delivery in taken:
             if not delivery.suspicion:
                 cleared.append(delivery)
             elif self.current is None and _holders.setdefault(os.getpid(), self) is self:
-                # It starts a turn later, when the source has heard that the others went back.
+                # The suspect starts a turn later, once the source has the other jobs back.
                 self.current, self._delivered = delivery, False
                 self.due_at = clock() + PROBATION if delivery.suspicion > 1 else inf
             else:
@@ -55,6 +55,7 @@ class Suspects:
         return cleared
 
     def _review(self, held: Mapping[str, Delivery], unsettled: bool) -> list[Delivery]:
+        """Release a suspect that has ended, or return the waiting one if it may start now."""
         suspect, overdue = self.current, clock() >= self.due_at
         if suspect is None:
             return []

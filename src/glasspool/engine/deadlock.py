@@ -43,7 +43,7 @@ class DeadlockDetector:
         return []
 
     def break_a_wait(self, now: float, scheduled: int) -> None:
-        """If no worker can ever go on, the last to wait gets `PoolDeadlock`."""
+        """Raise `PoolDeadlock` in the last worker to wait, if no worker can ever go on."""
         if not self._offers and self._jammed(now, scheduled) and not self._a_timeout_will_come():
             self.waits.popitem()[1].waker.put(DEADLOCKED)
 

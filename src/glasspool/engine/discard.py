@@ -136,7 +136,7 @@ class Discarder:
 
 
 class _Records(Sequence[JobRecord]):
-    """Each job is made into a record only when it is read, since there may be millions."""
+    """A list of dropped jobs that makes each record only when read, as there may be millions."""
 
     def __init__(self, jobs: tuple[Entry, ...]) -> None:
         self._jobs = jobs

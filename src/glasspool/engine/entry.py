@@ -295,7 +295,7 @@ def declared(error: Exception, stack: str = "") -> Failure:
 
 
 def after_attempts(job: Entry, error: Exception, stack: str = "") -> Failure:
-    """As `declared`, and caused by the error of the job's last attempt, if it has had one."""
+    """Make a `Failure` of the pool's own error, caused by that of any earlier attempt."""
     failure = declared(error, stack)
     if job.details is None or (earlier := job.details.failure) is None:
         return failure

@@ -41,7 +41,7 @@ def noop(*_: object) -> None:
 
 class Lock:
     def __init__(self, on_enter: Command, on_leave: Command, nudge: Command) -> None:
-        """`nudge` gets some other thread to take the lock soon, and so to run the commands."""
+        """Make the lock. `nudge` must get another thread to take it soon and run the commands."""
         self._on_enter, self._on_leave, self._nudge = on_enter, on_leave, nudge
         self.commands: deque[Command] = deque()
         #: The pool has ended, so no thread may be left to run a command.
@@ -89,7 +89,7 @@ class Lock:
             self.hold()
 
     def send(self, command: Command) -> None:
-        """As `post`, but on this thread and now, if this thread may take the lock."""
+        """Run a command now if this thread may take the lock, or else `post` it."""
         if self._may_take():
             self.commands.append(command)
             self.hold()

@@ -22,7 +22,7 @@ _FRESH, _DONE = Attempts(), Outcome("done")
 
 
 class SourcedJob(Sink):
-    """A job from a source. That source sees a `Delivery`, and the scheduler a `Receipt`."""
+    """A job from a source, which sees it as a `Delivery`. To the scheduler it is a `Sink`."""
 
     __slots__ = (
         *("collector", "id", "job", "outcome", "poison", "record", "scheduler", "size"),
@@ -66,6 +66,7 @@ class SourcedJob(Sink):
         self.collector.collect(self)
 
     def _claim(self, starting: bool) -> bool:
+        """Let an attempt start, unless the lease on the job has run out."""
         if starting:
             if (now := clock()) > self.collector.lease_ends:
                 return False
@@ -77,11 +78,12 @@ class SourcedJob(Sink):
         return True
 
     def _note_late(self, late: Late) -> None:
+        """Send a second outcome once the thread of a job that timed out has returned."""
         if self.outcome is not None and late != "running":
             self._end(self.outcome._replace(overdue=False) if late == "failed" else _DONE)
 
 
-def _to_the_end(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_or_cancel(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a job's function. If it has seen a cancel and then returns, it has not finished."""
     value = fn(*args, **kwargs)
     if type(value) in LAZY:
@@ -92,9 +94,11 @@ def _to_the_end(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class TaskPort:
+    """Makes a source's records into jobs of one task. It implements `Port`."""
+
     def __init__(self, engine: Engine, fn: Callable[..., Any], spec: TaskSpec) -> None:
         self._spec = replace(spec, sourced=True)
-        self._run = partial(_to_the_end, fn)
+        self._run = partial(_run_or_cancel, fn)
         self.host, self.function = engine, fn
         self.name, self.policy, self.limits = spec.name, spec.policy, spec.limits
 

@@ -16,7 +16,7 @@ from glasspool.threads.hooks import no_fork
 
 Kind = Literal["overloaded", "unreachable", "failed", "rejected", "unknown"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-#: The kinds that may pass with time. No other kind of failure is ever excused.
+#: The kinds that may pass with time. A failure of any other kind always spends a retry.
 TRANSIENT = KINDS[:3]
 
 LONGEST_RETRY_AFTER = 600.0

@@ -59,7 +59,7 @@ class Event(NamedTuple):
 class Log(Protocol):
     def enabled(self, level: int) -> bool: ...
     def write(self, event: Event, error: BaseException | None = None) -> None:
-        """`error` is for trackers. It raises if the log did not take the event."""
+        """Log an event, with `error` for error trackers. Raise if the log did not take it."""
 
 
 Subscriber = Callable[[Event], object]

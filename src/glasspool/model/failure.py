@@ -5,7 +5,7 @@ from glasspool.model.text import describe, format_traceback
 
 
 class Failure:
-    """An error and its text. Make it outside the scheduler's lock, as `str(error)` is user code."""
+    """An error with its text, made outside the scheduler's lock as `str(error)` is user code."""
 
     __slots__ = ("error", "kind", "summary", "traceback")
 

@@ -27,7 +27,10 @@ class Watched(Protocol):
         """Call `fn` with the name of each task that is declared from now on, before its jobs."""
 
     def stats(self) -> "Stats":
-        """Take a snapshot, at a cost that no queue adds to. An unchanged task keeps its object."""
+        """Return a snapshot, at a cost that does not grow with the queue.
+
+        A task whose figures are unchanged is the same object as in the last snapshot.
+        """
 
     def running(self) -> "list[RunningJob]": ...
 

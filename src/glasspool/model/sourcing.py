@@ -31,7 +31,7 @@ class Attempts(NamedTuple):
     """What a job has used up so far."""
 
     failed: int = 0
-    excused: int = 0  # those of the failed attempts that spent no retry
+    excused: int = 0  # This many of the failed attempts spent no retry.
 
 
 class Outcome(NamedTuple):
@@ -48,13 +48,13 @@ class Outcome(NamedTuple):
 
 
 class Delivery(Protocol):
-    """One stay of an outside job in the pool."""
+    """A job that a source has handed to the pool, from then until its outcome."""
 
     id: str
     #: The source's own record of the job, and about how many bytes that takes.
     record: Any
     size: int
-    #: Once its processes keep dying: 1 to run with no other suspect, and 2 to run alone.
+    #: A job whose processes keep dying has 1, to run with no other suspect, or 2, to run alone.
     suspicion: int
     #: When its latest attempt started, on the pool's clock, or 0 before its first.
     started: float
@@ -77,7 +77,7 @@ class Collector(Protocol):
     lease_ends: float
 
     def collect(self, delivery: Delivery) -> None:
-        """Take a delivery that has ended. The scheduler's lock is held, so only append and wake."""
+        """Receive a delivery's outcome. Under the scheduler's lock, this only appends and wakes."""
 
 
 class Source(Protocol):
@@ -97,13 +97,13 @@ class Source(Protocol):
 
     @property
     def home(self) -> "Home":
-        """The source's jobs and dead letters."""
+        """Where to list, cancel and replay the source's jobs and dead letters."""
 
     def notify(self, request: Request) -> None:
         """Hear of `request` before the pool acts on it. This may run in a signal handler."""
 
     def stats(self) -> "SourceStats":
-        """Report the backlog from memory. Every snapshot calls this and `limits`."""
+        """Return the source's counts from memory, since every snapshot calls this and `limits`."""
 
     def limits(self) -> "tuple[Sequence[Hold], Sequence[LimitStats]]":
         """List the source's own limits: those that hold its jobs now, and then all of them."""
@@ -273,7 +273,7 @@ class JobStore(Protocol):
         """Take up stored jobs from now on. With `check`, raise if the store cannot be read."""
 
     def order(self, task: str | None, **settings: Any) -> None:
-        """As `Backlog.order`."""
+        """Give settings, such as `paused`, to every process of this pool name, now and later."""
 
     def permits(self, limits: Any, key: Hashable) -> Any:
         """Make the rule that stands in for the shared limits of a task's key, or of the pool."""

@@ -11,7 +11,9 @@ _MARGIN = 1e-6
 
 
 class RateWindow(Rule):
-    """It remembers each recent start, as a token bucket would let a burst straddle two windows.
+    """Enforces a rate limit over a sliding window.
+
+    It remembers each recent start, as a token bucket would let a burst straddle two windows.
 
     Only the job at the front of its line is asked about, so small jobs never pass a large one.
     """
@@ -26,7 +28,7 @@ class RateWindow(Rule):
         self._trim_at = 8
 
     def carry_on_from(self, earlier: list["RateWindow"]) -> None:
-        """After a live change, the starts that the longest like window remembers still count."""
+        """Take over the starts of the longest earlier window that has the same cost function."""
         alike = [each for each in earlier if each.limit.cost == self.limit.cost]
         if longest := max(alike, key=lambda each: each.limit.per, default=None):
             self._starts, self._spent_before = list(longest._starts), list(longest._spent_before)

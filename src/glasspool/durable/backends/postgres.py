@@ -95,7 +95,7 @@ _CASTS = dict.fromkeys(["at", "seq", "n", "m"], "::bigint") | {"rank": "::float8
 
 
 class PostgresTransaction:
-    """See `Transaction`. Statements that return nothing travel with the next one that does."""
+    """A `Transaction` that sends statements which return nothing with the next query."""
 
     def __init__(self, connection: PostgresConnection, pool: str, now: int) -> None:
         self._connection = connection
@@ -149,11 +149,11 @@ class PostgresTransaction:
         return f"CROSS JOIN LATERAL (SELECT * FROM glasspool_jobs WHERE {selection}) AS jobs"
 
 
-class _Home(NamedTuple):
+class _Location(NamedTuple):
     """Where the tables were found."""
 
     schema: str  # Quoted for SQL.
-    identity: str  # It differs between databases.
+    identity: str  # The database's name and a table's oid tell this store from another.
     lock: int
     pooled: bool  # Whether a pooler, such as PgBouncer, stands before the server.
 
@@ -169,10 +169,10 @@ class _Connections:
 
 
 class PostgresBackend(SqlBackend):
-    """See `Backend` for what each method promises."""
+    """Keeps jobs in PostgreSQL. See `Backend` for what each method promises."""
 
     lease = 15.0
-    _home: _Home
+    _location: _Location
 
     def __init__(self, url: str, pool: str, *, create: bool = True) -> None:
         super().__init__(pool, create)
@@ -238,8 +238,8 @@ class PostgresBackend(SqlBackend):
         schema, identity = (value.decode() for value in found)
         lock = int(hashlib.sha256(f"{schema}.{self._pool}".encode()).hexdigest()[:15], 16)
         # A pooler makes up the process id that it gives its clients.
-        self._home = _Home(schema, identity, lock, int(pid) != connection.backend_pid)
-        if use == "listen" and not self._home.pooled:
+        self._location = _Location(schema, identity, lock, int(pid) != connection.backend_pid)
+        if use == "listen" and not self._location.pooled:
             connection.query(f"LISTEN glasspool_{lock}".encode())
             self._look_again = 0  # News may have come while nobody was listening.
 
@@ -259,7 +259,7 @@ class PostgresBackend(SqlBackend):
 
     def _transact(self, work: Callable[[Transaction], T], mode: str) -> T:
         with self._connection(mode) as connection:
-            (now,) = connection.query(connection.bind(_BEGIN[mode], {"lock": self._home.lock}))
+            (now,) = connection.query(connection.bind(_BEGIN[mode], {"lock": self._location.lock}))
             result = work(db := PostgresTransaction(connection, self._pool, int(now)))
             db.send("COMMIT" if db.must_last else f"{_NO_FLUSH}; COMMIT")
             return result
@@ -268,7 +268,7 @@ class PostgresBackend(SqlBackend):
         state = "scheduled" if job.delay > 0 else "ready"
         values = (*job[:8], milliseconds(job.delay), state, self._pool)
         with self._connection() as connection:
-            connection.repeat(_APPEND, values, prepare=not self._home.pooled)
+            connection.repeat(_APPEND, values, prepare=not self._location.pooled)
         self._announce()
 
     def _announce(self) -> None:
@@ -277,7 +277,7 @@ class PostgresBackend(SqlBackend):
             return
         self._notified = clock()
         with suppress(StoreError), self._connection() as connection:  # The write itself stands.
-            notify = f"pg_notify('glasspool_{self._home.lock}', '{self.me}')"
+            notify = f"pg_notify('glasspool_{self._location.lock}', '{self.me}')"
             connection.query(f"{_NO_FLUSH}; SELECT nextval('glasspool_news'), {notify}".encode())
 
     def listen(self, timeout: float) -> bool:
@@ -293,7 +293,7 @@ class PostgresBackend(SqlBackend):
         return True
 
     def _hear(self, connection: PostgresConnection, timeout: float) -> bool:
-        if not self._home.pooled:
+        if not self._location.pooled:
             return any(sender != self.me for sender in connection.notices(timeout))
         time.sleep(max(min(POLL, timeout), 0))
         news = """SELECT last_value, is_called,
@@ -305,9 +305,9 @@ class PostgresBackend(SqlBackend):
     def _borrow(self, connection: Any) -> Callable[..., Any]:
         """Check a caller's connection, and return a function that runs a query of one value."""
         execute = _executor(connection)
-        if not hasattr(self, "_home"):
+        if not hasattr(self, "_location"):
             self.members()
-        home = self._home
+        home = self._location
 
         def ask(sql: str, **values: Any) -> Any:
             try:

@@ -89,7 +89,7 @@ class PostgresConnection:
         return self._answer()
 
     def repeat(self, sql: bytes, values: Iterable[Any], prepare: bool) -> None:
-        """Run the one statement that is run most often, with values for `$1` and the rest."""
+        """Run a statement with values for `$1` and the rest. Only one may ever be prepared."""
         encoded = [str(value).encode() for value in values]
         if not prepare:
             self._pq.send_query_params(sql, encoded)

@@ -37,7 +37,7 @@ class NewJob(NamedTuple):
     rank: float  # Its priority negated, with at most 15 significant digits.
     unique: str  # A digest, or "" for a job that may have twins. See `Backend.push`.
     label: str
-    notes: str  # What else its pool remembers of it, which is often "".
+    notes: str  # JSON that only the pool reads, such as the job's attempts. It is often "".
     payload: str  # Its arguments.
     delay: float
 
@@ -84,12 +84,16 @@ class Want(NamedTuple):
 
 
 class Gate(NamedTuple):
+    """The saved state of one line's limits."""
+
     state: str
     opens: int  # The line gives no job before this time.
     expires: int  # From this time on, the gate of an empty line may be forgotten.
 
 
 class Offer(NamedTuple):
+    """What a turn shows to `Turn.decide`."""
+
     now: int
     jobs: list[StoredJob]  # The jobs of limited tasks that a turn could take, best first.
     gates: Mapping[Line, str]  # The state of their lines and of `Turn.lines`, where there is one.
@@ -97,6 +101,8 @@ class Offer(NamedTuple):
 
 
 class Decision(NamedTuple):
+    """The offered jobs to take, and the gates to save."""
+
     take: Sequence[StoredJob]
     gates: Mapping[Line, Gate]
     notify: bool  # Whether other processes should hear of this, through `listen`.
@@ -112,11 +118,13 @@ class Turn(NamedTuple):
     max_bytes: int = 1 << 23  # Read no more jobs once their payloads add up to this.
     #: The gates that `decide` must see. These lines give jobs to a want even while closed.
     lines: Collection[Line] = ()
-    #: It is called once if there is a job to offer or `lines` is not empty, and is quick.
+    #: A turn calls this quick function once, if it has a job to offer or `lines` is not empty.
     decide: Callable[[Offer], Decision] | None = None
 
 
 class Taken(NamedTuple):
+    """The result of a turn."""
+
     jobs: list[StoredJob]  # Best first, with their state and owner as they are now.
     #: Seconds until a scheduled job of a wanted task is due, or a closed line of one opens. It is
     #: near 0 if the turn left work undone, as when another process was deciding.
@@ -146,6 +154,8 @@ class Owner(NamedTuple):
 
 
 class Survey(NamedTuple):
+    """A pool name's counts, owners and values at one moment."""
+
     now: int
     counts: dict[str, TaskCount]  # Each task that has a job.
     owners: dict[str, Owner]
@@ -208,7 +218,7 @@ class Backend(Protocol):
         """Open each closed line of a task whose limits have changed. Its gates keep their state."""
 
     def renew(self, declares: str, about: str) -> None:
-        """Become an owner or stay one, with these two texts. No turn holds this up for long."""
+        """Start or renew this owner's lease, and publish two texts. No turn delays it long."""
 
     def forget(self, owner: str) -> None:
         """Drop this owner itself, or another that is not live, unless it still has a job."""
@@ -236,15 +246,15 @@ class Backend(Protocol):
     def survey(self) -> Survey: ...
 
     def members(self) -> dict[str, str]:
-        """The `about` of each live owner."""
+        """Return the `about` text that each live owner last gave to `renew`."""
 
     def get(self, ids: Sequence[str]) -> list[StoredJob]:
-        """Those of these jobs that exist, in any order. An expired success does not."""
+        """Return those of these jobs that exist, in any order, but no expired success."""
 
     def find(
         self, task: str, state: State, label: str | None, after: Position | None, limit: int
     ) -> list[tuple[Position, StoredJob]]:
-        """The next `limit` jobs of a task and state, or fewer if they are large. None is the end.
+        """List up to `limit` jobs of a task and state, fewer if large. An empty list is the end.
 
         Ready jobs come line by line, dead ones newest first, and the others by `at`. With `label`,
         only jobs whose labels hold that text are found, which may have to look at every job.

@@ -50,7 +50,7 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 
 
 class RedisBackend:
-    """See `Backend` for what each method promises, and `redis_layout` for the layout."""
+    """Keeps jobs in Redis, as `redis_layout` describes. `Backend` has each method's promises."""
 
     def __init__(
         self,

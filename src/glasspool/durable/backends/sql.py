@@ -41,9 +41,9 @@ INBOX_BYTES = 1 << 20
 #: A job with a longer payload than this skips the inbox, so that it is written only once.
 LARGE = 1 << 14
 
-_BOTH = ("glasspool_jobs", "glasspool_inbox")
+_JOB_TABLES = ("glasspool_jobs", "glasspool_inbox")
 
-# These give one value for the task `t`.
+# These subqueries give the next due time, next opening and first job of the task `t`.
 _DUE = f"""(SELECT at FROM glasspool_jobs WHERE {TIMED} AND state = 'scheduled' AND task = t
     ORDER BY at LIMIT 1)"""
 _OPENS = f"(SELECT opens FROM glasspool_lines WHERE {CLOSED} AND task = t ORDER BY opens LIMIT 1)"
@@ -53,7 +53,7 @@ _UNFILED = "(SELECT seq FROM glasspool_inbox WHERE pool = :pool ORDER BY seq LIM
 
 
 class SqlBackend(ABC):
-    """All of a `Backend` but connecting, appending to the inbox and listening."""
+    """Implements `Backend` in SQL. A subclass connects, appends to the inbox and listens."""
 
     address: str
     lease: float
@@ -65,7 +65,7 @@ class SqlBackend(ABC):
         self._pool, self._create = pool, create
         self._unfiled = (INBOX_JOBS, 0)  # A script that pushes once must also file the inbox.
         self._busy = False  # The next turn is likely to find jobs.
-        self._unsure = False  # A turn failed, and may yet commit while it holds the lock.
+        self._turn_in_doubt = False  # A turn failed, and may yet commit under the lock.
         self._texts = ("", "")
         self._renewed = -math.inf
 
@@ -87,12 +87,12 @@ class SqlBackend(ABC):
         return "silent" if expired else "live"
 
     def _mark_news(self, db: Transaction) -> None:  # noqa: B027
-        """Leave a mark that other processes' `listen` polls for, if that is how they hear."""
+        """Leave a mark for other processes' `listen`, in a database where that polls."""
 
     def _announce(self) -> None:  # noqa: B027
-        """Wake the other processes after a commit, if that is how they hear."""
+        """Wake the other processes after a commit, in a database that can notify."""
 
-    def _admit(self, size: int) -> None:  # noqa: B027
+    def _check_space(self, size: int) -> None:  # noqa: B027
         """Raise if jobs of this many bytes must not be pushed, though they could be written."""
 
     def _read_merged(self, work: Callable[[Tables], T]) -> T:
@@ -108,6 +108,8 @@ class SqlBackend(ABC):
         return self._transact(lambda db: work(Tables(db)), "read")
 
     def _write(self, work: Callable[[Tables], T], file: bool = True) -> T:
+        """Call `work` under the pool's lock. With `file`, move the inbox among the jobs first."""
+
         def write(db: Transaction) -> tuple[Tables, T]:
             tables = Tables(db)
             if file:
@@ -131,7 +133,7 @@ class SqlBackend(ABC):
         if connection is not None:
             return self._push_within(connection, jobs, limit)
         size = sum([len(job.payload) for job in jobs])
-        self._admit(size)
+        self._check_space(size)
         count, total = self._unfiled
         simple = len(jobs) == 1 and limit is None and size < LARGE and not jobs[0].unique
         if simple and count < INBOX_JOBS and total < INBOX_BYTES:
@@ -141,28 +143,28 @@ class SqlBackend(ABC):
         return self._write(lambda tables: tables.push(jobs, limit))
 
     def turn(self, turn: Turn) -> Taken:
-        writes = turn.done or turn.changes or turn.lines or self._busy or self._unsure
+        writes = turn.done or turn.changes or turn.lines or self._busy or self._turn_in_doubt
         if not writes and not self._lease_is_old():
             idle = self._read(lambda tables: self._idle(tables.db, turn))
             if idle is not None:
                 return idle
-        self._unsure = True
+        self._turn_in_doubt = True
         offers: list[Offer] = []
         taken = self._write(lambda tables: self._turn(tables, turn, offers), file=False)
-        self._unsure, self._busy = False, bool(taken.jobs)
+        self._turn_in_doubt, self._busy = False, bool(taken.jobs)
         return taken
 
     def _lease_is_old(self) -> bool:
         return self._renewed > -math.inf and clock() - self._renewed > self.lease / 10
 
-    def _look(self, db: Transaction, turn: Turn) -> list[Any]:
+    def _read_wanted(self, db: Transaction, turn: Turn) -> list[Any]:
         """For each want, read its task, when it is next due and opens, and its best open head."""
         columns = f"t, {_DUE}, {_OPENS}, {_HEAD.format(OPEN)}, {_UNFILED}"
         return db.rows(columns, db.batch("t"), batch=[want[:1] for want in turn.wants])
 
     def _idle(self, db: Transaction, turn: Turn) -> Taken | None:
         """Answer a turn that has nothing to do, without taking the pool's lock."""
-        tasks = self._look(db, turn)
+        tasks = self._read_wanted(db, turn)
         due_in = _due_in(tasks, db.now)
         work = any(unfiled or (head and turn.limit) for *_, head, unfiled in tasks)
         return None if work or due_in <= 0 else Taken([], due_in, False)
@@ -175,7 +177,7 @@ class SqlBackend(ABC):
             sql = f"DELETE FROM glasspool_jobs WHERE {db.among('seq')} AND owner = :me"
             db.run(sql, batch=[job.seq for job in turn.done], me=self.me)
         tables.change(turn.changes)
-        tasks, stale, open_tasks = self._look(db, turn), False, []
+        tasks, stale, open_tasks = self._read_wanted(db, turn), False, []
         if due_tasks := {task for task, due, *_ in tasks if due is not None and due <= db.now}:
             tables.promote(due_tasks)
         for task, _, opens, head, _ in tasks:
@@ -204,15 +206,15 @@ class SqlBackend(ABC):
             jobs = [job for job in jobs if job.task not in limited or job.id in chosen]
         jobs = tables.take(jobs, self.me)
         if stale or (decided and any(opens for _, _, opens, *_ in tasks)):
-            tasks = self._look(db, turn)
+            tasks = self._read_wanted(db, turn)
         # If a plain take or deletion is undone, its job only runs again.
         db.must_last = bool(turn.changes or due_tasks or decided)
         if jobs or decided or self._lease_is_old():
-            self._own(db)
+            self._write_lease(db)
         return Taken(jobs, 0 if undone else max(_due_in(tasks, db.now), 0), decided)
 
-    def _own(self, db: Transaction, texts: bool = False) -> None:
-        """Write this owner's row. Its lease has a tenth to spare, which idle turns use up."""
+    def _write_lease(self, db: Transaction, texts: bool = False) -> None:
+        """Write this owner's row, with a lease a tenth longer so that idle turns need not."""
         columns = ("expires", "declares", "about") if texts else ("expires",)
         db.run(
             f"""INSERT INTO glasspool_owners VALUES (:pool, :me, :expires, :declares, :about)
@@ -251,7 +253,7 @@ class SqlBackend(ABC):
         self._texts = declares, about
 
         def renew(db: Transaction) -> None:
-            self._own(db, texts=True)
+            self._write_lease(db, texts=True)
             db.must_last = False
 
         self._transact(renew, "own")
@@ -323,7 +325,7 @@ class SqlBackend(ABC):
             return True
 
         if jobs:
-            self._admit(sum(len(job.payload) for job in jobs))
+            self._check_space(sum(len(job.payload) for job in jobs))
         return self._write(put)
 
     def survey(self) -> Survey:
@@ -343,7 +345,9 @@ class SqlBackend(ABC):
         def get(tables: Tables) -> list[StoredJob]:
             where = f"""{tables.db.among("id")} AND pool = :pool
                 AND (state <> 'succeeded' OR at > :now)"""
-            found = [tables.select(f"{table} WHERE {where}", batch=list(ids)) for table in _BOTH]
+            found = [
+                tables.select(f"{table} WHERE {where}", batch=list(ids)) for table in _JOB_TABLES
+            ]
             return found[0] + found[1]
 
         return self._read(get)
@@ -379,13 +383,13 @@ class SqlBackend(ABC):
 
         def find(tables: Tables) -> list[StoredJob]:
             rows = []
-            for table in _BOTH if state in ("ready", "scheduled") else _BOTH[:1]:
+            for table in _JOB_TABLES if state in ("ready", "scheduled") else _JOB_TABLES[:1]:
                 query = f"SELECT * FROM {table} WHERE {where} AND task = :task ORDER BY {order}"
                 source = f"({query} LIMIT :n) AS page"
                 rows += tables.select(source, SMALL, state=state, **values)
-            return tables.fill(sorted(rows, key=position)[:limit], STEP_BYTES, *_BOTH)
+            return tables.fill(sorted(rows, key=position)[:limit], STEP_BYTES, *_JOB_TABLES)
 
-        jobs = self._write(find) if self._unsure else self._read_merged(find)
+        jobs = self._write(find) if self._turn_in_doubt else self._read_merged(find)
         return [(position(job), job) for job in jobs]
 
     def pools(self) -> list[str]:
@@ -421,7 +425,7 @@ def _count(db: Transaction) -> dict[str, TaskCount]:
     heads = [seq for row in tasks for seq in row[5:] if seq is not None]
     firsts = [
         row
-        for table in _BOTH
+        for table in _JOB_TABLES
         for row in db.rows("rank, seq, task, at", f"{table} WHERE {db.among('seq')}", batch=heads)
     ]
     since = {task: at for _, _, task, at in sorted(firsts, reverse=True)}

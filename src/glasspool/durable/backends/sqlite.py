@@ -30,7 +30,7 @@ T = TypeVar("T")
 #: How often `listen` asks whether another connection has written.
 POLL = 0.04
 
-#: How often it asks while this process has room, during the second after it has taken a job.
+#: How often `listen` asks while this process has room, during the second after it has taken a job.
 BUSY_POLL = 0.005
 
 #: Free pages beyond this many are given back to the file system, this many at a time.
@@ -65,7 +65,7 @@ def _insert(shared: tuple[str, ...], varied: tuple[str, ...], count: int, confli
 
 
 class SqliteTransaction:
-    """See `Transaction`."""
+    """A `Transaction` on an SQLite connection."""
 
     must_last = True
 
@@ -125,7 +125,7 @@ FORMAT = Format("store", int.from_bytes(b"GPst"), 2, _SCHEMA, StoreError, _upgra
 
 
 class SqliteBackend(SqlBackend):
-    """See `Backend` for what each method promises."""
+    """Keeps jobs in an SQLite file. See `Backend` for what each method promises."""
 
     lease = math.inf
 
@@ -146,7 +146,7 @@ class SqliteBackend(SqlBackend):
         return self._database.run(lambda db: work(SqliteTransaction(db, self._pool)), begin=begin)
 
     def _append(self, job: NewJob) -> None:
-        """One statement needs no transaction around it, which makes it much cheaper."""
+        """Add a job to the inbox in one statement, which is much cheaper than a transaction."""
         at = int(wall() * 1000) + milliseconds(job.delay)
         row = (*job[:8], at, "scheduled" if job.delay > 0 else "ready", self._pool)
         self._database.run(Connection.execute, _APPEND, row, begin=None, writes=True)
@@ -157,7 +157,7 @@ class SqliteBackend(SqlBackend):
     def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
         raise TypeError(f"connection= needs a store in PostgreSQL, but {self.address} is SQLite.")
 
-    def _admit(self, size: int) -> None:
+    def _check_space(self, size: int) -> None:
         """Refuse a push while there is still room for the turns that will run the backlog down."""
         self._database.check_in_place()
         needed = 2 * size + 500
@@ -183,9 +183,9 @@ class SqliteBackend(SqlBackend):
             room = min(room, limit - min(HEADROOM, limit // 4))
         return int(min(room - (pages - free) * size, 1 << 60))
 
-    def _own(self, db: Transaction, texts: bool = False) -> None:
+    def _write_lease(self, db: Transaction, texts: bool = False) -> None:
         self._files.hold()
-        super()._own(db, texts)
+        super()._write_lease(db, texts)
 
     def renew(self, declares: str, about: str) -> None:
         if self._renewed > -math.inf:  # A deleted file comes back even while the store is locked.
@@ -220,7 +220,7 @@ class SqliteBackend(SqlBackend):
                 return False
 
     def _has_news(self) -> bool:
-        """All news advances `seq`. Other commits, such as a lease's renewal, wake nobody."""
+        """Poll until `seq` advances, so that a commit such as a lease's renewal wakes nobody."""
         version, self._version = self._version, self._database.version()
         if version == self._version:
             return False

@@ -29,7 +29,7 @@ _ROW = """seq {seq} NOT NULL, at bigint, size integer, rank {rank}, pool {text},
     owner {text}, task {text}, key {text}, id {text}, digest {text}, label text, notes text,
     payload text"""
 
-#: The schema, with each engine's own words left to fill in. A column that is looked up in a list
+#: The schema, with each database's own words left to fill in. A column that is looked up in a list
 #: leads its index, or PostgreSQL may read every entry and test it against the list.
 SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS glasspool_inbox (
@@ -77,7 +77,7 @@ CLOSED = "pool = :pool AND opens > 0 AND head IS NOT NULL"
 #: The columns of a `StoredJob` with no payload, which costs the same however large the job is.
 BARE = JOB.replace("payload", "CAST('' AS text)")
 
-#: The same, but a payload is NULL if it is longer than `:small`. `Tables.fill` reads the rest.
+#: A `StoredJob`'s columns, with NULL for a payload over `:small`, which `Tables.fill` reads.
 SMALL = JOB.replace("payload", "CASE WHEN size <= :small THEN CAST(payload AS text) END")
 
 #: Some jobs of one task, key and state: how many they are, their rank, and their least `seq`.
@@ -93,7 +93,7 @@ _place = itemgetter(3, 10)  # Its rank and seq.
 
 
 class Transaction(Protocol):
-    """What an engine does for `Tables`. Each statement may use `:pool` and `:now`."""
+    """What SQLite or PostgreSQL does for `Tables`. Each statement may use `:pool` and `:now`."""
 
     now: int
     #: False if a crash of the server may undo this transaction, which saves waiting for its disk.
@@ -276,6 +276,7 @@ class Tables:
         self.db.insert(jobs, f"ON CONFLICT (id, pool) DO UPDATE SET {assigned}")
 
     def change(self, changes: Sequence[Change]) -> int:
+        """Apply the changes whose jobs have not moved meanwhile, and return how many applied."""
         if not changes:
             return 0
         db, ids = self.db, [change.job.id for change in changes]

@@ -1,4 +1,4 @@
-"""Turns what a store of format 1 holds into jobs of format 2. SQLite and Redis both migrate so.
+"""Turns what a store of format 1 holds into jobs of format 2. SQLite and Redis both use this.
 
 In format 1, a Django job had a state, which was its result so far. The job carried the first one
 as a keyword argument, and the latest was a kept value. Now the job itself is the result.
@@ -71,7 +71,10 @@ def upgrade_value(key: str, value: str, expires: int) -> StoredJob | None:
 
 
 def _notes_of(state: dict[str, Any]) -> dict[str, Any]:
-    """A state has the times of its first and last attempts only, and no attempt for some errors."""
+    """Convert a Django job's old state to notes.
+
+    A state has the times of its first and last attempts only, and no attempt for some errors.
+    """
     first, last = _seconds(state, "started_at"), _seconds(state, "last_attempted_at")
     ended = _seconds(state, "finished_at") or last
     errors = [[error["exception_class_path"], error["traceback"]] for error in state["errors"]]

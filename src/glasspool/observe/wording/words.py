@@ -156,7 +156,7 @@ def where(stack: Sequence[Frame]) -> str:
 
 
 def mostly_at(line: Line | None) -> str:
-    """Say where most time goes, in a sentence to follow another, or say nothing."""
+    """Return a sentence that says where the time goes, with a leading space, or "" if unknown."""
     return f" Most of the time is spent{where(line.stack)}." if line and line.frame else ""
 
 
