@@ -134,10 +134,11 @@ def watched(store, name, rounds):
     top = ["-m", "glasspool", "top", name, "--store", store]
     with program(BUSY, store, name) as ask, on_terminal(top, b"Findings") as (dashboard, keys):
         os.write(keys, b"4")  # Waiting reads the most from the store.
-        ratios = [
-            throughput(ask, dashboard, True) / throughput(ask, dashboard, False)
-            for _ in range(rounds)
-        ]
+        ratios = []
+        for turn in range(rounds):  # Each goes first in turn, so that a drift favours neither.
+            order = (True, False) if turn % 2 else (False, True)
+            rates = {watching: throughput(ask, dashboard, watching) for watching in order}
+            ratios.append(rates[True] / rates[False])
     print(f"\nThroughput with top open, over without: {median(ratios):.3f} (target: 0.97)")
 
 
@@ -147,7 +148,7 @@ def main():
     parser.add_argument("--incident", type=int, default=50_000, metavar="JOBS")
     parser.add_argument("--jobs", type=int, default=1_000_000)
     parser.add_argument("--processes", type=int, default=64)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         os.environ["GLASSPOOL_RUNTIME_DIR"] = folder

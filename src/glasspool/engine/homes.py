@@ -56,6 +56,10 @@ class MemoryHome:
                     and not ((receipt := job.receipt) and receipt.collector.is_store)
                 ):
                     yield job
+                    if ids:
+                        ids.remove(str(job.id))
+                        if not ids:  # Every job that was named is found, so spare a long queue.
+                            return
 
     def _deaths(self, selection: Selection) -> list[Death]:
         """The selected dead letters, oldest first."""
