@@ -97,6 +97,7 @@ NO_CHANGES = {
     "a docstring": "def f(x):\n    'Number §.'\n    return x",
     "another constant": "A, B = 1, §\ndef f(x): return A",
     "another option": "A = argparse.Namespace(n=1, workers=§)\ndef f(x): return A.n",
+    "another column": "F = pandas.DataFrame({'a': [1], 'b': [§]})\nf = lambda x: (F.a, F['a'])",
     "another key": "C = {'a': 1, 'b': §}\ndef f(x): return C['a']",
     "another method": "class C:\n def m(s, x): return x\n def o(s): return §\nf = C().m",
     "a token": "os.environ['GP_TOKEN'] = '§' * 20\ndef f(x): return os.environ['GP_TOKEN']",

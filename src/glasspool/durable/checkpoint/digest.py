@@ -186,6 +186,8 @@ class _Reader:
 
     def _member(self, value: Any, how: str, key: Any) -> Any:
         kind = type(value)
+        if kind.__name__ == "DataFrame" and key in value.columns and not hasattr(kind, str(key)):
+            return value[key]  # The results may since have become another column.
         if how == "[]":
             return value.get(key, _MISSING) if kind is dict else _MISSING
         if key.isupper():  # This is a constant, even of a lazy object such as Django's settings.
