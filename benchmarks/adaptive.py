@@ -127,6 +127,45 @@ def services():
         print(f"That size lost jobs. The best that lost none is {safe}: {speed / means[safe]:.2f}x")
 
 
+def _nested(pool, call, sizes, workers):
+    """A fixed size would deadlock unless it kept half its workers for the inner jobs."""
+    inner, limit = pool.task(call, name="inner"), None if workers == "auto" else workers // 2
+    pool.task(inner.call, name="outer", max_concurrency=limit).push_many(sizes)
+
+
+def _shared(pool, call, sizes, _):
+    tasks = [pool.task(call, name=name) for name in "abcd"]
+    for number, size in enumerate(sizes):
+        tasks[number % 4].push(size)
+
+
+def _cached(pool, call, sizes, _):
+    """Nine jobs in ten are answered at once."""
+    rows = [*sizes, *[0] * 9 * len(sizes)]
+    random.Random(0).shuffle(rows)
+    pool.task(lambda size: size and call(size)).push_many(rows)
+
+
+def shapes():
+    """Whole batches of other shapes, each beside the fixed sizes that suit it."""
+    rng = random.Random(0)
+    for name, fill, kind, capacity, fixed in (
+        ("jobs that call an inner job", _nested, Queues, 32, (64, 256)),
+        ("four tasks that share 5 places", _shared, Refuses, 5, (5,)),
+        ("nine jobs in ten cached", _cached, Slows, 16, (16, 20)),
+    ):
+        sizes, runs = [varied(rng) for _ in range(100 * capacity)], {}
+        for workers in ("auto", *fixed):
+            began = time.monotonic()
+            with in_process(kind(capacity)) as call, Pool(workers, logger=QUIET, retries=3) as pool:
+                fill(pool, call, sizes, workers)
+            runs[workers] = time.monotonic() - began, pool.stats().dead
+        seconds, lost = runs.pop("auto")
+        best = min(took for took, _ in runs.values())
+        print(f"{name:34}{seconds:5.1f} s{best / seconds:6.2f}x the best fixed size{lost:5} lost")
+    print("The target is 0.8x.")
+
+
 def bad_day():
     rng = random.Random(0)
     rows = [rng.randint(10, 70) for _ in range(1500)]
@@ -236,7 +275,7 @@ def empty():
 
 
 if __name__ == "__main__":
-    sections = {section.__name__: section for section in (services, bad_day, quota, empty)}
+    sections = {section.__name__: section for section in (services, shapes, bad_day, quota, empty)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=f"run only these of: {', '.join(sections)}")
     only = parser.parse_args().only

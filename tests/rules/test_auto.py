@@ -162,6 +162,23 @@ def test_a_batch_under_a_quota_starts_quickly_and_is_back_soon_after_an_outage(s
     assert run.attempts - run.succeeded - run.running < 130
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_slow_spell_does_not_keep_a_batch_under_its_rate_limit(seed):
+    slow_spell = {"changes": ((10, 60), (13, 1000))}
+    service = Service(1000, 1, lambda rng: 0.1 * 50 ** rng.random(), **slow_spell)
+    run = Simulation(service, [AutoConcurrency(95), Paced(10, 10 / 95)], seed)
+    before = run.run(10**6, until=14).attempts
+    assert run.run(until=24).attempts - before > 0.93 * 95 * 10
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_a_generous_rate_limit_does_not_swamp_a_small_service(seed):
+    service = service_for("slows", seed)
+    assert (service.capacity, service.length) == (5, 1)
+    run = Simulation(service, [AutoConcurrency(7.5), Paced(8, 8 / 7.5)], seed)
+    assert run.run(10**6, until=200).succeeded > 0.7 * 5 * 200
+
+
 def test_long_jobs_do_not_wait_for_the_first_to_end():
     run = simulation(Service(256, 20)).run(200, until=3)
     assert run.running >= 24

@@ -215,3 +215,19 @@ def test_it_does_not_slow_the_search_of_a_service_that_refuses():
     run = Simulation(service, [AutoConcurrency(), CircuitBreaker(Breaker())]).run(8000)
     assert run.dead == []
     assert run.finished_at < 20 / 0.9
+
+
+def test_an_outage_too_quiet_to_open_it_leaves_a_job_some_retries():
+    class HangsAfterwards(Simulation):
+        hung = False
+
+        def call(self, attempt):
+            if self.now > 3 and not self.hung:
+                self.hung = True
+                self.at(self.now + 10, self.end, attempt, "failed")
+            else:
+                super().call(attempt)
+
+    service = Service(20, 0.1, down=lambda now: now < 3, outage="failed")
+    run = HangsAfterwards(service, [Fixed(lambda now: 4), CircuitBreaker(Breaker())]).run(4)
+    assert (run.succeeded, run.dead) == (4, [])

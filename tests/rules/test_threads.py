@@ -191,3 +191,18 @@ def test_jobs_that_wait_for_inner_jobs_leave_workers_for_them():
     with pool:
         pool.task(middle.call, name="outer").push_many(range(1500))
     assert (pool.stats().succeeded, pool.stats().dead) == (4500, 0)
+
+
+def test_a_call_that_is_split_is_no_success_to_the_rules():
+    heard = []
+
+    class Listener(Rule):
+        def ended(self, job, load, now, seconds, fault):
+            heard.append(fault and fault.kind)
+            return False
+
+    with Pool(1) as pool:
+        invert = pool.task(lambda numbers: [1 / n for n in numbers], rules=[Listener])
+        one, error = invert.imap([1, 0], batch=2, return_exceptions=True)
+    assert (one, type(error)) == (1, ZeroDivisionError)
+    assert heard == ["rejected", None, "unknown"]

@@ -14,6 +14,7 @@ from glasspool.engine.worker_loop import Fatal, call_inside
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import CheckpointError, JobCancelled, JobCrashed
 from glasspool.model.failure import Failure
+from glasspool.rules.rule import Fault
 from glasspool.threads.clock import clock
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ MAX_FAILED_SAVES = 10
 
 #: A job returns this if its call was rejected, so that each half of its items gets a call.
 _SPLIT = object()
+#: The task's rules hear this of such a job, so that "auto" does not take it for throughput.
+_REJECTED = Fault("rejected", "the call was split", False, False, 0, 0)
 
 
 @dataclass(slots=True, eq=False)
@@ -153,6 +156,7 @@ class CallWindow(Window):
             values = call_inside(self._around, partial(self._fn, self._argument(items)))
         except Exception as error:
             if len(items) > 1 and self._blames_an_item(worker, error):
+                worker.hidden_fault = _REJECTED
                 return _SPLIT
             raise
         return _one_for_each(values, len(items)) if self._batched else [values]

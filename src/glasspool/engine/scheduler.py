@@ -190,7 +190,7 @@ class Scheduler:
             if done is not None:
                 if worker.overdue:  # The pool had given this attempt up: see `late_value_wins`.
                     return None
-                self.end_attempt(worker, now, None)
+                self.end_attempt(worker, now, worker.hidden_fault)
                 self.finish(done, SUCCEEDED)
                 sink = done.sink
                 if (sink is not None and not sink._succeed(done, value)) or self.events.verbose:
@@ -225,7 +225,7 @@ class Scheduler:
         assert job is not None and gate is not None  # noqa: PT018
         worker.ran = ran = now - worker.started
         job.spec.tally.runs.append(ran)
-        worker.expires = inf
+        worker.expires, worker.hidden_fault = inf, None
         if not worker.overdue:  # An overdue thread may ask for `current_job()` at any moment.
             worker.job = worker.gate = worker.asked = None
         return self.ready.end(gate, job, now, ran, fault)

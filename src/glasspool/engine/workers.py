@@ -10,6 +10,7 @@ from typing import Any, Literal
 from glasspool.engine.entry import Entry
 from glasspool.engine.gate import Gate
 from glasspool.engine.letters import Death
+from glasspool.rules.rule import Fault
 from glasspool.threads.hooks import after_fork
 from glasspool.threads.identity import here
 from glasspool.threads.waker import Waker
@@ -42,6 +43,7 @@ class Worker:
         self.asked: Asker | None = None
         self.cancel_seen = -inf  # This equals `started` once the attempt has found `cancelled`.
         self.overdue = False  # The pool has given the attempt up, but the thread is still in it.
+        self.hidden_fault: Fault | None = None  # The attempt returns, but its rules hear of this.
         self.death: Death | None = None  # The job died when this attempt was given up.
 
         self.ran = 0.0  # The last attempt took this long.

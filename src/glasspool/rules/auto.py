@@ -59,8 +59,9 @@ class AutoConcurrency(Rule):
         self._active_at = self._needed_until = self._announced_at = -math.inf
         self._rests_until = self._paced_at = self._paced_until = -math.inf  # for spacing starts
         self._counted_at = 0.0  # when `_busy` was last added to
-        self._opening = START  # how many of the first jobs have yet to end
+        self._opening: float = START / 2 if rate else START  # the first jobs that must yet end
         self._first_until = math.inf  # The first jobs are those that start before this.
+        self._swamped_at = math.inf  # If the first round lasts until then, too many were let in.
         self._let_in = 0  # in the present stall
         self._stall: Stall | None = None
         self._needed = 1  # the concurrency that ended the last stall
@@ -80,7 +81,8 @@ class AutoConcurrency(Rule):
         crowded = min(max(load.running + 1 - CROWD, 0), self._let_in)
         pause = self._let_in / PACE + (crowded / 2) ** 3
         pause += STALL_TIMEOUT + (0 if self._opening else 4 * self._length)
-        if self._opening and self._rate and not load.blocked:  # The service takes this pace.
+        # A rate limit says what pace the service takes, which is believed for a while.
+        if self._opening and self._let_in < SWAMPED * self._rate and not load.blocked:
             pause = min(pause, STALL_TIMEOUT / 10 + self._let_in / self._rate)
         return self._active_at + pause
 
@@ -104,7 +106,7 @@ class AutoConcurrency(Rule):
         elif not self._let_in:
             self._active_at = now
         if self._opening and now < self._first_until < math.inf:
-            self._opening += 1
+            self._opening += 0.5  # Waiting for them all would let a thrashing service fill up.
 
     def ended(
         self, job: JobView, load: Load, now: float, seconds: float, fault: Fault | None
@@ -117,12 +119,16 @@ class AutoConcurrency(Rule):
             self._usual -= seconds / 8  # A cache has answered, which says nothing of the service.
             return False
         if self._opening:
-            self._opening -= now - seconds < self._first_until
+            self._opening = max(self._opening - (now - seconds < self._first_until), 0)
             if seconds > SWAMPED and not self._rate:  # The crowd may be what made it so long.
-                self._opening = 0
-                self._begin_round(START)
-            elif fault is not None and fault.kind != "rejected":
-                self._opening = 0
+                self._opening, self._swamped_at = 0, now
+            elif not self._opening and self.limit > START:
+                self._swamped_at = now + 2 * seconds
+        if now >= self._swamped_at:
+            self._swamped_at = math.inf
+            self._begin_round(START)
+        elif fault is not None and fault.kind != "rejected":
+            self._opening, self._swamped_at = 0, math.inf
         if not self._opening:
             self._active_at, self._let_in = now, 0
         if self._stall is not None and self._stall.job == job.id:
@@ -187,7 +193,7 @@ class AutoConcurrency(Rule):
                 # Otherwise the curve would see only the lucky rounds at a limit that is too high.
                 self._curve.learn(self.limit, *self._measure())
             limit = brake.cut(self.limit, load.running, now, seconds, fault.retries > 0)
-            self._proven, self._needed = limit, 1
+            self._proven, self._needed = limit, self._needed if self._rate else 1
             self._why = f"lowered because jobs were failing: {fault.summary}"
             self._begin_round(limit)
         if unreachable and brake.down and not was_down:
@@ -208,12 +214,15 @@ class AutoConcurrency(Rule):
             self._size *= 2
             return
         self._proven = limit = self.limit
-        self._opening = 0
+        self._opening, self._swamped_at = 0, math.inf
         if self._full <= self._done / 8:
             if load.waiting:  # The limit follows whatever binds, or it could never be tested again.
                 most = self._highest(load) if self._rate else limit
                 limit = min(self._peak + self._peak // 4, most, load.ceiling)
                 self._why = "another limit, or the pool's size, binds first"
+                if self._rate:
+                    # This limit fills the rate, so a slow spell must last before it lowers it.
+                    self._needed, self._needed_until = limit, now + 10 * self._length
             else:
                 self._why = "no more are needed at present"
         elif self._brake is None or now >= self._brake.quiet_at:

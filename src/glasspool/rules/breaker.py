@@ -108,8 +108,9 @@ class CircuitBreaker(Rule):
             self.streak_start, self.failure_took = start, now - start
             jobs = "a job" if self.streak == 1 else f"{self.streak} jobs in a row"
             load.announce("breaker.opened", logging.WARNING, f"{jobs} failed: {self.error}")
-        # A job that has a retry spends it, which marks the job as a suspect if others succeed.
-        return not fault.retries_left and (self.opened_at is not None or now < self.grace_ends)
+        # A job spends one retry on a streak, which marks it as a suspect if others succeed.
+        spends = fault.retries_left and not again
+        return not spends and (self.opened_at is not None or now < self.grace_ends)
 
     def _is_suspect(self, job: JobView, now: float, fault: Fault) -> bool:
         """Whether a job has failed before while others got answers, and so is probably bad.
