@@ -45,7 +45,7 @@ def capture(copy: bool, follow_patch: bool) -> Carrier | None:
     carrier = _through_patch() if patched else None
     if not copy:
         return carrier
-    in_copy = MethodType(_in_copy, copy_context())  # It is a third of the size of a partial.
+    in_copy = MethodType(_in_copy, copy_context())  # A method is a third of a partial's size.
     return in_copy if carrier is None else partial(in_copy, carrier)
 
 

@@ -19,7 +19,7 @@ class _Token:
     """Stands for a key whose `__hash__`, `__eq__` or `__str__` is user code."""
 
     def __init__(self, key: object) -> None:
-        # Any other object may have a secret in a field, so only its type is shown.
+        # Only a number or an enum shows its value, as another object may have a secret in a field.
         plain = isinstance(key, Number | Enum)
         self.spelling = ""  # A store knows the key by this, which is its `ascii`.
         self._text = redact(str(key) if plain else f"<{type(key).__name__} {next(_serials)}>")

@@ -27,7 +27,7 @@ _STUCK_TIMEOUT = 5.0
 class ShutdownPhase(IntEnum):
     NOT_BEGUN = 0
     BEGUN = 1  # The pool waits for its jobs, handlers and workers.
-    FINISHING = 2  # Those are gone, and one thread is telling the log and the end hooks.
+    FINISHING = 2  # The wait is over, and one thread is telling the log and the end hooks.
     FINISHED = 3
 
 

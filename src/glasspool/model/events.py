@@ -66,7 +66,10 @@ Subscriber = Callable[[Event], object]
 
 
 class Events:
-    """Runs user code, so it is never called under the scheduler's lock."""
+    """Sends a pool's events to its log and its subscribers.
+
+    Both are user code, so no event is sent under the scheduler's lock.
+    """
 
     def __init__(self, pool: str, log: Log) -> None:
         self.pool = pool
@@ -185,6 +188,6 @@ _LOG_WRITERS = {id(logging.Handler.handle.__code__), id(Events._write.__code__)}
 
 
 def _let_ctrl_c_through(error: BaseException) -> None:
-    """On any other thread it is just an exception, and must not end that thread."""
+    """Raise a `KeyboardInterrupt` again on the main thread. It must not end any other thread."""
     if isinstance(error, KeyboardInterrupt) and on_main_thread():
         raise error

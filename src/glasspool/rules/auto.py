@@ -163,7 +163,10 @@ class AutoConcurrency(Rule):
         return False
 
     def _end_stall(self, stall: Stall, now: float, seconds: float) -> None:
-        """If the last job to be let in was quick, the others were not long but waiting for it."""
+        """End a stall, and keep its raised limit if the jobs were waiting for each other.
+
+        If the last job to be let in was quick, the others were not long but waiting for it.
+        """
         self._stall = None
         if seconds < stall.seconds / 2:
             self._needed, self._needed_until = stall.running, now + REMEMBER

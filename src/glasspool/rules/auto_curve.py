@@ -27,7 +27,7 @@ PRICE = 0.08  # the share of throughput that a doubling must add to be worth it
 STAKE = 0.045  # the share that a trial is expected to lose, at most
 MEMORY = 35  # rounds
 SURPRISE = 4.0  # the standard errors, beyond one a round, that show that the service has changed
-FIRST_GUESS = 24  # the knee, before anything is measured
+FIRST_GUESS = 24  # the concurrency at which throughput is assumed to level off, until measured
 DOUBT = 1.4  # how many doublings a guess is likely to be out by
 TRIFLE = 0.005  # the share of throughput that is not worth a change of limit
 
@@ -107,7 +107,10 @@ class Curve:
             self.learn(limit, latency, variance)
 
     def _worth(self, rung: int) -> float:
-        """It is a logarithm, so that a doubling is worth as much far below the knee as near it."""
+        """Score a limit: its expected throughput, less a price for each doubling.
+
+        The score is a logarithm, so that a doubling is worth as much far below the knee as near it.
+        """
         return math.log(sum(map(mul, self._odds, _at(_SHARES, rung)))) - PRICE * rung / OCTAVE
 
     def _walk(self, rung: int, way: int, near: int, stake: float) -> int:

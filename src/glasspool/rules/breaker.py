@@ -70,7 +70,7 @@ class CircuitBreaker(Rule):
             self.failed_at, self.error = now, fault.summary[:160]
         if self.opened_at is None:
             return fault.outage and self._count(job, load, now, start, fault)
-        if start >= self.opened_at - FIRST_PAUSE / 2:  # It was a probe, give or take rounding.
+        if start >= self.opened_at - FIRST_PAUSE / 2:  # A probe failed, give or take rounding.
             pause = min(FIRST_PAUSE + PAUSE_SHARE * (now - self.opened_at), LONGEST_PAUSE)
             self.probe_at, self.probe_expires, self.failure_took = now + pause, -inf, seconds
         return self._is_open(load, now) and (fault.outage or fault.kind == "overloaded")
