@@ -14,9 +14,9 @@ import pytest
 
 from glasspool.durable import database
 from glasspool.durable.backends.protocol import Decision, StoreError, Turn
-from glasspool.durable.backends.sqlite import SqliteBackend
+from glasspool.durable.backends.sqlite import CHECK_EVERY, SqliteBackend
 from tests.backends.helpers import decide, job, listed, take
-from tests.support import python, run_python
+from tests.support import python, run_python, until
 
 PRELUDE = """
     import os, resource, signal, sys
@@ -135,6 +135,8 @@ def test_a_reader_makes_no_file(path):
 def test_a_deleted_file_refuses_pushes_and_still_gives_its_jobs(store, path, suffix):
     store.push([job()])
     os.remove(path + suffix)
+    removed = time.monotonic()
+    until(lambda: time.monotonic() > removed + CHECK_EVERY)
     for jobs in [job()], [job(), job()]:
         with pytest.raises(StoreError, match="deleted or replaced"):
             store.push(jobs)

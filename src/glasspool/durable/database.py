@@ -96,7 +96,7 @@ class Database:
         """
         if self._connection is None or self._pid != os.getpid():
             self._open()
-        if not self._lock.acquire(timeout=LOCK_TIMEOUT):
+        if not self._lock.acquire(True, LOCK_TIMEOUT):
             raise self.error(f"it has been locked for {LOCK_TIMEOUT:g} s", sqlite3.SQLITE_BUSY)
         try:
             if (connection := self._connection) is not None:

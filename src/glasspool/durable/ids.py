@@ -14,9 +14,13 @@ _random = random.Random()
 after_fork(_random.seed)
 
 
+def new_id() -> str:
+    return (int(wall() * 1000) << _BITS | _random.getrandbits(_BITS - 1)).to_bytes(12).hex()
+
+
 def new_ids() -> Iterator[str]:
-    """Ids for the jobs that are pushed now. They rise, which keeps a store's index cheap."""
-    return map("%024x".__mod__, count(int(wall() * 1000) << _BITS | _random.getrandbits(_BITS - 1)))
+    """Make ids for the jobs that are pushed now. They rise, which keeps a store's index cheap."""
+    return map("%024x".__mod__, count(int(new_id(), 16)))
 
 
 def pushed_at(id: str) -> float | None:

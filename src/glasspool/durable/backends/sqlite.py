@@ -39,6 +39,10 @@ SPARE_PAGES = 4000
 #: Pushes leave this many bytes of the disk, or a quarter of a file's size limit, for turns.
 HEADROOM = 32 << 20
 
+#: Pushes look this often whether the file has been deleted. A look at every push would close no
+#: gap, since the file can go just after it.
+CHECK_EVERY = 0.001
+
 _SCHEMA = tables.SCHEMA.format(
     seq="INTEGER", rank="NUMERIC", text="text", churns="", keyed=" WITHOUT ROWID"
 ) + (
@@ -135,6 +139,7 @@ class SqliteBackend(SqlBackend):
         self._database = Database(self.address, FORMAT, flush, create)
         self._files = OwnerFiles(self.address, self.me)
         self._room = 0  # The bytes that may be pushed before the disk is looked at again.
+        self._check_at = -math.inf
         self._closing, self._closed = threading.Lock(), False
         self._version = self._last_seq = object()
         self._took_at, self._has_room = -math.inf, True
@@ -159,7 +164,9 @@ class SqliteBackend(SqlBackend):
 
     def _check_space(self, size: int) -> None:
         """Refuse a push while there is still room for the turns that will run the backlog down."""
-        self._database.check_in_place()
+        if clock() >= self._check_at:
+            self._database.check_in_place()
+            self._check_at = clock() + CHECK_EVERY
         needed = 2 * size + 500
         self._room -= needed
         if self._room < 0:

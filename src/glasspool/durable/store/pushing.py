@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 from glasspool.durable.backends.protocol import NewJob
-from glasspool.durable.ids import new_ids
+from glasspool.durable.ids import new_id, new_ids
 from glasspool.durable.store.address import Store
 from glasspool.durable.store.backlog import Backlog
 from glasspool.durable.store.feeder import StoreFeeder
@@ -129,7 +129,7 @@ class PoolStore:
         id: str | None = None,
         meta: Mapping[str, Any] | None = None,
     ) -> str:
-        row = self._tasks[port.name].row(port, id or next(new_ids()), args, kwargs)
+        row = self._tasks[port.name].row(port, id or new_id(), args, kwargs)
         if meta:
             row = row._replace(notes=write_object({**read_object(row.notes), "meta": meta}))
         return self._store_all(port, [row], port.policy.submit_timeout if block else 0)
