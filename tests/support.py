@@ -1,5 +1,7 @@
 """Helpers for every suite."""
 
+import gc
+import itertools
 import shutil
 import socket
 import subprocess
@@ -21,6 +23,26 @@ def until(condition, timeout=PATIENCE, what=None):
             pytest.fail(f"timed out waiting for {what() if callable(what) else what or condition}")
         time.sleep(0.002)
     return value
+
+
+def interrupted(call, step):
+    """A signal's handler runs as a function starts, or as a built-in one returns."""
+    countdown = itertools.count(step, -1)
+
+    def interrupt(frame, event, arg):
+        if event in ("call", "c_return") and not next(countdown):
+            raise KeyboardInterrupt
+
+    try:
+        gc.disable()  # a finalizer would swallow it
+        sys.setprofile(interrupt)
+        call()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+        gc.enable()
+    return False
 
 
 def needs(program):

@@ -1,5 +1,6 @@
 """SQLite's bad days, and what it leaves on the disk."""
 
+import itertools
 import os
 import signal
 import sqlite3
@@ -7,7 +8,9 @@ import stat
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +19,7 @@ from glasspool.durable import database
 from glasspool.durable.backends.protocol import Decision, StoreError, Turn
 from glasspool.durable.backends.sqlite import CHECK_EVERY, SqliteBackend
 from tests.backends.helpers import decide, job, listed, take
-from tests.support import python, run_python, until
+from tests.support import interrupted, python, run_python, until
 
 PRELUDE = """
     import os, resource, signal, sys
@@ -141,6 +144,17 @@ def test_a_deleted_file_refuses_pushes_and_still_gives_its_jobs(store, path, suf
         with pytest.raises(StoreError, match="deleted or replaced"):
             store.push(jobs)
     assert len(take(store)) == 1
+
+
+def test_a_ctrl_c_in_a_push_leaves_the_file_open_to_other_threads_and_processes(store, path):
+    store.push([job()])
+    with closing(SqliteBackend(path, "p")) as rival, ThreadPoolExecutor(1) as other:
+        for step in itertools.count():
+            if not interrupted(partial(store.push, [job()]), step):
+                break
+            other.submit(store.push, [job()]).result()
+            rival.push([job()])
+    assert step > 10
 
 
 def test_a_locked_file_raises_in_time_and_works_afterwards(store, path, monkeypatch):

@@ -2,44 +2,46 @@
 
 import gc
 import itertools
-import sys
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
 
+from glasspool.threads import hooks
 from glasspool.threads.timer import timer
 from tests.engine.jobs import same
-from tests.support import PATIENCE, until
-
-
-def interrupted(call, step):
-    """A signal's handler runs as a function starts, or as a built-in one returns."""
-    countdown = itertools.count(step, -1)
-
-    def interrupt(frame, event, arg):
-        if event in ("call", "c_return") and not next(countdown):
-            raise KeyboardInterrupt
-
-    try:
-        gc.disable()  # a finalizer would swallow it
-        sys.setprofile(interrupt)
-        call()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-        gc.enable()
-    return False
+from tests.support import PATIENCE, interrupted, until
 
 
 def test_a_stopped_pool_is_left_unlocked(make_pool):
     pool = make_pool(1)
     pool.drain()
+    pool.purge()  # The first call imports a module, and importlib is not what is being tested.
     for step in itertools.count():
         if not interrupted(pool.purge, step):
             break
         assert not pool._engine.runtime.scheduler.lock.held_here()
     assert step > 10
+
+
+def test_a_late_import_holds_up_no_other_thread_and_no_fork(monkeypatch):
+    def block():
+        with hooks.no_fork():
+            pass
+
+    def fork():
+        hooks._prepare_fork()
+        hooks._resume_parent()
+
+    monkeypatch.setattr(hooks, "FORK_TIMEOUT", 2 * PATIENCE)
+    with ThreadPoolExecutor(1) as other:
+        for step in itertools.count():
+            if not interrupted(block, step):
+                break
+            gc.collect()
+            other.submit(block).result(PATIENCE)
+            other.submit(fork).result(PATIENCE)
+    assert step > 5
 
 
 CALLS = {
@@ -71,14 +73,14 @@ def test_a_ctrl_c_inside_a_poke_loses_no_alarm_that_counted_on_it(make_pool, mon
     until(lambda: scheduler.workers.idle and not scheduler.alarm.poked)
     visit, jobs = timer.visit, []
 
-    def interrupted(alarm):
+    def interrupted_visit(alarm):
         if alarm is not scheduler.alarm or jobs:
             return visit(alarm)
         jobs.append(pool.task(same, delay=0.05).submit(7))
         until(lambda: (scheduler.scheduled or jobs[0].done()) and scheduler.workers.idle)
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(timer, "visit", interrupted)
+    monkeypatch.setattr(timer, "visit", interrupted_visit)
     with pytest.raises(KeyboardInterrupt):
         scheduler.alarm.poke()
     assert jobs[0].result(PATIENCE) == 7

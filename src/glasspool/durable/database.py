@@ -96,9 +96,9 @@ class Database:
         """
         if self._connection is None or self._pid != os.getpid():
             self._open()
-        if not self._lock.acquire(True, LOCK_TIMEOUT):
-            raise self.error(f"it has been locked for {LOCK_TIMEOUT:g} s", sqlite3.SQLITE_BUSY)
-        try:
+        try:  # A Ctrl-C can land just as the lock is taken.
+            if not self._lock.acquire(True, LOCK_TIMEOUT):
+                raise self.error(f"it has been locked for {LOCK_TIMEOUT:g} s", sqlite3.SQLITE_BUSY)
             if (connection := self._connection) is not None:
                 if connection.in_transaction:
                     raise self.error("a signal handler or finalizer interrupted a write to it")
@@ -108,7 +108,10 @@ class Database:
         except (sqlite3.Error, OSError, UnicodeEncodeError) as error:
             raise self._explained(error) from error
         finally:
-            self._lock.release()
+            try:  # noqa: SIM105
+                self._lock.release()
+            except RuntimeError:  # The lock was never taken.
+                pass
         return self.run(work, *args, begin=begin, writes=writes)  # A fork has just closed it.
 
     def _write(

@@ -12,6 +12,7 @@ import struct
 import time
 import weakref
 from contextlib import suppress
+from functools import partial
 
 from glasspool.threads.clock import clock
 
@@ -48,6 +49,8 @@ class FileGuard:
         self._in_use = _in_use[key] = _in_use.get(key) or _InUse(path)
         log = f"{path}-wal"  # SQLite locks no part of it. NFS locks only a file open for writing.
         self._log = os.open(log, os.O_RDWR if os.access(log, os.W_OK) else os.O_RDONLY)
+        #: Ends a `lock`. It is not a method, since a Ctrl-C can land at the start of one.
+        self.unlock = partial(fcntl.flock, self._log, fcntl.LOCK_UN)
 
     def lock(self, timeout: float) -> bool:
         """Wait until no other connection is writing, and return whether that came in time."""
@@ -60,9 +63,6 @@ class FileGuard:
                 if clock() > (end := end or clock() + timeout):
                     return False
             time.sleep(pause := min(2 * pause, 0.002))
-
-    def unlock(self) -> None:
-        fcntl.flock(self._log, fcntl.LOCK_UN)
 
     def __del__(self) -> None:
         if self._log >= 0:

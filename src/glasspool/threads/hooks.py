@@ -5,15 +5,20 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+
+from glasspool.threads.clock import clock
 
 Hook = Callable[[], object]
 
 #: How long a fork and a `no_fork` block wait for each other, so that neither can hang the other.
 FORK_TIMEOUT = 10.0
 
-_gate = threading.RLock()  # held through a fork, so that no `no_fork` block begins meanwhile
-_unforkable: list[int] = []  # the threads that are in such a block
+_fork_lock = threading.RLock()  # Forks take turns.
+# A fork and a `no_fork` block each show themselves here, and then look for the other. They share
+# no lock, which a Ctrl-C at the start of a block could leave held for good.
+_forking: set[int] = set()  # the thread that is about to fork
+_blocks: dict[object, int] = {}  # the thread of each open block
 _around_fork: list[tuple[Hook, Hook]] = []
 _owed: list[Hook] = []  # what to call in the parent after the fork that is under way
 _after_fork: list[Hook] = []
@@ -40,25 +45,24 @@ def no_fork() -> Iterator[None]:
     Every import inside a function needs it. A child that is forked half-way through an import
     inherits the module's lock with no thread to release it, and hangs when it needs the module.
     """
-    thread = threading.get_ident()
-    entered = _gate.acquire(timeout=FORK_TIMEOUT)
-    _unforkable.append(thread)
+    block, thread, deadline = object(), threading.get_ident(), clock() + FORK_TIMEOUT
     try:
-        if entered:
-            _gate.release()
+        _blocks[block] = thread
+        while _forking and thread not in _forking and clock() < deadline:
+            time.sleep(0.001)
         yield
     finally:
-        with suppress(ValueError):  # A child starts with an empty list.
-            _unforkable.remove(thread)
+        _blocks.pop(block, None)
 
 
 def _prepare_fork() -> None:
-    deadline = time.monotonic() + FORK_TIMEOUT
-    _gate.acquire()
-    while set(_unforkable) - {threading.get_ident()} and time.monotonic() < deadline:
-        _gate.release()  # A block may need to enter another before it can end.
+    thread, deadline = threading.get_ident(), clock() + FORK_TIMEOUT
+    _fork_lock.acquire()
+    _forking.add(thread)
+    while set(_blocks.copy().values()) - {thread} and clock() < deadline:
+        _forking.clear()  # A block may need to enter another before it can end.
         time.sleep(0.001)
-        _gate.acquire()
+        _forking.add(thread)
     # The list is read only now, since an import that has just ended may have added to it.
     for hook, then_in_parent in _around_fork[::-1]:
         hook()
@@ -68,14 +72,16 @@ def _prepare_fork() -> None:
 def _resume_parent() -> None:
     while _owed:
         _owed.pop()()
-    _gate.release()
+    _forking.clear()
+    _fork_lock.release()
 
 
 @after_fork
 def _resume_child() -> None:
-    global _gate
-    _gate = threading.RLock()
-    _unforkable.clear()
+    global _fork_lock
+    _fork_lock = threading.RLock()
+    _forking.clear()
+    _blocks.clear()
     _owed.clear()
 
 
