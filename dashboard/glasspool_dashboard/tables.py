@@ -72,12 +72,13 @@ def _limits(snapshot: Snapshot) -> Iterator[Row]:
     pairs.sort(key=lambda pair: (not pair[0].alarming, -pair[1].waiting if pair[1] else 0))
     for limit, hold in pairs:
         colour = BAD if limit.alarming else WARN if hold else ACCENT
+        paused, waiting = limit.rule == "paused", hold.waiting if hold else 0
         cells = (
             words.held(limit),
             Text("▲ " * limit.alarming + words.limit(limit), colour),
-            words.short(limit.value) if limit.value and not limit.alarming else "",
-            count(hold.waiting if hold else 0),
-            words.opens(hold) if hold else "",
+            words.short(limit.value) if limit.value and not (limit.alarming or paused) else "",
+            count(snapshot.backlog(limit.task).ready if paused else waiting),
+            words.opens(hold) if hold and not paused else "",
             Text(limit.detail, BAD if limit.alarming else ""),
         )
         yield Row((limit.task, limit.key, limit.rule), cells, limit)

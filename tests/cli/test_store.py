@@ -3,16 +3,19 @@
 import os
 import random
 import re
+import shlex
 import socket
+from dataclasses import replace
 
 import pytest
 
 from benchmarks.postgres_server import PostgresServer
 from benchmarks.streams_redis import RedisServer
 from glasspool import RateLimit
-from glasspool.attach import published
+from glasspool.attach import merge, published
 from glasspool.attach.stored import StoreReader
 from glasspool.cli.exporter_collector import Collector
+from glasspool.model.stats import Hold
 from tests.attach.harness import NASTY, harmless
 from tests.cli.test_commands import records, run
 from tests.support import needs, until
@@ -57,6 +60,7 @@ def test_an_incident_is_found_paused_cancelled_and_purged(address, via, make_poo
     bill.push(-1)
     until(lambda: pools[0][3] + pools[1][3] == [-1])
     until(lambda: re.search(r"send +paused .* 1,200 ", run("stats", "mail", *via)))
+    until(lambda: re.search(r"send +paused +1,200 +paused", run("stats", "mail", *via)))
     assert "More than 50 jobs are ready" in run("jobs", "mail", "--waiting", *via)
     assert len(records("jobs", "mail", "--label", "order 119", *via)) == 11
 
@@ -66,6 +70,8 @@ def test_an_incident_is_found_paused_cancelled_and_purged(address, via, make_poo
     letters = records("dead", "mail", *via)
     assert len({letter["id"] for letter in letters}) == len(letters) == 1200
     assert f"pid {os.getpid()}" in letters[0]["error"]
+    found = re.findall(r"order \d+", run("jobs", "mail", "--label", "order 1", "--limit", 5, *via))
+    assert (len(found), found[0]) == (5, "order 1")
     (order,) = records("jobs", "mail", "--label", "order 1150", *via)
     assert "replayed 1 dead letter" in run("replay", "mail", "--id", order["id"], *via)
     assert "purged 1,199" in run("purge", "mail", "--task", "send", "-y", *via)
@@ -134,6 +140,27 @@ def test_processes_are_seen_through_the_store_without_their_secrets(
     gate.set()
     assert "have ended" in run("stop", "--store", path, "-y")
     assert "no process" in run("stats", "--store", path)
+
+
+def test_a_remedy_can_be_pasted_on_a_machine_with_no_pool(make_pool, path, monkeypatch, tmp_path):
+    pool, send, _, done = shop(make_pool, path)
+    until(lambda: pool.stats().stores[0].tasks)
+    run("pause", "--task", "send")
+    until(lambda: pool.stats().stores[0].tasks["send"].paused)
+    send.push(1)
+    monkeypatch.setenv("GLASSPOOL_RUNTIME_DIR", str(tmp_path / "another-machine"))
+    remedy = until(lambda: re.search("`glasspool (resume .*)`", run("stats", "--store", path)))
+    run(*shlex.split(remedy[1]))
+    until(lambda: done == [1])
+
+
+def test_a_tasks_stored_jobs_are_held_once_whichever_key_each_process_blames(make_pool, path):
+    shop(make_pool, path)[1].push(1)
+    with StoreReader(path) as reader:
+        shot = reader.snapshot()
+    holds = [Hold("send", key, "rate_limit", 700, 1.0) for key in ("a.test", "b.test", None)]
+    views = [replace(shot, stats=replace(shot.stats, holds=(hold,))) for hold in holds]
+    assert merge.snapshots(views).stats.holds == (holds[-1],)
 
 
 def test_a_forked_worker_publishes_too(program, path):

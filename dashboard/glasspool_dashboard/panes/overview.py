@@ -111,7 +111,10 @@ class Overview(Pane):
         tiles["scheduled"].show(backlog.scheduled, "backoff or delay", retries)
         tiles["succeeded"].show(now.succeeded, rates[0], f"{now.submitted:,} submitted")
         tiles["retries"].show(now.retries, rates[1], plural(now.timeouts, "timeout"))
-        tiles["dead"].show(now.dead, f"{now.stored_letters:,} stored", rates[2])
+        if now.stores:  # An operator or an earlier process may have made the store's letters.
+            tiles["dead"].show(backlog.dead, rates[2], f"{now.dead:,} died")
+        else:
+            tiles["dead"].show(now.dead, f"{backlog.dead:,} stored", rates[2])
 
     def _show_findings(self) -> None:
         """Show the findings. Short of room, only the first is spelled out until Enter."""

@@ -1,6 +1,7 @@
 """What the Waiting and Dead tabs share: finding jobs by task and label, and turning pages."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import ClassVar
 
 from textual.content import Content
@@ -71,7 +72,7 @@ class Paged(Pane):
         self.post_message(self.Stale())
 
     def action_find(self) -> None:
-        hint = "Text in the label, task:NAME, or both. Empty lists all."
+        hint = 'A part of the label or "the whole", task:NAME, or both. Empty lists all.'
         self.app.push_screen(Prompt("Find jobs", self.found, hint, self._find))
 
     def _find(self, typed: str) -> None:
@@ -79,7 +80,11 @@ class Paged(Pane):
         parts = self.found.split(" ")
         task = next((one for one in parts if one.startswith("task:")), None)
         label = " ".join(one for one in parts if one is not task)
-        self.wanted = Filter(task=task and (task.removeprefix("task:") or None), text=label or None)
+        self.wanted = Filter(task=task and (task.removeprefix("task:") or None))
+        if len(label) > 2 and label[0] == label[-1] == '"':
+            self.wanted = replace(self.wanted, label=label[1:-1])
+        elif label:
+            self.wanted = replace(self.wanted, text=label)
         self.forget()
         if self.table is not None:
             self.table.show_unknown("Reading…")

@@ -69,7 +69,7 @@ class Waiting(Paged):
         super().show(scene)
         backlog = scene.snapshot.backlog(self.wanted.task)
         counts = f"Next of {backlog.ready:,} queued and {backlog.scheduled:,} scheduled"
-        self.retitle(self._jobs, "Waiting" if self.wanted.text else counts)
+        self.retitle(self._jobs, "Waiting" if self.wanted.text or self.wanted.label else counts)
         self._limits.update(scene.snapshot)
         self.show_selected()
 

@@ -59,9 +59,17 @@ def _stats(every: Sequence[Stats]) -> Stats:
     ledger = Ledger()
     for stats in every:
         ledger.record(Account(every[0].name), stats)
-    holds = grouped((hold for one in every for hold in one.holds), _hold_key)
     limits = grouped((limit for one in every for limit in one.limits), _limit_key)
     shared = any(one.stores for one in every)
+    # Each process puts a task's stored jobs down to whichever of its keys it saw held last.
+    holds = grouped(
+        (hold for one in every for hold in one.holds),
+        lambda hold: (
+            hold.task,
+            hold.reason,
+            None if shared and hold.reason != "auto" else hold.key,
+        ),
+    )
     (total,) = ledger.totals()
     return replace(
         total,
@@ -80,15 +88,11 @@ def _stats(every: Sequence[Stats]) -> Stats:
     )
 
 
-def _hold_key(hold: Hold) -> Hashable:
-    return hold.task, hold.key, hold.reason
-
-
 def _hold(same: Sequence[Hold], shared: bool) -> Hold:
     """Add up the jobs that a limit holds, unless each process counts those of a `shared` store."""
     longest = max(same, key=lambda hold: hold.waiting)
     if shared and longest.reason != "auto":
-        return longest
+        return longest if len({hold.key for hold in same}) == 1 else replace(longest, key=None)
     return replace(longest, waiting=sum(hold.waiting for hold in same))
 
 
@@ -110,7 +114,8 @@ def _findings(every: Sequence[Snapshot]) -> tuple[Finding, ...]:
     for same in grouped((found for one in every for found in one.findings), lambda f: f.kind):
         first = min(same, key=lambda finding: (finding.severity != "error", finding.since))
         title = messages.in_processes(first.title, len(same), len(every))
-        merged.append(replace(first, title=title, remedy=words.for_all(first.remedy)))
+        remedy = first.remedy if every[0].stats.stores else words.for_all(first.remedy)
+        merged.append(replace(first, title=title, remedy=remedy))
     order = {kind: place for place, kind in enumerate(KINDS)}
     return tuple(sorted(merged, key=lambda finding: order.get(finding.kind, len(order))))
 

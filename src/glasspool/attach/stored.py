@@ -21,6 +21,7 @@ from glasspool.model.stats import Stats
 from glasspool.model.text import clean, redact
 from glasspool.model.trends import Point, Trend
 from glasspool.observe.ledger import Total
+from glasspool.observe.wording.words import through_store
 
 Q = TypeVar("Q")
 T = TypeVar("T")
@@ -84,19 +85,21 @@ class Stored(Member):
 class Published(Written):
     """A process on any host, as it last described itself to its store."""
 
-    refusal = "a process does not publish that: ask on its own host, without --store"
+    refusal = "a process tells that only on its own host, without --store"
 
     def __init__(
-        self, instance: str, summary: published.Summary, seen: float, stored: Snapshot
+        self, instance: str, summary: published.Summary, seen: float, stored: Snapshot, place: str
     ) -> None:
         self.instance, self.moment, self.past_events = instance, summary.moment, summary.events
-        stats, (backlog,) = summary.moment.snapshot.stats, stored.stats.sources
+        shot, (backlog,) = summary.moment.snapshot, stored.stats.sources
+        stats = shot.stats
         own = next(iter(stats.stores), backlog)
         link = replace(backlog, consuming=own.consuming, stalled_for=own.stalled_for)
         stats = replace(stats, sources=(link, *stats.streams))
         age = time.monotonic() - seen
+        findings = tuple(replace(x, remedy=through_store(x.remedy, place)) for x in shot.findings)
         self.last = replace(
-            summary.moment.snapshot, stats=stats, silent_for=age * (age > SILENT_AFTER)
+            shot, stats=stats, findings=findings, silent_for=age * (age > SILENT_AFTER)
         )
 
 
@@ -128,7 +131,9 @@ class StoreReader(Reader):
                 home = stored[clean(name)] = Stored(self._backlogs[name], name)
                 summaries = {id: _unpack(text) for id, text in home.backlog.members().items()}
                 processes = [
-                    Published(id, x, seen, home.last) for id, (x, seen) in summaries.items() if x
+                    Published(id, x, seen, home.last, self.place)
+                    for id, (x, seen) in summaries.items()
+                    if x
                 ]
                 found += sorted(processes, key=lambda one: (one.last.host, one.last.pid)) or [home]
         self._stored, self.members = stored, [one for one in found if one.matches(self.target)]

@@ -50,7 +50,7 @@ def jobs(
     if not waiting and wanted == Filter():
         return _running(reader, stacks, as_json)
     kinds = [replace(wanted, states=(state,)) for state in WAITING] if waiting else [wanted]
-    found = [pair for kind in kinds for pair in _read_pages(reader, kind, limit)]
+    found = [pair for kind in kinds for pair in _find(reader, kind, limit)]
     if as_json:
         return output.print_json(output.record(*pair) for pair in found)
     if not found and wanted.ids and not targets.has_failed():
@@ -87,7 +87,7 @@ def dead(
     """List the jobs that failed for good, the oldest first."""
     filtered, tracebacks = wanted != Filter(), tracebacks or as_json or bool(wanted.ids)
     wanted = replace(wanted, states=DEAD, tracebacks=tracebacks)
-    found = _read_pages(targets.to_read(target, store), wanted, limit or sys.maxsize)[::-1]
+    found = _find(targets.to_read(target, store), wanted, limit or sys.maxsize)[::-1]
     if as_json:
         return output.print_json(output.record(*pair, summary=pair[1].error) for pair in found)
     if not found and wanted.ids and not targets.has_failed():
@@ -105,19 +105,35 @@ def dead(
     output.print_with_details(lines, [one.traceback for _, one in found])
 
 
-def _read_pages(reader: Reader, wanted: Filter, limit: int) -> list[tuple[Member, ListedJob]]:
-    """Read up to `limit` jobs, and say on stderr if more match. A part of a label is enough."""
-    wanted, more = replace(wanted, label=None, text=wanted.label, limit=min(limit, PAGE)), True
+def _find(reader: Reader, wanted: Filter, limit: int) -> list[tuple[Member, ListedJob]]:
+    """Read up to `limit` jobs, and say on stderr if more match.
+
+    A part of a label is enough. Jobs with just that label come first, or those of `order 120` to
+    `order 129` would bury that of `order 12`.
+    """
+    found, more = _read_pages(reader, replace(wanted, label=None, text=wanted.label), limit)
+    if more and wanted.label:
+        others = [pair for pair in found if pair[1].label != wanted.label]
+        found = _read_pages(reader, wanted, limit)[0] + others
+    if more or len(found) > limit:
+        which = wanted.states[0] if len(wanted.states) == 1 else "matching"
+        click.echo(f"More than {limit:,} jobs are {which}. Raise --limit to list more.", err=True)
+    whole = wanted.label or object()
+    return sorted(found, key=lambda pair: (pair[1].label != whole, pair[1].place))[:limit]
+
+
+def _read_pages(
+    reader: Reader, wanted: Filter, limit: int
+) -> tuple[list[tuple[Member, ListedJob]], bool]:
+    """Read pages until they hold `limit` jobs, and say whether more follow."""
+    wanted, more = replace(wanted, limit=min(limit, PAGE)), True
     found: list[tuple[Member, ListedJob]] = []
     cursors: Cursors = {}
     while more and len(found) < limit:
         pages = targets.each(reader, verbs.JOBS, wanted, cursors)
         found += [(pool, job) for pool, page in pages.items() for job in page.jobs]
         more = any(page.cursor for page in pages.values())
-    if more or len(found) > limit:
-        which = wanted.states[0] if len(wanted.states) == 1 else "matching"
-        click.echo(f"More than {limit:,} jobs are {which}. Raise --limit to list more.", err=True)
-    return sorted(found, key=lambda pair: pair[1].place)[:limit]
+    return found, more
 
 
 def _home(pool: Member, job: ListedJob) -> str:

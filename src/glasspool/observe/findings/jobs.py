@@ -103,7 +103,8 @@ def stuck(case: Case) -> Finding | None:
         norm = f"95% of its task's runs take under {seconds(p95)}"
     sleeps = any(frame.library and frame.function == "JobContext.sleep" for frame in stack)
     if sleeps or (job.thread_id in awaited_by and not job.cancelling):
-        here = replace(now, name=f"{os.getpid()}/{now.name}")  # Ids repeat across processes.
+        stored = now.stores and isinstance(job.id, str)  # Other ids repeat across processes.
+        here = now if stored else replace(now, name=f"{os.getpid()}/{now.name}")
         remedy = f"It listens for a cancel: {command('cancel', here, job.id)} frees its worker."
     elif job.thread_id in awaited_by:
         remedy = "It was cancelled, and has not ended. Let CancelledError pass through that code."

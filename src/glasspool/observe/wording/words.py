@@ -171,5 +171,11 @@ def for_all(remedy: str) -> str:
     return re.sub(r"`glasspool (pause|resume|resize|rate) ", r"\g<0>--all ", remedy)
 
 
+def through_store(remedy: str, address: str) -> str:
+    """Make a remedy's commands work on a machine with no pool, unless they name a pid."""
+    steering = r"`glasspool (pause|resume|resize|rate|cancel|events|jobs)\b(?! '?\d+/)[^`]*"
+    return re.sub(steering, lambda found: f"{found[0]} --store {shlex.quote(address)}", remedy)
+
+
 def finding(of: Finding) -> str:
     return f"{of.title}. {of.evidence.removesuffix('.')}. {of.remedy}"
