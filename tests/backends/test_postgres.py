@@ -1,6 +1,7 @@
 """What only PostgreSQL does: a caller's transaction, roles, PgBouncer, and a server's bad days."""
 
 import asyncio
+import os
 import re
 import signal
 import subprocess
@@ -205,6 +206,21 @@ def test_a_restart_fails_only_the_pushes_that_come_during_it(store, postgres_ser
             postgres_server.start()
         idle.push([job("after")])
     assert payloads(take(store)) == ["before", "after"]
+
+
+def test_a_crash_of_the_server_leaves_a_taken_job_with_its_owner(store, admin, postgres_server):
+    store.push([job()])
+    writer = "SELECT pid FROM pg_stat_activity WHERE backend_type = 'walwriter'"
+    (pid,) = until(lambda: admin.execute(writer).fetchone())
+    os.kill(pid, signal.SIGSTOP)  # Now only a commit that waits for it reaches the disk.
+    try:
+        assert len(take(store)) == 1
+    finally:
+        admin.close()
+        os.kill(pid, signal.SIGKILL)
+        postgres_server.kill()
+        postgres_server.start()
+    assert take(store) == []
 
 
 def test_a_hung_server_raises_in_time(store, postgres_server, monkeypatch):

@@ -158,7 +158,9 @@ class SqlBackend(ABC):
         return self._renewed > -math.inf and clock() - self._renewed > self.lease / 10
 
     def _read_wanted(self, db: Transaction, turn: Turn) -> list[Any]:
-        """For each want, read its task, when it is next due and opens, and its best open head."""
+        """For each wanted task, read when a job is next due, when a held line next opens, the
+        best job that may start, and the first job in the inbox.
+        """
         columns = f"t, {_DUE}, {_OPENS}, {_HEAD.format(OPEN)}, {_UNFILED}"
         return db.rows(columns, db.batch("t"), batch=[want[:1] for want in turn.wants])
 
@@ -207,8 +209,8 @@ class SqlBackend(ABC):
         jobs = tables.take(jobs, self.me)
         if stale or (decided and any(opens for _, _, opens, *_ in tasks)):
             tasks = self._read_wanted(db, turn)
-        # If a plain take or deletion is undone, its job only runs again.
-        db.must_last = bool(turn.changes or due_tasks or decided)
+        # An undone deletion only repeats its job, but an undone take would run one twice at once.
+        db.must_last = bool(jobs or turn.changes or due_tasks or decided)
         if jobs or decided or self._lease_is_old():
             self._write_lease(db)
         return Taken(jobs, 0 if undone else max(_due_in(tasks, db.now), 0), decided)
