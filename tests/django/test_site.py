@@ -248,6 +248,21 @@ def test_tasks_in_the_sites_database(tmp_path, server, env):
 
 
 @postgres
+def test_a_table_of_the_site_that_is_named_like_the_stores_is_left_alone(tmp_path, server, env):
+    with connect(server, env) as database:
+        database.execute("CREATE TABLE glasspool_shop_order AS SELECT 1")
+        project = Project(tmp_path, env, IN_THE_DATABASE)
+        project.manage("migrate")
+        assert database.execute("SELECT count(*) FROM glasspool_jobs").fetchone() == (0,)
+        project.run("""
+            from glasspool.django import stores
+            stores._is_for_tests = lambda alias: True
+            stores.make_tables(using="default")
+        """)
+        assert database.execute("SELECT * FROM glasspool_shop_order").fetchall() == [(1,)]
+
+
+@postgres
 def test_an_async_task_under_inline_is_in_its_tests_transaction(tmp_path, env):
     tests = """
         from django.test import TestCase

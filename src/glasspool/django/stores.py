@@ -1,6 +1,7 @@
 """Chooses a backend's store: the one in its options, its database, or one for tests."""
 
 import os
+import re
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -63,9 +64,7 @@ def _url(connection: Any) -> str:
     given.pop("prepare_threshold", None)
     if role := connection.settings_dict["OPTIONS"].get("assume_role"):
         given["options"] = f"{given.get('options', '')} -c role={role}"
-    plain = {
-        name: each for name, each in given.items() if isinstance(each, str | int | os.PathLike)
-    }
+    plain = {name: v for name, v in given.items() if isinstance(v, str | int | os.PathLike)}
     return f"postgresql:///?{urlencode(plain, quote_via=quote)}"
 
 
@@ -78,9 +77,9 @@ def make_tables(*, using: str, **_: Any) -> None:
     from glasspool.durable.backends.postgres import SCHEMA
 
     with transaction.atomic(using), connection.cursor() as cursor:
-        tables = [t for t in connection.introspection.table_names() if t.startswith("glasspool_")]
-        if not tables:
+        if "glasspool_format" not in connection.introspection.table_names():
             cursor.execute(SCHEMA)
         elif _is_for_tests(using):
+            tables = re.findall(r"CREATE TABLE IF NOT EXISTS (\w+)", SCHEMA)
             for table in set(tables) - {"glasspool_format"}:
                 cursor.execute(f"DELETE FROM {table}")
