@@ -153,11 +153,13 @@ def test_what_decides_nothing_is_left_out(case, load):
     ],
 )
 def test_the_programs_other_modules_count_and_every_process_agrees(body, tmp_path):
+    (folder := tmp_path / "npm-packages").mkdir()  # This name must not make them libraries.
+
     def digest_in_a_process(text):
         source = f"def ask(x): return {text!r}, x in {{'a', 'b', 'c', 'd'}}, S\nS = set('abcdef')"
-        (tmp_path / "prompts.py").write_text(source)
+        (folder / "prompts.py").write_text(source)
         main = "from glasspool.durable.checkpoint.digest import *; print(digest_of(f, None)[0])"
-        result = run_python(f"{body}\n{main}", cwd=tmp_path)
+        result = run_python(f"{body}\n{main}", cwd=folder)
         assert result.returncode == 0, result.stderr
         return result.stdout
 

@@ -29,7 +29,8 @@ from types import (
 from typing import Any, get_args, get_origin
 
 from glasspool.durable.checkpoint.reads import Use, nested, steps, uses
-from glasspool.durable.codec.objects import attributes, is_model
+from glasspool.durable.codec.identity import closure_of
+from glasspool.durable.codec.objects import attributes, is_model, is_named_tuple
 from glasspool.durable.codec.tags import tag_of, type_name
 
 _MUTATORS = re.compile(
@@ -67,6 +68,8 @@ def _hash(data: object, size: int) -> str:
 
 
 class _Reader:
+    """Walks all that a function can reach, and keeps a hash of each named thing in `parts`."""
+
     def __init__(self, function: Any) -> None:
         self.parts: dict[str, list[str]] = {}
         self.seen: dict[object, object] = {}  # The values keep their ids from being used again.
@@ -122,7 +125,7 @@ class _Reader:
         if inspect.getattr_static(value, "__wrapped__", None) is not None:
             return self.describe(value.__wrapped__, args, keywords)
         if inspect.isroutine(value):  # A library's decorator may hold the program's function.
-            held = [each for each in _closure(value).values() if type(each) is FunctionType]
+            held = [each for each in closure_of(value).values() if type(each) is FunctionType]
             owner = getattr(value, "__self__", None)
             return value.__qualname__, self.describe([owner, held, args, keywords])
         if self._is_own_class(kind):
@@ -134,7 +137,7 @@ class _Reader:
         positional = code.co_varnames[: code.co_argcount]
         named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         scope = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1], strict=False))
-        scope |= (function.__kwdefaults__ or {}) | _closure(function) | keywords
+        scope |= (function.__kwdefaults__ or {}) | closure_of(function) | keywords
         scope |= dict(zip(positional, args, strict=False))
         cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
         for inner in nested(code):
@@ -232,8 +235,8 @@ class _Reader:
             return value.pattern, value.flags
         if issubclass(kind, Mapping) and value is not os.environ:
             return self._members(value, dict(value))
-        if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-            return self._members(value, dict(zip(kind._fields, value, strict=True)))
+        if is_named_tuple(kind):
+            return self._members(value, dict(zip(value._fields, value, strict=True)))
         if issubclass(kind, list | tuple | deque | MappingView):
             return [self.describe(item) for item in tuple(value)]
         if issubclass(kind, set | frozenset):
@@ -298,11 +301,9 @@ class _Reader:
         package, file = _package_of(scope), scope.get("__file__") or ""
         if package == "glasspool":
             return False
-        if "-packages" in file:
+        if "site-packages" in file or "dist-packages" in file:
             return package == self._package
-        return not file.startswith(_STANDARD) and (
-            bool(file) or package not in sys.stdlib_module_names
-        )
+        return not (file.startswith(_STANDARD) if file else package in sys.stdlib_module_names)
 
 
 def _without_addresses(text: str) -> str:
@@ -314,31 +315,17 @@ def _package_of(scope: Mapping[str, Any]) -> str:
 
 
 def _is_record(kind: type) -> bool:
-    return (
-        issubclass(kind, SimpleNamespace | Namespace)
-        or dataclasses.is_dataclass(kind)
-        or is_model(kind)
-    )
+    is_namespace = issubclass(kind, SimpleNamespace | Namespace)
+    return is_namespace or dataclasses.is_dataclass(kind) or is_model(kind)
 
 
 def _namespace(value: Any) -> object:
-    """A module's attribute and a global of its functions are the same variable."""
+    """Return what owns a value's attributes. A module's are also the globals of its functions."""
     return vars(value) if type(value) is ModuleType else value
 
 
-def _closure(function: Any) -> dict[str, Any]:
-    values = {}
-    if type(function) is FunctionType:
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            with suppress(ValueError):  # The cell is empty.
-                values[name] = cell.cell_contents
-    return values
-
-
 def _operand(value: object) -> object:
-    """A code object's text has its address, and a set's order differs between processes."""
+    """Describe an instruction's operand without the address or set order of this process."""
     if isinstance(value, frozenset):
         return sorted(map(ascii, value))
     return value.co_name if isinstance(value, CodeType) else value

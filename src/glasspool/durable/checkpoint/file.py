@@ -128,7 +128,7 @@ class ResultFile:
         return bool(self._rows("SELECT 1 FROM failures WHERE key = ? AND item = ?", key, slot.item))
 
     def _is_gone(self) -> bool:
-        """A job that outlasts its loop must not bring back a file that the program has deleted."""
+        """Whether the file was closed and then deleted, so a late job must not bring it back."""
         return self._closed and not os.path.exists(self.path)
 
     def _rows(self, query: str, *values: object) -> list[Any]:

@@ -62,9 +62,8 @@ class Checkpoint:
         digest, parts = digest_of(function, self._id) if name is None else (None, None)
         name = name or digest or ""
         key = f"{self._task}\n{name}"  # No task's name has a line break.
-        new = Version(
-            key, self._task, name, digest, (parts and json.dumps(parts)) or None, time.time()
-        )
+        parts_text = json.dumps(parts) if parts else None
+        new = Version(key, self._task, name, digest, parts_text, time.time())
         for version, count in saved.items():
             from_format_1 = version.function is not None and version.digest is None
             if digest and from_format_1 and (named or version.function == function_id(function)):

@@ -23,7 +23,7 @@ REMEDY = (
 
 
 class CallCodec:
-    """Encoding raises `TypeError` unless the value will come back. Decoding raises `ValueError`."""
+    """Encodes one function's calls, raising `TypeError`, and decodes them, raising `ValueError`."""
 
     def __init__(self, function: Callable[..., Any] | None) -> None:
         self._function = function

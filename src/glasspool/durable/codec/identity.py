@@ -58,12 +58,18 @@ def _flag_as_text(value: Any) -> Any:
 def _captured(function: Any) -> list[Any]:
     """List what tells one closure from the next, without its numbers, which may be counters."""
     values = list(function.__defaults__ or ())
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the cell is empty
-            if not isinstance(cell.cell_contents, int | float):
-                values.append(cell.cell_contents)
+    values += [each for each in closure_of(function).values() if not isinstance(each, int | float)]
     if function.__name__ == "<lambda>":
         values += [function.__code__.co_names, function.__code__.co_consts]
+    return values
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """Return the variables that a function has captured. A built-in one has none."""
+    values = {}
+    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with suppress(ValueError):  # The cell is empty.
+            values[function.__code__.co_freevars[index]] = cell.cell_contents
     return values
 
 

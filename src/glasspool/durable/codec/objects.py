@@ -33,12 +33,8 @@ def is_named_tuple(kind: type) -> bool:
 
 
 def has_parts(kind: type) -> bool:
-    return (
-        issubclass(kind, Enum)
-        or dataclasses.is_dataclass(kind)
-        or is_named_tuple(kind)
-        or is_model(kind)
-    )
+    is_record = dataclasses.is_dataclass(kind) or is_named_tuple(kind) or is_model(kind)
+    return is_record or issubclass(kind, Enum)
 
 
 def take_apart(value: Any) -> list[Any]:

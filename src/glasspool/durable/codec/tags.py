@@ -24,6 +24,8 @@ _OFFSETS = (
     *(f"dateutil.tz.tz.{name}" for name in ("tzutc", "tzoffset", "tzlocal")),
 )
 
+_zones = functools.cache(zoneinfo.available_timezones)
+
 
 class Inexact(Exception):
     """Why a value would not come back the same, as a phrase that follows the value's name."""
@@ -34,11 +36,6 @@ class Tag(NamedTuple):
     payload: type  # what `pack` gives and `unpack` takes. A list's items are encoded in turn.
     pack: Callable[[Any], Any]
     unpack: Callable[[Any], Any]
-
-
-@functools.cache
-def _zones() -> set[str]:
-    return zoneinfo.available_timezones()
 
 
 def _pack_clock(value: datetime | time) -> list[Any]:

@@ -114,7 +114,7 @@ class Encoder:
         name = kind.__name__ if self._classes is None else self._classes.name(kind)
         if name is None:
             why = ", which the function's annotations do not name at run time"
-            raise Inexact(f"is of type {type_name(value)}{why * objects.has_parts(kind)}")
+            raise Inexact(f"is of type {type_name(value)}{why if objects.has_parts(kind) else ''}")
         self._has_objects = True
         parts = objects.take_apart(value)
         more = {} if self._fields_only else objects.undeclared(value)
