@@ -134,7 +134,9 @@ def test_another_pool_may_push_while_the_program_exits(app, backlog):
         "    say.push('late')\n"
         "plain.task(late).push()"
     )
-    assert (ended.stderr, counts(backlog)[0]) == ("", 1)
+    # The tests' PostgreSQL has fsync off, and a feeder that gets a turn before the exit says so.
+    logged = [line for line in ended.stderr.splitlines() if "store.not_durable" not in line]
+    assert (logged, counts(backlog)[0]) == ([], 1)
 
 
 @pytest.mark.parametrize("fork", ["os.fork", "ctypes.PyDLL(None).fork"])
