@@ -3,7 +3,6 @@
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 from glasspool.durable.feeder import MAX_BYTES, Feeder, Phase
@@ -28,6 +27,8 @@ _GRACE = 10.0
 _TIDY_INTERVAL = 60.0
 #: Heartbeats come twice a second, so a shorter gap than this is no stall.
 _LEAST_STALL = 1.0
+#: The fields of `SourceStats` that count what this consumer has done.
+_COUNTED = "read", "claimed", "acknowledged", "dead_lettered"
 
 
 class StreamFeeder(Feeder):
@@ -42,7 +43,7 @@ class StreamFeeder(Feeder):
         super().__init__(self._port.host, "glasspool-stream")
         self.interval = min(group.claim_after / 4, 0.5)
         self.home = DeadStream(group, task.name)
-        self.counts = dict.fromkeys(("read", "claimed", "acknowledged", "dead_lettered"), 0)
+        self.counts: dict[str, Any] = dict.fromkeys(_COUNTED, 0)
         self._lines = KeyLines(self._port)
         #: By id, every entry that Redis has yet to hear the end of. The lease's thread renews them.
         self._entries: dict[bytes, StreamEntry] = {}
@@ -71,9 +72,7 @@ class StreamFeeder(Feeder):
 
     def has_finished(self) -> bool:
         """Whether the consumer is closed, and holds only entries whose jobs have timed out."""
-        overdue = [
-            each for each in list(self.held.values()) if each.outcome and each.outcome.overdue
-        ]
+        overdue = [d for d in list(self.held.values()) if d.outcome and d.outcome.overdue]
         only_overdue = self.phase >= Phase.CLOSING and 0 < len(overdue) == len(self._entries)
         return only_overdue or self.left.is_set()
 
@@ -93,14 +92,11 @@ class StreamFeeder(Feeder):
         return (), ()
 
     def stats(self) -> SourceStats:
-        group, totals, consuming = (
-            self._group,
-            self._totals or GroupCounts(),
-            not self.left.is_set(),
-        )
+        group, totals = self._group, self._totals or GroupCounts()
+        consuming = not self.left.is_set()
         connected = consuming and self._totals is not None and self._error is None
         still_for = clock() - self._moved_at
-        stats = SourceStats(
+        return SourceStats(
             clean(group.stream),
             "stream",
             clean(group.name),
@@ -108,14 +104,14 @@ class StreamFeeder(Feeder):
             connected=connected,
             error=self._error,
             consuming=consuming,
-            ready=totals.lag or 0,
-            ready_known=totals.lag is not None,
-            taken=totals.pending,
+            ready=totals.lag + totals.set_aside if totals.lag >= 0 else 0,
+            ready_known=totals.lag >= 0,
+            taken=totals.pending - totals.set_aside,
             dead=totals.dead,
             set_aside=totals.set_aside,
             stalled_for=still_for if connected and still_for > _LEAST_STALL else 0.0,
+            **self.counts,
         )
-        return replace(stats, **self.counts)  # type: ignore[arg-type]
 
     # How many entries to hold.
 
@@ -129,9 +125,7 @@ class StreamFeeder(Feeder):
 
     def parked(self) -> int:
         """Bound the parked entries, so that an outage downstream does not draw in the stream."""
-        parked = (
-            [each for each in self.held.values() if each.parked] if self.host.parks_jobs else []
-        )
+        parked = [d for d in self.held.values() if d.parked] if self.host.parks_jobs else []
         if parked and self._port.limits.key is None:  # The task's own limit holds the next too.
             del parked[self.host.stats().tasks[self._port.name].scheduled :]
         # An entry that Redis refuses to bury is no longer held, but it counts against the bound.
@@ -211,6 +205,7 @@ class StreamFeeder(Feeder):
         self._grace_until = clock() + min(self._group.claim_after, _GRACE)
 
     def _held_on_purpose(self) -> bool:
+        """Whether a pause or a timed limit is why no entry is read, so that it is no stall."""
         timed = (h for h in self.host.stats().holds if h.key is None and h.opens_in is not None)
         return not self.taking or any(hold.task in (None, self._port.name) for hold in timed)
 

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from glasspool.durable.redis_connection import Argument, RedisConnection, Script
@@ -16,40 +17,33 @@ _RETURNED_IDLE_MS = 20 * 365 * 86_400_000
 class GroupCounts(NamedTuple):
     """What Redis says of a group's entries."""
 
-    lag: int | None = None  # unread or set aside, or None when Redis cannot tell
-    pending: int = 0
+    lag: int = -1  # how many are unread, or -1 when Redis cannot tell
+    unread: int = 0  # positive if any is unread, even when `lag` is not known
+    pending: int = 0  # These include those that are set aside.
     dead: int = 0
     set_aside: int = 0
-    unread: bool = False  # known even when `lag` is not
     lines: Sequence[bytes] = ()
 
 
+@dataclass(eq=False)
 class ConsumerGroup:
-    def __init__(
-        self,
-        connection: RedisConnection,
-        stream: str,
-        name: str,
-        consumer: str,
-        claim_after: float,
-        max_deliveries: int,
-    ) -> None:
-        self.connection = connection
-        self.stream = stream
-        self.name = name
-        self.consumer = consumer
-        self.claim_after = claim_after
-        self.claim_after_ms = int(claim_after * 1000)
-        self.max_deliveries = max_deliveries
+    connection: RedisConnection
+    stream: str
+    name: str
+    consumer: str
+    claim_after: float
+    max_deliveries: int
+    #: Whether a feeder is running, which will close the connections when it ends.
+    in_use: bool = False
+
+    def __post_init__(self) -> None:
         #: From this delivery on an entry runs alone, so that a crash can be pinned on it.
-        self.alone_from = max(max_deliveries - 1, 2)
+        self.alone_from = max(self.max_deliveries - 1, 2)
         # The braces keep the two keys in one slot of a cluster.
-        tagged = re.match(r"[^{]*\{[^}]+\}", stream)
-        self.dead_stream = f"{stream if tagged else '{' + stream + '}'}:dead:{name}"
-        self.key, self.dead_key = stream.encode(), self.dead_stream.encode()
-        self.raw_name = name.encode()
-        #: Whether a feeder is running, which will close the connections when it ends.
-        self.in_use = False
+        tagged = self.stream if re.match(r"[^{]*\{[^}]+\}", self.stream) else f"{{{self.stream}}}"
+        self.dead_stream = f"{tagged}:dead:{self.name}"
+        self.key, self.dead_key = self.stream.encode(), self.dead_stream.encode()
+        self.raw_name, self.claim_after_ms = self.name.encode(), int(self.claim_after * 1000)
 
     def run(self, script: Script, *args: Argument) -> Any:
         keys = [self.key, self.dead_key]
@@ -112,17 +106,8 @@ class ConsumerGroup:
 
     def totals(self) -> GroupCounts | None:
         """Count the group's entries, or return None if the group is gone."""
-        if not (counts := self.run(scripts.COUNT)):
-            return None
-        lag, unread, pending, dead, set_aside, lines = counts
-        return GroupCounts(
-            lag=None if lag < 0 else lag + set_aside,
-            pending=pending - set_aside,
-            dead=dead,
-            set_aside=set_aside,
-            unread=unread > 0,
-            lines=lines,
-        )
+        counts = self.run(scripts.COUNT)
+        return GroupCounts(*counts) if counts else None
 
     def tidy(self, leaving: bool) -> None:
         """Forget consumers that hold nothing and are long gone, and this one if it is leaving."""

@@ -78,6 +78,7 @@ end
 
 
 def _script(body: str) -> Script:
+    """Make a script. The `#:` comment above each one reads "its arguments -> its reply"."""
     return Script(_PRELUDE + body)
 
 
@@ -200,8 +201,7 @@ call('XACK', stream, group, id)
 return dead_id
 """)
 
-#: -> lag or -1, whether any entry is unread, pending, dead entries, entries in lines, those lines.
-#: The reply is nil if the group is gone.
+#: -> the fields of `GroupCounts`, or nil if the group is gone
 COUNT = _script("""
 local about = call('EXISTS', stream) == 1 and about_group()
 if not about then return false end
