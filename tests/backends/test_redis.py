@@ -158,7 +158,8 @@ def test_a_newer_or_foreign_layout_is_refused_untouched(server, backend, command
 
 
 def test_an_outage_is_no_silence_but_it_excuses_an_owner_only_once(durable, backend):
-    owner, rival = backend(durable.url, lease=0.4), backend(durable.url, lease=0.4)
+    owner, rival = backend(durable.url), backend(durable.url)
+    owner.lease = rival.lease = 0.4
 
     def status():
         return rival.survey().owners[owner.me].status

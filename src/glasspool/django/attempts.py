@@ -118,7 +118,7 @@ async def run_coroutine(around: Sequence[Any], call: Callable[[], Any]) -> Any:
 
 
 async def _inside(around: Sequence[Any], call: Callable[[], Any]) -> Any:
-    """A sync `around`, such as `atomic`, is entered on the thread that makes the ORM's calls."""
+    """Await `call()` inside each `around`. A sync one is entered on the ORM's thread."""
     if not around:
         return await call()
     if isinstance(manager := around[0](), AbstractAsyncContextManager):

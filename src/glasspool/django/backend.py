@@ -43,11 +43,9 @@ class Backend(BaseTaskBackend):
         return self._runner().pool
 
     def _runner(self, **overrides: Any) -> Runner:
-        """The pool is replaced when a test runner begins, or changes the databases."""
-        place = stores.under_test() and (
-            os.getpid(),
-            *(c["NAME"] for c in connections.settings.values()),
-        )
+        """Find or make the runner. It is replaced when tests begin, or change the databases."""
+        databases = (each["NAME"] for each in connections.settings.values())
+        place = stores.under_test() and (os.getpid(), *databases)
         if overrides or (found := _runners.get(self.alias)) is None or found[0] != place:
             with _making:
                 if overrides or (found := _runners.get(self.alias)) is None or found[0] != place:

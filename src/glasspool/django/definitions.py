@@ -23,7 +23,7 @@ def task(function: Any = None, **given: Any) -> Any:
 
 
 class PoolTask(tasks.Task):
-    """From Django 6.1, its own decorator passes the options that it does not know to this class."""
+    """Takes the options that Django's own decorator does not know, which it passes on from 6.1."""
 
     def __init__(self, **given: Any) -> None:
         super().__init__(**_keep_options(given["func"], given))
@@ -44,13 +44,8 @@ def options_of(task: tasks.Task) -> dict[str, Any]:
 def signature_of(task: tasks.Task) -> inspect.Signature:
     """The parameters that `enqueue` must fill."""
     whole = inspect.signature(task.func, follow_wrapped=False)
-    return whole.replace(
-        parameters=[
-            each
-            for each in whole.parameters.values()
-            if not (task.takes_context and each.name == "context")
-        ]
-    )
+    supplied = "context" if task.takes_context else None
+    return whole.replace(parameters=[p for p in whole.parameters.values() if p.name != supplied])
 
 
 def find(path: str) -> tasks.Task:

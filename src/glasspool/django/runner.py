@@ -11,6 +11,7 @@ from typing import Any
 from asgiref.sync import async_to_sync
 from django import tasks
 from django.db import connections
+from django.tasks import TaskContext
 from django.tasks.signals import task_enqueued
 
 from glasspool import DeadLetter, Pool, Task, current_job
@@ -44,9 +45,12 @@ class Runner:
             self.pool.store.starts_on_push = False
             self.pool.store.on_undeclared(lambda path: self.declare(definitions.find(path)))
 
+    def _policy_of(self, task: tasks.Task) -> Policy:
+        return self._policy.with_options(_of_attempts(definitions.options_of(task)))
+
     def _around(self, task: tasks.Task, in_memory: Tracker | None) -> dict[str, Any]:
         """The options that surround the user's own. Only a job in memory brings its tracker."""
-        policy = self._policy.with_options(_of_attempts(definitions.options_of(task)))
+        policy = self._policy_of(task)
         tracker = partial(self._tracker, in_memory)
         locale = () if policy.copy_context else (attempts.default_locale,)
         # The outcome is noted outside the user's `around`, whose commit may yet fail.
@@ -60,9 +64,7 @@ class Runner:
         with self._declaring:
             if (path := task.module_path) not in self._declared:
                 options = {**definitions.options_of(task), "priority": int(task.priority)}
-                if (
-                    task.backend != self._alias
-                ):  # It came here by `using`, and has its ticks at home.
+                if task.backend != self._alias:  # Only its own backend runs its schedule.
                     options.pop("schedule", None)
                 options |= {"around": None} if self.pool.store is None else self._around(task, None)
                 self._declared[path] = self.pool.task(self._function(task), name=path, **options)
@@ -70,14 +72,12 @@ class Runner:
 
     def _function(self, task: tasks.Task) -> Callable[..., Any]:
         """What the pool calls. For an async task it returns a coroutine, which the pool awaits."""
-        around = self._policy.with_options(_of_attempts(definitions.options_of(task))).around
+        around = self._policy_of(task).around
 
         @wraps(task.func)
         def run(*args: Any, **kwargs: Any) -> Any:
             tracker = attempts.running.get()
-            context = (
-                [tasks.TaskContext(task_result=tracker.result())] if task.takes_context else []
-            )
+            context = [TaskContext(task_result=tracker.result())] if task.takes_context else []
             args, kwargs = results.as_json([args, kwargs])  # An attempt may change its arguments.
             call = partial(task.func, *context, *args, **kwargs)
             if not inspect.iscoroutinefunction(task.func):
@@ -86,10 +86,10 @@ class Runner:
             async def awaited() -> Any:
                 return tracker.returned(await attempts.run_coroutine(around, call))
 
+            if not self.pool.host.inline:
+                return awaited()
             # Only `async_to_sync` brings the ORM's calls to a test's thread, and its transaction.
-            return (
-                copy_context().run(async_to_sync(awaited)) if self.pool.host.inline else awaited()
-            )
+            return copy_context().run(async_to_sync(awaited))
 
         # The store leaves a job to other processes if its arguments do not fit this signature.
         run.__signature__ = definitions.signature_of(task)  # type: ignore[attr-defined]
@@ -166,4 +166,5 @@ class _DeathNotice:
 
 
 def _of_attempts(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick out the options that this backend must wrap its own work around."""
     return {k: options[k] for k in ("around", "on_dead_letter", "copy_context") if k in options}

@@ -42,18 +42,9 @@ _SLICE = 1 << 18
 #: A script stops once it has handled this many bytes, since Redis serves nobody else while it runs.
 SCRIPT_BYTES = 4 << 20
 
-_PRELUDE = """
-local call = redis.call
-
-local function now()
-  local time = call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
-end
-"""
-
 
 class Script:
-    """Lua that Redis runs atomically. It can use `call`, and `now()` in milliseconds.
+    """Lua that Redis runs atomically. It can write `call` for `redis.call`.
 
     An error ends a script without undoing it. A Redis that is out of memory refuses a script only
     if its first write is one that needs memory, so a script that must work then deletes first.
@@ -61,7 +52,7 @@ class Script:
 
     def __init__(self, source: str, *, read_only: bool = False) -> None:
         self.read_only = read_only
-        self.source = _PRELUDE + source
+        self.source = "local call = redis.call\n" + source
         self.sha = hashlib.sha1(self.source.encode(), usedforsecurity=False).hexdigest()
 
 

@@ -19,14 +19,7 @@ from glasspool.durable.backends import tables
 from glasspool.durable.backends.postgres_connection import TIMEOUT, PostgresConnection, parse_url
 from glasspool.durable.backends.protocol import NewJob, StoredJob, StoreError
 from glasspool.durable.backends.sql import SqlBackend
-from glasspool.durable.backends.tables import (
-    JOB,
-    WAITING,
-    Transaction,
-    as_arrays,
-    by_column,
-    milliseconds,
-)
+from glasspool.durable.backends.tables import JOB, WAITING, Transaction, milliseconds
 from glasspool.threads.clock import clock
 
 T = TypeVar("T")
@@ -114,13 +107,13 @@ class PostgresTransaction:
         return self._connection.query(b";".join(unsent))
 
     def rows(self, columns: str, source: str, **values: Any) -> list[Any]:
-        arrays = self.send(as_arrays("json_agg", columns, source), **values)
+        arrays = self.send(tables.as_arrays("json_agg", columns, source), **values)
         return list(zip(*map(json.loads, arrays), strict=True)) if arrays[0] else []
 
     def insert(self, jobs: Sequence[StoredJob], conflict: str = "") -> None:
         if not jobs:
             return
-        shared, varied = by_column(jobs)
+        shared, varied = tables.by_column(jobs)
         arrays = ", ".join(f"json_array_elements_text(:new_{name})" for name in varied)
         fields = [f":new_{name}" for name in shared] + [n + _CASTS.get(n, "") for n in varied]
         self.run(

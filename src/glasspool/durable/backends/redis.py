@@ -30,13 +30,7 @@ from glasspool.durable.backends.protocol import (
 )
 from glasspool.durable.backends.redis_layout import OUTDATED, POOLS, jobs_of, rank_digits, text_of
 from glasspool.durable.backends.redis_upgrade import upgrade
-from glasspool.durable.redis_connection import (
-    SCRIPT_BYTES,
-    Argument,
-    RedisConnection,
-    ResponseError,
-    Script,
-)
+from glasspool.durable.redis_connection import SCRIPT_BYTES, RedisConnection, ResponseError, Script
 from glasspool.threads.clock import clock
 
 #: An owner that has not written its decision after this many seconds loses the decision lock.
@@ -52,19 +46,12 @@ _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 class RedisBackend:
     """Keeps jobs in Redis, as `redis_layout` describes. `Backend` has each method's promises."""
 
-    def __init__(
-        self,
-        url: str,
-        pool: str,
-        *,
-        create: bool = True,
-        allow_eviction: bool = False,
-        lease: float = 15.0,
-    ) -> None:
+    lease = 15.0
+
+    def __init__(self, url: str, pool: str, *, create: bool = True, allow_eviction: bool = False):
         self._redis = RedisConnection(url, self._check_server if create else None)
         self.address = f"{url.strip().partition(':')[0]}://{self._redis.address}"
         self.me = secrets.token_hex(8)
-        self.lease = lease
         self.caution: str | None = None
         self.merged = Counter[str]()
         self._pool, self._create, self._allow_eviction = pool, create, allow_eviction
@@ -126,7 +113,7 @@ class RedisBackend:
         value = self._redis.call("GET", self._prefix + b"value:" + key.encode())
         return None if value is None else text_of(value)
 
-    def _call(self, doing: str, *command: Argument) -> Any:
+    def _call(self, doing: str, *command: bytes | str | int) -> Any:
         with self._redis.explained(doing, StoreError):
             return self._redis.call(*command)
 
@@ -187,9 +174,9 @@ class RedisBackend:
                 rows, due_ms = reply
                 jobs = sorted(jobs + jobs_of(rows, me), key=lambda job: (job.rank, job.seq))
         due_in = math.inf if due_ms is None else due_ms / 1000
-        return Taken(
-            jobs, min(due_in, random.uniform(*_RETRY_AFTER)) if blocked else due_in, decided
-        )
+        if blocked:
+            due_in = min(due_in, random.uniform(*_RETRY_AFTER))
+        return Taken(jobs, due_in, decided)
 
     def edit(self, changes: Sequence[Change]) -> int:
         return int(self._run("change stored jobs", scripts.EDIT, _changes(changes)) or 0)

@@ -48,9 +48,8 @@ def rank_digits(rank: float) -> str:
 @lru_cache(1024)
 def _rank(digits: str) -> float:
     bits = int(digits)
-    return float(
-        struct.unpack(">d", (bits ^ (_SIGN if bits & _SIGN else _ALL_BITS)).to_bytes(8))[0]
-    )
+    packed = (bits ^ (_SIGN if bits & _SIGN else _ALL_BITS)).to_bytes(8)
+    return float(struct.unpack(">d", packed)[0])
 
 
 def text_of(reply: bytes) -> str:
@@ -79,7 +78,9 @@ local LAST_TIME, LAST_SEQ = 1e15 - 1, 2 ^ 53
 local meta, prefix = KEYS[1], KEYS[1]:sub(1, -#'meta' - 1)
 local me, pool, lease, fence = ARGV[1], ARGV[2], tonumber(ARGV[3]), tonumber(ARGV[4])
 local arguments = cjson.decode(ARGV[5])  -- The script's own.
-local rows, owners, time = prefix .. 'rows', prefix .. 'owners', now()
+local rows, owners = prefix .. 'rows', prefix .. 'owners'
+local seconds, microseconds = unpack(call('TIME'))
+local time = seconds * 1000 + math.floor(microseconds / 1000)
 
 local version, upgrading, heard = unpack(call('HMGET', meta, 'version', 'upgrading', 'heard'))
 if version and tonumber(version) > VERSION then

@@ -252,7 +252,7 @@ class Replay(Feeder):
         report = ReplayReport(**self._counts, problems=tuple(problems), others=dict(self._others))
         counts = ", ".join(f"{count} {name}" for name, count in self._counts.items())
         level = ERROR if report.failed else INFO if report.complete else WARNING
-        if report.others and self._read_all and not counts:  # it may have been renamed
+        if report.others and self._read_all and not counts:  # The task may have been renamed.
             level, counts = WARNING, clean(f"no record of this task, only of {list(report.others)}")
         self._emit("replay.ended", level, counts or "nothing replayed", jobs=self._accepted)
         return report

@@ -1,19 +1,17 @@
 """`DeadLetterFile`: the handler that appends dead letters to a file."""
 
-import logging
 import os
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from glasspool.durable.letterfile import disk, record
 from glasspool.model import checks
-from glasspool.model.events import Events
+from glasspool.model.events import WARNING, Events
 from glasspool.model.outcomes import DeadLetter
 from glasspool.model.text import clean
 from glasspool.observe.logs import EventLog
 
 StrPath = str | os.PathLike[str]
-
-_MAX_WARNED = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +33,6 @@ class DeadLetterFile:
         checks.check_flag("fsync", fsync)
         self.path = absolute(path)
         self._fsync = fsync
-        self._warned: set[tuple[str, str]] = set()
         os.close(disk.open_to_append(self.path))
 
     def __repr__(self) -> str:
@@ -63,14 +60,8 @@ class DeadLetterFile:
     def _save(self, letter: DeadLetter, fsync: bool) -> None:
         line, problem = record.write(letter)
         self._append(line, fsync, "this dead letter")
-        if problem is not None and (letter.task, problem) not in self._warned:
-            if len(self._warned) >= _MAX_WARNED:
-                self._warned.clear()
-            self._warned.add((letter.task, problem))
-            detail = clean(f"saved in {self.path}, but it cannot be replayed: {problem}")
-            Events("", EventLog()).emit(
-                "letter.unreplayable", logging.WARNING, task=letter.task, detail=detail
-            )
+        if problem is not None:
+            _warn_once(self.path, letter.task, problem)
 
     def _append(self, line: bytes, fsync: bool, what: str) -> None:
         try:
@@ -78,6 +69,12 @@ class DeadLetterFile:
         except OSError as error:
             message = f"{error.strerror}, so {what} was not saved"
             raise OSError(error.errno, message, self.path) from None
+
+
+@lru_cache(1000)
+def _warn_once(path: str, task: str, problem: str) -> None:
+    detail = clean(f"saved in {path}, but it cannot be replayed: {problem}")
+    Events("", EventLog()).emit("letter.unreplayable", WARNING, task=task, detail=detail)
 
 
 def absolute(path: StrPath) -> str:

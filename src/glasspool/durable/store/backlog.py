@@ -2,11 +2,10 @@
 
 import json
 import os
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from heapq import merge
-from itertools import islice
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any, Self
 
@@ -34,7 +33,7 @@ _WAITING: tuple[JobState, ...] = ("ready", "scheduled")
 
 
 class Backlog:
-    """It implements `jobs.Home`, and is safe from any thread. Its methods raise `StoreError`."""
+    """The `Home` of stored jobs. It is safe from any thread, and raises `StoreError`."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -82,7 +81,7 @@ class Backlog:
     def _page(
         self, selection: Selection, cursor: str | None, limit: int
     ) -> tuple[list[StoredJob], str | None]:
-        """A cursor is the number of a state in `STATES`, and a position in that state."""
+        """Read a page. Its cursor is an index into `ids`, or into `STATES` with a position."""
         first, after = json.loads(cursor) if cursor else (0, None)
         if selection.ids is not None:
             ids = [id for id in selection.ids[first : first + limit] if id.isprintable()]
@@ -171,7 +170,7 @@ class Backlog:
     # Changing jobs.
 
     def cancel(self, selection: Selection, *, bury: bool = True, by: str | None = None) -> int:
-        """The waiting jobs go first, so that fewer are taken meanwhile."""
+        """Withdraw the waiting jobs, so that fewer are taken, and then ask the others to end."""
         count, tasks = 0, set[str]()
         for jobs in self._pages(selection, *_WAITING):
             count += self.withdraw(jobs, bury, by)
@@ -198,16 +197,13 @@ class Backlog:
         return self._edit(deaths, "dead")
 
     def replay(self, selection: Selection, *, block: bool = True) -> int:
-        """The letters are chosen before any runs, so that none is replayed twice."""
-        found = [
-            (job.at, job.seq, job.id) for jobs in self._pages(selection, "dead") for job in jobs
-        ]
-        ids, count = tuple(id for *_, id in sorted(found)), 0
+        """Make letters ready again. All are chosen first, so that none is replayed twice."""
+        letters = chain.from_iterable(self._pages(selection, "dead"))
+        found = sorted((job.at, job.seq, job.id) for job in letters)
+        ids, count = tuple(id for *_, id in found), 0
         for jobs in self._pages(Selection(ids=ids), "dead"):
             jobs.sort(key=lambda job: (job.at, job.seq))
-            fresh = [
-                Change(job, "ready", write_object(read_notes(job.notes), SPENT)) for job in jobs
-            ]
+            fresh = [Change(j, "ready", write_object(read_notes(j.notes), SPENT)) for j in jobs]
             count += self._edit(fresh, "replayed")
         return count
 
@@ -216,14 +212,14 @@ class Backlog:
         return sum(self._edit([Change(job, None) for job in jobs], "purged") for jobs in pages)
 
     def drop_old_letters(self) -> int:
-        letters = (job for jobs in self._pages(Selection(), "dead") for job in jobs)
+        letters = chain.from_iterable(self._pages(Selection(), "dead"))
         if (newest_to_go := next(islice(letters, KEEP_LETTERS, None), None)) is None:
             return 0
         return self.purge(Selection(until=min(_time(newest_to_go), wall() - KEEP_SECONDS)))
 
     def _edit(self, changes: Sequence[Change], what: str) -> int:
         total = 0
-        for task in Counter(change.job.task for change in changes):
+        for task in dict.fromkeys(change.job.task for change in changes):
             count = self.backend.edit([change for change in changes if change.job.task == task])
             self.on_change(task, what, count)
             total += count

@@ -33,7 +33,7 @@ _OPTIONS = ("limit", "options", "_most")
 
 
 class SharedGate:
-    """One gate during one turn. To its rules it is their `Load`."""
+    """One gate during one turn. It also stands in for the `Load` that its rules are given."""
 
     overdue = 0
 
@@ -52,7 +52,7 @@ class SharedGate:
 
         #: By owner: its running jobs, its stored jobs of a `fifo` line, and its unspent credit.
         self._uses: dict[str, list[float]] = saved.get("uses", {})
-        for owner in self._uses.keys() - offer.owners:  # A dead one may have spent all it had.
+        for owner in self._uses.keys() - offer.owners:  # A dead owner may have spent it all.
             self._spend(self._uses.pop(owner)[2:])
         #: The owners whose jobs in memory wait for this gate, in order, and until when each asks.
         asking = saved.get("asking", {}).items()
@@ -75,7 +75,7 @@ class SharedGate:
         return f"window {self._kinds.index(rule.limit.cost)} {rule.limit.per:f}"
 
     def _state_of(self, rule: Rule) -> dict[str, Any]:
-        """After a change of period, the starts that the longest like window remembers count."""
+        """Read a rule's saved state. A window with a new period takes that of the longest one."""
         name, _, per = self._name(rule).rpartition(" ")
         alike = [each for each in self._states if name and each.startswith(f"{name} ")]
         longest = max(alike, key=lambda each: float(each.rpartition(" ")[2]), default=per)
@@ -95,7 +95,7 @@ class SharedGate:
     def _amounts(self, cost: Cost) -> list[float]:
         return [cost[kind] for kind in self._kinds]
 
-    # What this process has to tell. That comes before any question.
+    # What this process tells the gate, which comes before it asks anything.
 
     def record(self, claim: Claim, taken: int) -> None:
         """Apply the claim of a process that has `taken` stored jobs of the line in hand."""
@@ -121,7 +121,7 @@ class SharedGate:
         if not claim.wanted:
             self._freed |= self._asking.pop(self._me, None) is not None
 
-    # What it asks.
+    # What this process asks of the gate.
 
     @cached_property
     def _trial_windows(self) -> list[RateWindow]:
@@ -133,11 +133,7 @@ class SharedGate:
 
     def _opens_for(self, job: PlainJob) -> tuple[float, Rule]:
         """When the last of the rules lets a job start, and which rule that is."""
-        asked: list[Rule] = [
-            self.rules[0],
-            *self._trial_windows,
-            *self.rules[1 + len(self._windows) :],
-        ]
+        asked = [self.rules[0], *self._trial_windows, *self.rules[1 + len(self._windows) :]]
         times = [rule.opens_at(job, self.load, self.now) for rule in asked]
         return max(times), self.rules[times.index(max(times))]
 

@@ -32,7 +32,10 @@ _ASKS_A_SECOND = 50
 
 
 class Gates:
-    """`permits` runs under the scheduler's lock, and the rest on the feeder's thread."""
+    """Carries each line's `Claim` into a turn, and its `SharedGate`'s answer to its `Permits`.
+
+    `permits` runs under the scheduler's lock, and the rest on the feeder's thread.
+    """
 
     def __init__(
         self, host: Host, me: str, tasks: Mapping[str, DeclaredTask], wake: Callable[[], None]

@@ -16,9 +16,9 @@ from glasspool.threads.wall import wall
 
 _PREFIX = "order:"
 
-#: The value that lifts each setting. A `rate` is a `RateLimit` or None. A `shutdown`, which is
-#: "drain" or "stop", is obeyed once, by the processes that are alive when it is given.
-_LIFTED: dict[str, object] = {"paused": False, "size": "default", "rate": "default", "shutdown": ""}
+#: The settings that stand until they are lifted, each with the value that lifts it. A `rate` is a
+#: `RateLimit` or None. A `shutdown` never stands: only the processes that are alive obey it.
+_LIFTED: dict[str, object] = {"paused": False, "size": "default", "rate": "default"}
 
 #: These say in words what an operator has done to the stored jobs, for live processes to log.
 _NOTICES = ("cancel", "replay", "purge")
@@ -51,15 +51,17 @@ def values_for(task: str | None, by: str | None, given: Mapping[str, Any]) -> di
 def _decode(setting: str, value: Any) -> Any:
     if setting in _NOTICES:
         return clean(str(value))
+    if setting == "shutdown":
+        if value not in ("drain", "stop"):
+            raise checks.refuse(ValueError, "shutdown", "'drain' or 'stop'", value)
+        return value
     if value == _LIFTED[setting]:
         return value
     if setting == "rate":
         return None if value is None else RateLimit(*value)
     if setting == "size":
         return check_concurrency("size", value)
-    if setting == "shutdown" and value not in ("drain", "stop"):
-        raise checks.refuse(ValueError, "shutdown", "'drain' or 'stop'", value)
-    return value if setting == "shutdown" else checks.check_flag("paused", value)
+    return checks.check_flag("paused", value)
 
 
 def _read(values: Mapping[str, str]) -> list[Order]:
@@ -74,7 +76,7 @@ def _read(values: Mapping[str, str]) -> list[Order]:
 
 
 def _stands(order: Order) -> bool:
-    return order.setting not in ("shutdown", *_NOTICES) and order.value != _LIFTED[order.setting]
+    return order.setting in _LIFTED and order.value != _LIFTED[order.setting]
 
 
 def standing(values: Mapping[str, str]) -> list[Order]:

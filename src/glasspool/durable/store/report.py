@@ -23,11 +23,8 @@ def declared(survey: Survey, what: str) -> set[str]:
 
 
 def backlog_stats(address: str, survey: Survey, consuming: bool) -> SourceStats:
-    run, periodic, paused = (
-        declared(survey, "tasks"),
-        declared(survey, "schedules"),
-        paused_in(survey.values),
-    )
+    run, periodic = declared(survey, "tasks"), declared(survey, "schedules")
+    paused = paused_in(survey.values)
     schedules = {
         task: read_object(text)
         for name, text in survey.values.items()
@@ -47,15 +44,14 @@ def backlog_stats(address: str, survey: Survey, consuming: bool) -> SourceStats:
             paused=name in paused or None in paused,
         )
     each = tasks.values()
+    undeclared = [count for task, count in survey.counts.items() if task not in run]
     return SourceStats(
         address,
         ready=sum(task.ready for task in each),
         scheduled=sum(task.scheduled for task in each),
         taken=sum(task.taken for task in each),
         dead=sum(task.dead for task in each),
-        undeclared=sum(
-            c.ready + c.scheduled for task, c in survey.counts.items() if task not in run
-        ),
+        undeclared=sum(count.ready + count.scheduled for count in undeclared),
         oldest_ready_age=max((task.oldest_ready_age for task in each), default=0.0),
         tasks=tasks,
         orders=tuple(map(str, standing(survey.values))),
@@ -64,10 +60,10 @@ def backlog_stats(address: str, survey: Survey, consuming: bool) -> SourceStats:
 
 
 class StoreReporter:
-    """Only the feeder's thread writes to it."""
+    """Keeps a store's stats and emits its events. Only the feeder's thread changes it."""
 
     def __init__(self, events: Events, address: str, consuming: bool) -> None:
-        self._events = events
+        self._events, self._address = events, address
         self._stats = SourceStats(address, consuming=consuming)
         self._looked_up: set[str] = set()
         self._undeclared: set[str] = set()
@@ -105,9 +101,7 @@ class StoreReporter:
         self._looked_up = waiting
         undeclared = {task for task in waiting - declared(survey, "tasks") if task not in tasks}
         for task in undeclared - self._undeclared:
-            detail = (
-                f"no live process declares this task, so its jobs stay in {self._stats.address}"
-            )
+            detail = f"no live process declares this task, so its jobs stay in {self._address}"
             jobs = survey.counts[task].ready + survey.counts[task].scheduled
             self.warn("undeclared", detail, task=clean(task), jobs=jobs)
         self._undeclared = undeclared
@@ -133,9 +127,8 @@ class StoreReporter:
         stats, self._stats = self._stats, replace(self._stats, consuming=False)
         self._stalled_since = None
         if was_taking and (left := stats.ready + stats.scheduled + unsettled):
-            detail = (
-                f"{stats.ready} ready and {stats.scheduled} scheduled jobs stay in {stats.address}"
-            )
+            jobs = f"{stats.ready} ready and {stats.scheduled} scheduled jobs"
+            detail = f"{jobs} stay in {self._address}"
             if unsettled:
                 detail += f", and {unsettled} that have ended will run again, as it was not told"
             self.warn("left", detail, jobs=left)

@@ -22,7 +22,7 @@ def push_ticks(backend: Backend, survey: Survey, tasks: list[DeclaredTask]) -> f
 
 
 def _tick(backend: Backend, survey: Survey, task: DeclaredTask, schedule: Schedule) -> float:
-    """Returns when the task is due next."""
+    """Push one task's job if its tick is due, and return when the next tick is."""
     name, text, now = SCHEDULE + task.name, str(schedule), survey.now / 1000
     before = survey.values.get(name)
     state = read_object(before)

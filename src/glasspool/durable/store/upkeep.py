@@ -23,7 +23,7 @@ PUBLISH_EVERY, PRUNE_EVERY = 2.0, 3600.0
 
 
 class Upkeep:
-    """Only the feeder's thread calls its methods, apart from `now`."""
+    """A store's chores. Only the feeder's thread calls its methods, apart from `now`."""
 
     def __init__(
         self, feeder: Feeder, backend: Backend, tasks: Mapping[str, DeclaredTask], consuming: bool
@@ -63,7 +63,7 @@ class Upkeep:
         return clock() + self.clock_offset
 
     def run(self) -> bool:
-        """Returns whether the store has a job for this process."""
+        """Do every chore, and return whether the store has a job for this process."""
         feeder, declared = self._feeder, dict(self._declared)
         self._publish(declared)
         survey = self.look()
@@ -152,7 +152,7 @@ class Upkeep:
             self._backend.put(dict.fromkeys(CANCEL + id for id in asked))
 
     def _reopen_changed(self, survey: Survey) -> None:
-        """A line that an old limit has closed for long must not wait that out under a new one."""
+        """Reopen the lines of each task whose limits have changed, as the old ones closed them."""
         for task in self.tasks if self._was_taking else ():
             name, text = f"limits:{task.name}", task.limits.describe_shared()
             if self._limits.get(name) != text and survey.values.get(name, "") != text:
