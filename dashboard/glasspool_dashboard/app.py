@@ -1,4 +1,4 @@
-"""The app: it opens the pool that was named, or the list of pools."""
+"""The app and its two themes. It opens the pool that was named, or the list of pools."""
 
 import asyncio
 import os
@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import ClassVar
 
+from rich.terminal_theme import TerminalTheme
 from textual.app import App
+from textual.color import Color
 from textual.filter import LineFilter, NoColor
 from textual.reactive import Reactive
 from textual.screen import ModalScreen
@@ -18,13 +20,47 @@ from textual.theme import Theme
 from glasspool.attach.errors import ControlError
 from glasspool.attach.host import HostReader
 from glasspool.attach.reader import Reader
-from glasspool_dashboard import themes
-from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.panes.pool_table import Open
+from glasspool_dashboard.panes.processes import Open
 from glasspool_dashboard.reading import GLANCE
 from glasspool_dashboard.screens.dialogs import Help
 from glasspool_dashboard.screens.pool import PoolScreen
 from glasspool_dashboard.screens.pools import PoolsScreen, only_pool
+from glasspool_dashboard.widgets import Keys, key
+
+
+def _theme(name: str, surfaces: str, hues: str) -> tuple[Theme, TerminalTheme]:
+    background, panel, line, cursor, muted, text = surfaces.split()
+    red, green, yellow, blue, _, cyan = hues.split()
+    theme = Theme(
+        name,
+        primary=cyan,
+        secondary=blue,
+        accent=cyan,
+        success=green,
+        warning=yellow,
+        error=red,
+        foreground=text,
+        background=background,
+        surface=background,
+        panel=panel,
+        dark=name == "dark",
+        variables={"line": line, "cursor": cursor, "muted": muted},
+    )
+    ansi = [Color.parse(one).rgb for one in (line, *hues.split(), text, muted)]
+    shades = TerminalTheme(Color.parse(background).rgb, ansi[7], ansi[:8], [ansi[8], *ansi[1:8]])
+    return theme, shades
+
+
+DARK, DARK_SHADES = _theme(
+    "dark",
+    "#0e131b #182130 #2f3c50 #22344d #8593a8 #dce4ef",
+    "#f4717f #5fd39a #f0be62 #6fa8f7 #bc96f5 #54cfe0",
+)
+LIGHT, LIGHT_SHADES = _theme(
+    "light",
+    "#fbfcfe #e9eef5 #c0cad8 #d5e6f8 #5b687b #1b2533",
+    "#c42b3f #13804d #9a6200 #2364c7 #7a45c9 #087589",
+)
 
 
 def _end_with_terminal() -> None:
@@ -50,8 +86,8 @@ class Dashboard(App[None]):
 
     # As defaults, since each assignment would parse and apply the stylesheet again.
     theme: Reactive[str] = Reactive("dark")
-    ansi_theme_dark = Reactive(themes.DARK_SHADES, init=False)
-    ansi_theme_light = Reactive(themes.LIGHT_SHADES, init=False)
+    ansi_theme_dark = Reactive(DARK_SHADES, init=False)
+    ansi_theme_light = Reactive(LIGHT_SHADES, init=False)
 
     def __init__(
         self,
@@ -71,7 +107,7 @@ class Dashboard(App[None]):
 
     @property
     def available_themes(self) -> dict[str, Theme]:
-        return {"dark": themes.DARK, "light": themes.LIGHT}
+        return {"dark": DARK, "light": LIGHT}
 
     def get_line_filters(self) -> Sequence[LineFilter]:
         """Drop all colour for NO_COLOR. Textual would use greys, of which red is the faintest."""

@@ -2,7 +2,7 @@
 
 from glasspool.attach.records import find
 from glasspool_dashboard import reading
-from glasspool_dashboard.widgets.tile import Tile
+from glasspool_dashboard.charts import Tile
 from tests.attach.harness import GATED, remote
 from tests.dashboard.driver import dashboard, in_loop
 from tests.support import PATIENCE

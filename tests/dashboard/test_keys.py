@@ -5,7 +5,7 @@ import re
 import pytest
 
 from glasspool import RateLimit, current_job
-from glasspool_dashboard.widgets.chart import ceiling, resample
+from glasspool_dashboard.charts import ceiling, resample
 from tests.attach.harness import NASTY, bury, harmless
 from tests.dashboard.driver import dashboard, in_loop
 

@@ -4,21 +4,17 @@ from collections import deque
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import ComposeResult
 
 from glasspool.attach import verbs
 from glasspool.attach.reader import Cursors, Reader
 from glasspool.attach.wire import Query, Tail
 from glasspool.model.events import ERROR, INFO, RECENT, WARNING, Event
 from glasspool.observe.wording import words
-from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN, job_id, pid
-from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.panes.pane import Listing
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.tables import PID, Column, Row
-from glasspool_dashboard.timeline import Scene
-from glasspool_dashboard.widgets.detail import Detail, note, traceback_text
-from glasspool_dashboard.widgets.table import Table
+from glasspool_dashboard.widgets import Detail, Keys, Table, key, note, traceback_text
 
 AT_ONCE = 300
 _COLUMNS = (
@@ -27,28 +23,20 @@ _COLUMNS = (
 )
 
 
-class Events(Pane):
+class Events(Listing):
     TITLE = "Events"
     BINDINGS: ClassVar[Keys] = [
         key("enter", "screen.drill", "enter open"),
         key("v", "verbose", "v all events"),
     ]
-    table: Table
-    detail: Detail
 
     def __init__(self) -> None:
-        super().__init__()
-        self.table = Table("Notable events", _COLUMNS, "Nothing has happened yet.")
-        self.detail = Detail("Event")
+        table = Table("Notable events", _COLUMNS, "Nothing has happened yet.")
+        super().__init__(table, Detail("Event"))
         self._rows: deque[Row] = deque(maxlen=RECENT)
         self._cursors: Cursors = {}
         self._everything = False
         self._skipped = 0
-        self._many = False
-
-    def compose(self) -> ComposeResult:
-        yield self.table
-        yield self.detail
 
     def action_verbose(self) -> None:
         self._everything = not self._everything
@@ -63,9 +51,6 @@ class Events(Pane):
         self._rows.clear()
         self._cursors, self._skipped = {}, 0
         self._retitle()
-
-    def show(self, scene: Scene) -> None:
-        self._many = bool(scene.snapshot.members)
 
     async def read(self, pool: Reader) -> None:
         limit, first = max(20, AT_ONCE // (len(pool.members) or 1)), not self._cursors
@@ -91,7 +76,7 @@ class Events(Pane):
             self._skipped += data.skipped
             self._retitle()
         self._rows.extendleft(
-            Row(object(), _cells(event, self._many), event) for event in data.events
+            Row(object(), _cells(event, self.processes > 1), event) for event in data.events
         )
         self.table.show(list(self._rows))
         self.show_selected()

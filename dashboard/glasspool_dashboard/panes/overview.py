@@ -7,15 +7,12 @@ from textual.containers import Horizontal
 from glasspool.attach.wire import Snapshot
 from glasspool.model.findings import Finding
 from glasspool.observe.wording.words import clock, plural, rate, seconds, short
+from glasspool_dashboard.charts import Chart, Charts, Tile
 from glasspool_dashboard.palette import ACCENT, BAD, CALM, GOOD, MUTED, OTHER, WARN
 from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.reading import Scene
 from glasspool_dashboard.tables import LIMITS, SOURCES, TASKS, spread
-from glasspool_dashboard.timeline import Scene
-from glasspool_dashboard.widgets.bars import Bar
-from glasspool_dashboard.widgets.chart import Chart, Charts
-from glasspool_dashboard.widgets.detail import Detail, note
-from glasspool_dashboard.widgets.table import SnapshotTable
-from glasspool_dashboard.widgets.tile import Tile
+from glasspool_dashboard.widgets import Bar, Detail, SnapshotTable, note
 
 _HEALTHY = Text.assemble(("✓ ", GOOD), ("Nothing looks wrong.", MUTED))
 _CHARTS = (

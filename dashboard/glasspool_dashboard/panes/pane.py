@@ -7,11 +7,10 @@ from textual.message import Message
 from textual.widget import Widget
 
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import Filter, States
+from glasspool.attach.wire import Filter, ListedJob, States, Working
 from glasspool_dashboard.palette import WARN
-from glasspool_dashboard.timeline import Scene
-from glasspool_dashboard.widgets.detail import Detail
-from glasspool_dashboard.widgets.table import Table
+from glasspool_dashboard.reading import Scene
+from glasspool_dashboard.widgets import Detail, Table
 
 
 class Choice(NamedTuple):
@@ -21,12 +20,19 @@ class Choice(NamedTuple):
     origin: str = ""  # the one pool that has them in memory
     about: str = ""  # a label or an error, for the question
 
+    @classmethod
+    def of(cls, job: ListedJob | Working, states: States) -> "Choice":
+        wanted = Filter(ids=(str(job.id),), task=job.task, states=states)
+        return cls(wanted, job.origin, job.label or getattr(job, "error", None) or "")
+
 
 class Pane(Widget):
     TITLE = ""
 
     table: Table | None = None  # takes the arrow keys and the filter
     detail: Detail | None = None  # fills the pane on Enter
+
+    processes = 1  # how many the pool on the screen has
 
     class Stale(Message):
         """The pane wants `read` called now."""
@@ -49,7 +55,7 @@ class Pane(Widget):
             self.detail.show("Why", Text(reason, WARN))
 
     def show(self, scene: Scene) -> None:
-        pass
+        self.processes = len(scene.snapshot.members) or 1
 
     def show_lost(self, ended: bool = False) -> None:
         """Say that the pool cannot be read, unless the pane has its last rows to show."""
@@ -61,7 +67,7 @@ class Pane(Widget):
         """Drop what has been read, since the next reading is of another moment."""
 
     def show_selected(self) -> None:
-        pass
+        """Fill the detail from the row under the cursor."""
 
     def on_table_moved(self) -> None:
         self.show_selected()
@@ -87,3 +93,14 @@ class Pane(Widget):
         self.remove_class("zoomed")
         self.take_focus()
         return True
+
+
+class Listing(Pane):
+    """A pane with a table, any `others` that may take its place, and the chosen row's detail."""
+
+    table: Table
+    detail: Detail
+
+    def __init__(self, table: Table, detail: Detail, *others: Table, classes: str = "") -> None:
+        super().__init__(table, *others, detail, classes=classes)
+        self.table, self.detail = table, detail

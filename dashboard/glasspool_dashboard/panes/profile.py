@@ -4,20 +4,17 @@ import os
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import ComposeResult
 
 from glasspool.attach import verbs
 from glasspool.attach.reader import Reader
 from glasspool.attach.wire import Query
 from glasspool.model.profile import Line, TaskProfile
 from glasspool.observe.wording import words
-from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, CALM, MUTED, WARN
-from glasspool_dashboard.panes.pane import Pane
+from glasspool_dashboard.panes.pane import Listing
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.tables import Column, Row
-from glasspool_dashboard.widgets.detail import Detail, note, stack_text
-from glasspool_dashboard.widgets.table import Table
+from glasspool_dashboard.widgets import Detail, Keys, Table, key, note, stack_text
 
 WATCH = 3  # seconds for which the pool samples fast after each reading
 BAR = 8  # cells
@@ -27,19 +24,13 @@ _COLUMNS = (
 )
 
 
-class Profile(Pane):
+class Profile(Listing):
     TITLE = "Profile"
     BINDINGS: ClassVar[Keys] = [key("enter", "screen.drill", "enter stack")]
-    table: Table
-    detail: Detail
 
     def __init__(self) -> None:
-        super().__init__()
-        self.table = Table("Where the time goes", _COLUMNS, "No job was seen running lately.")
-        self.detail = Detail("Stack")
-
-    def compose(self) -> ComposeResult:
-        yield from (self.table, self.detail)
+        table = Table("Where the time goes", _COLUMNS, "No job was seen running lately.")
+        super().__init__(table, Detail("Stack"))
 
     async def read(self, pool: Reader) -> None:
         profile = await ask(pool.ask, verbs.PROFILE, Query(watch=WATCH))

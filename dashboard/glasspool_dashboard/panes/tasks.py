@@ -3,22 +3,19 @@
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import ComposeResult
 
 from glasspool.attach.wire import UNFINISHED, Filter, States
 from glasspool.model.histogram import BOUNDS
 from glasspool.model.stats import TaskStats
 from glasspool.observe.wording.words import seconds, short
-from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import MUTED, OTHER, WARN
-from glasspool_dashboard.panes.pane import Choice, Pane
+from glasspool_dashboard.panes.pane import Choice, Listing
+from glasspool_dashboard.reading import Scene
 from glasspool_dashboard.tables import TASKS
-from glasspool_dashboard.timeline import Scene
-from glasspool_dashboard.widgets.detail import Detail, note
-from glasspool_dashboard.widgets.table import SnapshotTable
+from glasspool_dashboard.widgets import Detail, Keys, SnapshotTable, key, note
 
 
-class Tasks(Pane):
+class Tasks(Listing):
     TITLE = "Tasks"
     BINDINGS: ClassVar[Keys] = [
         key("enter", "screen.drill", "enter times"),
@@ -27,17 +24,10 @@ class Tasks(Pane):
         key("w", "screen.steer_size", "w/l its limits"),
     ]
     table: SnapshotTable
-    detail: Detail
 
     def __init__(self) -> None:
-        super().__init__()
-        self.table = SnapshotTable(TASKS, "tasks", cursor=True)
-        self.detail = Detail("Times")
+        super().__init__(SnapshotTable(TASKS, "tasks", cursor=True), Detail("Times"))
         self._tasks: dict[str, TaskStats] = {}
-
-    def compose(self) -> ComposeResult:
-        yield self.table
-        yield self.detail
 
     def choice(self, states: States, every: bool) -> Choice | None:
         if states != UNFINISHED or (task := self.table.selected) is None:

@@ -4,21 +4,17 @@ from collections import Counter
 from typing import ClassVar
 
 from rich.text import Text
-from textual.app import ComposeResult
 
 from glasspool.attach import verbs
 from glasspool.attach.reader import Reader
-from glasspool.attach.wire import UNFINISHED, Filter, Query, States, Working, process_of
+from glasspool.attach.wire import UNFINISHED, Query, States, Working, process_of
 from glasspool.model.profile import group_by_stack, own_frame
 from glasspool.observe.wording import words
-from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN, job_id
-from glasspool_dashboard.panes.pane import Choice, Pane
-from glasspool_dashboard.reading import ask
+from glasspool_dashboard.panes.pane import Choice, Listing
+from glasspool_dashboard.reading import Scene, ask
 from glasspool_dashboard.tables import PID, Column, Row
-from glasspool_dashboard.timeline import Scene
-from glasspool_dashboard.widgets.detail import Detail, note, stack_text
-from glasspool_dashboard.widgets.table import Table
+from glasspool_dashboard.widgets import Detail, Keys, Table, key, note, stack_text
 
 STACKS = 512  # of the oldest jobs, in all processes; another's is read only while it is chosen
 CROWD = 3  # this many jobs with the same stack share a row
@@ -29,25 +25,18 @@ _COLUMNS = (
 )
 
 
-class Workers(Pane):
+class Workers(Listing):
     TITLE = "Workers"
     BINDINGS: ClassVar[Keys] = [
         key("enter", "screen.drill", "enter open"),
         key("c", "screen.steer_jobs('cancel', False)", "c cancel"),
     ]
-    table: Table
-    detail: Detail
 
     def __init__(self) -> None:
-        super().__init__(classes="split")
-        self.table = Table("Running", _COLUMNS, "No job is running.")
-        self.detail = Detail("Stack")
+        table = Table("Running", _COLUMNS, "No job is running.")
+        super().__init__(table, Detail("Stack"), classes="split")
         self._jobs: list[Working] = []
-        self._processes = 1
         self._opened = False  # each job has a row of its own
-
-    def compose(self) -> ComposeResult:
-        yield from (self.table, self.detail)
 
     @property
     def chosen(self) -> list[Working]:
@@ -60,17 +49,17 @@ class Workers(Pane):
         if len(jobs) > 1:
             self.drill()
             return "Choose one of these jobs, then press c."
-        wanted = Filter(ids=(str(jobs[0].id),), task=jobs[0].task, states=states)
-        return Choice(wanted, jobs[0].origin, jobs[0].label or "")
+        return Choice.of(jobs[0], states)
 
     def show(self, scene: Scene) -> None:
-        now, self._processes = scene.snapshot.stats, len(scene.snapshot.members) or 1
+        super().show(scene)
+        now = scene.snapshot.stats
         size = f"{'up to ' * now.auto}{words.plural(now.max_workers, 'worker')}"
         self.table.border_title = f"Running on {size}"
 
     async def read(self, pool: Reader) -> None:
         also = self.chosen[0].id if self.chosen else None
-        query = Query(stacks=max(1, STACKS // self._processes), job=also)
+        query = Query(stacks=max(1, STACKS // self.processes), job=also)
         self._jobs = await ask(pool.ask, verbs.RUNNING, query)
         self._list()
 
@@ -92,7 +81,7 @@ class Workers(Pane):
         pids = {process_of(one.origin) for one in jobs}
         where = f"{len(pids)} pids" if len(pids) > 1 else str(*pids)
         return (
-            Text(where if self._processes > 1 else "", MUTED),
+            Text(where if self.processes > 1 else "", MUTED),
             Text(f"{len(jobs)} jobs", "bold") if crowd else job_id(job.id),
             job.task,
             Text("" if crowd else str(job.attempt), WARN if job.attempt > 1 else MUTED),

@@ -10,8 +10,8 @@ from textual.screen import ModalScreen
 from textual.widgets import Input, Static
 
 from glasspool.model.text import clip
-from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED
+from glasspool_dashboard.widgets import Keys, key
 
 _LOOK = {
     "1-8  tab": "choose a tab",

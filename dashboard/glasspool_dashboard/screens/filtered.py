@@ -6,7 +6,7 @@ from typing import ClassVar
 from textual.screen import Screen
 from textual.widgets import Input
 
-from glasspool_dashboard.keys import Keys, key
+from glasspool_dashboard.widgets import Keys, key
 
 _WIDTHS = [(0, "-narrow"), (100, "-medium"), (150, "-wide")]
 _HEIGHTS = [(0, "-short"), (32, "-middling"), (44, "-tall")]

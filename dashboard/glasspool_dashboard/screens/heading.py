@@ -12,7 +12,7 @@ from glasspool.model.trends import Estimate
 from glasspool.observe.wording import words
 from glasspool_dashboard import palette
 from glasspool_dashboard.palette import ACCENT, BAD, GOOD, MUTED, OTHER, WARN
-from glasspool_dashboard.timeline import Scene
+from glasspool_dashboard.reading import Scene
 
 BATCHES = 3  # progress bars at most
 

@@ -16,21 +16,18 @@ from textual.widgets import Static, Tab, Tabs
 from glasspool.attach.errors import ControlError, Gone, Refused
 from glasspool.attach.reader import Reader
 from glasspool_dashboard import reading
-from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.panes.dead import Dead
+from glasspool_dashboard.panes.backlog import Dead, Waiting
 from glasspool_dashboard.panes.events import Events
 from glasspool_dashboard.panes.overview import Overview
 from glasspool_dashboard.panes.pane import Pane
 from glasspool_dashboard.panes.processes import Processes
 from glasspool_dashboard.panes.profile import Profile
 from glasspool_dashboard.panes.tasks import Tasks
-from glasspool_dashboard.panes.waiting import Waiting
 from glasspool_dashboard.panes.workers import Workers
-from glasspool_dashboard.reading import ask, rest
+from glasspool_dashboard.reading import Scene, Timeline, ask, rest
 from glasspool_dashboard.screens import heading
 from glasspool_dashboard.screens.steering import Steering
-from glasspool_dashboard.timeline import Scene, Timeline
-from glasspool_dashboard.widgets.bars import Bar, KeyBar
+from glasspool_dashboard.widgets import Bar, KeyBar, Keys, key
 
 PANES = (Overview, Workers, Tasks, Waiting, Dead, Events, Profile, Processes)
 

@@ -15,14 +15,11 @@ from glasspool.attach.wire import Snapshot
 from glasspool.model.text import clean
 from glasspool.observe.wording.words import plural
 from glasspool_dashboard import reading
-from glasspool_dashboard.keys import Keys, key
 from glasspool_dashboard.palette import ACCENT, BAD, MUTED, WARN
-from glasspool_dashboard.panes.pool_table import Open, PoolTable
-from glasspool_dashboard.reading import ask
+from glasspool_dashboard.panes.processes import Open, PoolTable
+from glasspool_dashboard.reading import ask, on_record
 from glasspool_dashboard.screens.filtered import FilteredScreen
-from glasspool_dashboard.timeline import on_record
-from glasspool_dashboard.widgets.bars import Bar, KeyBar
-from glasspool_dashboard.widgets.detail import Detail
+from glasspool_dashboard.widgets import Bar, Detail, KeyBar, Keys, key
 
 KEEP_NAMES = 50
 

@@ -15,13 +15,13 @@ from glasspool.attach.reader import Reader
 from glasspool.attach.wire import DEAD, UNFINISHED, Filter, Order, Reply, Snapshot
 from glasspool.model.stats import Stats
 from glasspool.model.text import clip
-from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.panes.dead import Dead
+from glasspool_dashboard.panes.backlog import Dead
 from glasspool_dashboard.panes.pane import Choice, Pane
 from glasspool_dashboard.panes.tasks import Tasks
 from glasspool_dashboard.reading import ask
 from glasspool_dashboard.screens.dialogs import Confirm, Prompt
 from glasspool_dashboard.screens.filtered import FilteredScreen
+from glasspool_dashboard.widgets import Keys, key
 
 #: For this many seconds a key builds on the press before it, which no snapshot may show yet.
 RECENT = 1.5

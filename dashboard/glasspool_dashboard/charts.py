@@ -1,18 +1,20 @@
-"""An area chart of one series, with a scale on each axis."""
+"""The overview's pictures: a count, large when there is room, and an area chart of one series."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
 
 from rich.color import Color as RichColor
+from rich.console import Group, RenderableType
 from rich.text import Text
 from textual.color import Color
 from textual.containers import Grid
+from textual.renderables.digits import Digits
 from textual.widget import Widget
 
 from glasspool.model.trends import Point
 from glasspool.observe.history import KEPT
-from glasspool.observe.wording.words import seconds
+from glasspool.observe.wording.words import seconds, short
 from glasspool_dashboard.palette import MUTED, RULE
 
 BLOCKS = " ▁▂▃▄▅▆▇█"
@@ -105,3 +107,32 @@ class Chart(Widget):
         middle = f"-{half}" if width > 24 else ""
         axis = f"{'-' + whole:<8}{middle:^{max(0, width - 16)}}{self._end:>8}"
         return text.append(" " * (LABEL + 2) + axis, MUTED)
+
+
+class Tile(Widget):
+    def __init__(self, title: str, colour: str, classes: str = "") -> None:
+        super().__init__(classes=f"panel {classes}")
+        self.border_title = title
+        self.value = 0
+        self._colour = colour
+        self._notes: list[str] = []
+
+    def show(self, value: int, *notes: str) -> None:
+        """Show `value`, with as many of the `notes` as fit."""
+        self.value, self._notes = value, list(filter(None, notes))
+        self.refresh()
+
+    def render(self) -> RenderableType:
+        width, colour = self.size.width, self._colour if self.value else MUTED
+        fitting: list[str] = []
+        for one in self._notes:
+            fitting += [one] * (len(" · ".join([*fitting, one])) <= width)
+        note = Text(
+            " · ".join(fitting or self._notes[:1]), MUTED, no_wrap=True, overflow="ellipsis"
+        )
+        exact, large = f"{self.value:,}", self.size.height >= 4
+        fits = (Digits.get_width(exact) if large else len(exact)) <= width
+        number = exact if fits else short(self.value)
+        return Group(
+            Digits(number, f"bold {colour}") if large else Text(number, f"bold {colour}"), note
+        )

@@ -1,5 +1,7 @@
-"""A table for live data: it fits any width, and keeps its cursor on a row as rows come and go."""
+"""What the screens are made of: keys, one-line bars, a panel of text and a table."""
 
+import os
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -7,15 +9,133 @@ from rich.cells import cell_len
 from rich.style import Style
 from rich.text import Text
 from textual import events
+from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
+from textual.containers import VerticalScroll
+from textual.content import Content
 from textual.geometry import Size
 from textual.message import Message
 from textual.strip import Strip
 from textual.widget import Widget
+from textual.widgets import Footer, Static
 
 from glasspool.attach.wire import Snapshot
-from glasspool_dashboard.keys import Keys, key
-from glasspool_dashboard.palette import ACCENT, MUTED
+from glasspool.model.profile import Frame
+from glasspool_dashboard.palette import ACCENT, BAD, MUTED
 from glasspool_dashboard.tables import Column, Layout, Row
+
+Keys = list[BindingType]
+
+
+def key(keys: str, action: str, hint: str = "") -> Binding:
+    """Bind keys to an action. A `hint` such as "+/- resize" puts them in the footer.
+
+    Textual runs an ordinary binding once its key has bubbled up, by which time later keys have been
+    routed. Over a slow link `/proxy` arrives all at once, and would pause the pool instead of
+    filtering. A priority binding has run before the next key is looked at.
+    """
+    shown, _, does = hint.partition(" ")
+    return Binding(keys, action, does, show=bool(hint), key_display=shown, priority=True)
+
+
+class Bar(Widget):
+    """Text at the left, and at the right if there is room for it."""
+
+    left, right = Text(), Text()
+
+    def show(self, left: Text, right: Text | None = None) -> None:
+        self.left, self.right = left, right or Text()
+        self.refresh()
+
+    def render(self) -> Text:
+        line, room = Text.assemble(self.left), self.size.width
+        gap = room - line.cell_len - self.right.cell_len
+        if gap > 1:
+            line.append(" " * gap).append_text(self.right)
+        line.truncate(room, overflow="ellipsis")
+        return line
+
+
+class KeyBar(Footer):
+    """A footer whose last two keys, help and quit, always show. The last of the rest give way."""
+
+    _drawn: object = None
+
+    def _hints(self) -> list[str]:
+        shown = {one.binding.action: one.binding for one in self.screen.active_bindings.values()}
+        return [f"{one.key_display} {one.description}  " for one in shown.values() if one.show]
+
+    def compose(self) -> ComposeResult:
+        keys, hints = list(super().compose()), self._hints()
+        while len(keys) > 2 and len("".join(hints)) > self.screen.size.width:
+            del keys[-3], hints[-3]
+        return keys
+
+    async def recompose(self) -> None:
+        """Redraw only if the keys have changed. Textual asks at each move of the focus."""
+        if self.is_attached and self._drawn != (wanted := (self._hints(), self.screen.size.width)):
+            self._drawn = wanted
+            await super().recompose()
+
+    def on_resize(self) -> None:
+        self.refresh_bindings()
+
+
+_PLACE = re.compile(r'^([ |]*File ")(.*)(", line \d+)(?:, in (.*))?$')
+
+
+class Detail(VerticalScroll):
+    """A scrolling panel of text: a stack, a traceback or the findings."""
+
+    def __init__(self, title: str) -> None:
+        self._body = Static(markup=False)
+        super().__init__(self._body, classes="panel")
+        self.border_title = title
+        self.text = Text()
+        self._subject: object = None
+
+    def show(self, title: str, text: Text, subject: object = None, end: bool = False) -> None:
+        """Show `text`. A new `subject` scrolls to its start, or to its `end`."""
+        self.border_title = Content(title)
+        if text != self.text:
+            self.text = text
+            self._body.update(Text.assemble(text))  # the theme reaches spans, not a base style
+        if subject != self._subject:
+            self._subject = subject
+            (self.scroll_end if end else self.scroll_home)(animate=False)
+
+
+def note(text: str) -> Text:
+    return Text(text, f"italic {MUTED}")
+
+
+def stack_text(frames: Sequence[Frame]) -> Text:
+    """Format a stack. The program's own frames are marked, and show their source."""
+    lines = []
+    for index, frame in enumerate(reversed(frames)):
+        place = f"  {os.sep.join(frame.file.split(os.sep)[-2:])}:{frame.line}" if frame.file else ""
+        name = (f"  {frame.function}", "") if frame.library else (f"▸ {frame.function}", ACCENT)
+        line = Text.assemble(name, (place, MUTED))
+        if frame.source and not (frame.library and index):
+            line.append(f"\n      {frame.source}", MUTED if frame.library else "bold")
+        lines.append(line)
+    return Text("\n").join(lines)
+
+
+def traceback_text(traceback: str) -> Text:
+    lines = []
+    for line in traceback.rstrip().split("\n"):
+        if place := _PLACE.match(line):
+            text = Text.assemble((line, MUTED))
+            if place[4]:
+                text.stylize(ACCENT, place.start(4))
+        elif line.startswith("Traceback") or not line.strip(" ^~"):
+            text = Text.assemble((line, MUTED))
+        else:
+            text = Text.assemble((line, "" if line.startswith(" ") else f"bold {BAD}"))
+        lines.append(text)
+    return Text("\n").join(lines)
+
 
 GAP = 2
 # A spare column goes before text is cut below this width: the first for 1 and 2, else the second.
@@ -23,6 +143,8 @@ SQUEEZED, ROOMY = 14, 36
 
 
 class Table(Widget, can_focus=True):
+    """Live rows. It fits any width, and keeps its cursor on a row as rows come and go."""
+
     COMPONENT_CLASSES: ClassVar[set[str]] = {"table--cursor"}
     BINDINGS: ClassVar[Keys] = [
         *(key("up,k", "move(-1)"), key("pageup", "move(-10)"), key("home,g", "move(-9999)")),
