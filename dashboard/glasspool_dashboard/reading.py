@@ -17,9 +17,9 @@ from textual.worker import get_current_worker
 
 from glasspool.attach import merge, records
 from glasspool.attach.errors import Gone
-from glasspool.attach.history import FlightRecord, RecordReader
 from glasspool.attach.host import HostReader
 from glasspool.attach.reader import Reader
+from glasspool.attach.records import FlightRecord, RecordReader
 from glasspool.attach.wire import FinalReport, Snapshot
 from glasspool.model.trends import Point
 from glasspool.observe.history import KEPT

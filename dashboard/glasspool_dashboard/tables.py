@@ -87,7 +87,7 @@ def _limits(snapshot: Snapshot) -> Iterator[Row]:
 def _sources(snapshot: Snapshot) -> Iterator[Row]:
     """List the stores and streams. A cell that only the other kind has is empty."""
     for one in snapshot.stats.sources:
-        link = Text(words.link(one), GOOD if one.connected else BAD)
+        link = Text("connected", GOOD) if one.connected else Text("disconnected", BAD)
         if one.closed or (one.connected and not one.consuming):
             link = Text("closed" if one.closed else "not consuming", MUTED)
         own = seconds(one.oldest_ready_age or None), count(one.scheduled), "", ""

@@ -49,10 +49,15 @@ def test_processes_are_added_up_and_each_can_be_reached(program, make_pool):
     assert pools.ask(verbs.EVENTS, Query(), cursors).events == ()
 
     job = read(pools, "jobs", states=WAITING).jobs[0]
-    assert pools.narrow("mail", job.origin).act(verbs.CANCEL, Filter(ids=(str(job.id),))).jobs == 1
+    assert (
+        pools.narrow("mail", job.origin)
+        .act(verbs.ACTIONS["cancel"], Filter(ids=(str(job.id),)))
+        .jobs
+        == 1
+    )
     cancelled = until(lambda: {m.origin for m in pools.snapshot().members if m.stats.dead == 2})
     assert cancelled == {job.origin}
-    assert pools.act(verbs.PURGE, Filter()).message == "purged 3 dead letters"
+    assert pools.act(verbs.ACTIONS["purge"], Filter()).message == "purged 3 dead letters"
     assert pools.steer(Order("resize", 3)).message == "resized to 3 workers (in all 2 processes)"
     with pools:
         pools.shut_down("stop")

@@ -125,7 +125,8 @@ def test_errors_are_grouped_by_their_shape(make_pool):
     groups = sorted(read(remote(), "jobs", states=DEAD, grouped=True).jobs, key=lambda x: -x.count)
     assert [group.count for group in groups] == [3, 2, 1, 1]
     assert (
-        remote().act(verbs.PURGE, Filter(group=groups[1].group)).message == "purged 2 dead letters"
+        remote().act(verbs.ACTIONS["purge"], Filter(group=groups[1].group)).message
+        == "purged 2 dead letters"
     )
     assert len(local.dead_letters()) == 5
 
@@ -133,7 +134,7 @@ def test_errors_are_grouped_by_their_shape(make_pool):
 def test_a_replay_waits_for_room_in_a_bounded_queue(make_pool):
     local = make_pool(1, max_queue=1)
     again = bury(local, "get", *map(str, range(20)))
-    assert remote().act(verbs.REPLAY, Filter()).message == "replayed 20 dead letters"
+    assert remote().act(verbs.ACTIONS["replay"], Filter()).message == "replayed 20 dead letters"
     local.wait_idle()
     assert sorted(again, key=int) == list(map(str, range(20)))
 
@@ -143,7 +144,7 @@ def test_a_replay_into_a_queue_that_stays_full_keeps_the_rest(make_pool, monkeyp
     local = make_pool(1, max_queue=1)
     bury(local, "get", *"abcde")
     local.pause()
-    outcome = remote().act(verbs.REPLAY, Filter())
+    outcome = remote().act(verbs.ACTIONS["replay"], Filter())
     assert not outcome.complete
     assert "the queue is full" in outcome.message
     assert local.stats().queued + len(local.dead_letters()) == 5

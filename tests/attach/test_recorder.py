@@ -9,10 +9,9 @@ from itertools import pairwise
 
 import pytest
 
-from glasspool.attach import folder, recorder, server
+from glasspool.attach import flight, folder, recorder, server
 from glasspool.attach.errors import Refused
-from glasspool.attach.flight import file, retention
-from glasspool.attach.flight.file import Chunk
+from glasspool.attach.flight import Chunk
 from glasspool.attach.host import HostReader
 from glasspool.attach.records import find, load
 from glasspool.attach.wire import Order
@@ -179,7 +178,7 @@ def test_a_record_that_cannot_be_written_costs_one_warning(make_pool, hasty, mon
         tries.append(1)
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(file, "append", full)
+    monkeypatch.setattr(flight, "append", full)
     make_pool()
     until(lambda: len(tries) > 2 and caplog.records)
     assert caplog.text.count("No space left") == 1
@@ -194,17 +193,17 @@ def test_the_variable_turns_it_off(program, home, monkeypatch):
 
 
 def test_two_days_fit_the_limit_and_keep_the_incident_and_the_rare_event(home, monkeypatch):
-    monkeypatch.setattr(file, "MAX_BYTES", 100_000)
+    monkeypatch.setattr(flight, "MAX_BYTES", 100_000)
     path, noise, end = os.path.join(home, "record"), random.Random(1), 1e9 + 2 * 86_400
     incident = end - 12 * 3600 + 20
     for now in range(int(1e9), int(end) + 1, 20):
         name = "pool.steered" if now == incident else "job.retrying"
-        moment = Chunk(now, file.MOMENTS, now == incident, noise.randbytes(100))
-        file.append(path, [Chunk(now, file.series_of(name), 0, name.encode()), moment])
-        assert os.path.getsize(path) <= file.MAX_BYTES
+        moment = Chunk(now, flight.MOMENTS, now == incident, noise.randbytes(100))
+        flight.append(path, [Chunk(now, flight.series_of(name), 0, name.encode()), moment])
+        assert os.path.getsize(path) <= flight.MAX_BYTES
     with open(path, "rb") as stream:
-        entries, torn = file.parse(stream.read())
-    ages = [end - entry.time for entry in entries if entry.series == file.MOMENTS]
+        entries, torn = flight.parse(stream.read())
+    ages = [end - entry.time for entry in entries if entry.series == flight.MOMENTS]
     assert (torn, ages[-3:]) == (False, [40, 20, 0])
     assert 22 * 3600 < ages[0] < 28 * 3600
     assert all(older - newer <= max(20, older / 4) for older, newer in pairwise(ages))
@@ -217,11 +216,11 @@ def test_old_records_go_and_a_crash_outlasts_clean_ends(home):
         os.utime(path, (time.time() - age,) * 2)
 
     leave("1-aa-1.record", 3600)
-    leave("1-bb-1.record", retention.EXPIRES + 1)
+    leave("1-bb-1.record", folder.EXPIRES + 1)
     leave("1-cc-1.record.new", 60)
-    leave("notes.txt", retention.EXPIRES + 1)
-    for number in range(2 * retention.MAX_ENDED):
+    leave("notes.txt", folder.EXPIRES + 1)
+    for number in range(2 * folder.MAX_ENDED):
         leave(f"2-dd-{number}.ended", number)
     folder.sweep(home)
-    newest = {f"2-dd-{number}.ended" for number in range(retention.MAX_ENDED - 1)}
+    newest = {f"2-dd-{number}.ended" for number in range(folder.MAX_ENDED - 1)}
     assert set(os.listdir(home)) == {"1-aa-1.record", "notes.txt", *newest}

@@ -11,7 +11,7 @@ from glasspool.attach import client, codec, routes
 from glasspool.attach.errors import Gone, NotAnswering, Refused, VersionMismatch
 from glasspool.attach.exchange import READ_TIMEOUT
 from glasspool.attach.host import HostReader
-from glasspool.attach.parsing import parse_rate
+from glasspool.attach.orders import parse_rate
 from glasspool.attach.wire import Order, Snapshot
 from glasspool.model.options import RateLimit
 from glasspool.model.stats import Stats

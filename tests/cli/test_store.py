@@ -14,7 +14,7 @@ from benchmarks.streams_redis import RedisServer
 from glasspool import RateLimit
 from glasspool.attach import merge, published
 from glasspool.attach.stored import StoreReader
-from glasspool.cli.exporter_collector import Collector
+from glasspool.cli.exporter import Collector
 from glasspool.model.stats import Hold
 from tests.attach.harness import NASTY, harmless
 from tests.cli.test_commands import records, run

@@ -10,7 +10,7 @@ from textual import work
 
 from glasspool.attach import messages, verbs
 from glasspool.attach.errors import ControlError
-from glasspool.attach.parsing import parse_rate, parse_size
+from glasspool.attach.orders import parse_rate, parse_size
 from glasspool.attach.reader import Reader
 from glasspool.attach.wire import DEAD, UNFINISHED, Filter, Order, Reply, Snapshot
 from glasspool.model.stats import Stats
@@ -88,13 +88,6 @@ class Steering(FilteredScreen):
         )
         self.poked.set()
 
-    def _confirm(self, question: str, consequence: str, action: Callable[[], Reply]) -> None:
-        def answered(yes: bool | None) -> None:
-            if yes:
-                self._send(action)
-
-        self.app.push_screen(Confirm(question, consequence), answered)
-
     def _order(self, order: Order) -> None:
         self._send(lambda: self.pool.steer(replace(order, hold=True)), self._in_turn)
 
@@ -155,7 +148,12 @@ class Steering(FilteredScreen):
         assert self.snapshot
         question = f"{how.title()} {self.pool.name}{self._scope}?"
         then = messages.consequences(how, self.snapshot)
-        self._confirm(question, then, lambda: self.pool.shut_down(how))
+
+        def answered(yes: bool | None) -> None:
+            if yes:
+                self._send(lambda: self.pool.shut_down(how))
+
+        self.app.push_screen(Confirm(question, then), answered)
 
     def action_steer_jobs(self, verb: str, every: bool) -> None:
         """Cancel, replay or purge the row under the cursor, or `every` job that the tab selects."""

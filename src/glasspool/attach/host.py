@@ -6,18 +6,14 @@ from dataclasses import replace
 from typing import Any, Literal, Self, TypeVar
 
 from glasspool.attach import folder, merge, messages, order_file, records, verbs
-from glasspool.attach.client import Follower, Process, RemotePool, processes
+from glasspool.attach.client import Follower, Peer, Poller, Process, RemotePool, processes
 from glasspool.attach.errors import ControlError, Gone, NotAnswering
-from glasspool.attach.history import Ended
-from glasspool.attach.poller import Peer, Poller
 from glasspool.attach.reader import Member, Reader
-from glasspool.attach.verbs import READ_TIMEOUT, STEER_TIMEOUT, Verb
+from glasspool.attach.records import Ended
+from glasspool.attach.verbs import READ_TIMEOUT, STEER_TIMEOUT, Q, T, Verb
 from glasspool.attach.wire import FinalReport, Order, Query, Reply, ShutdownRequest, Snapshot
 from glasspool.observe.history import KEPT
 from glasspool.observe.ledger import Total
-
-Q = TypeVar("Q")
-T = TypeVar("T")
 
 PROMPT = 1.0  # seconds that a process is waited for, once there are figures to show without it
 SILENT_AFTER = 2.5  # seconds without an answer before a process's last figures count as old
@@ -72,7 +68,7 @@ class HostReader(Reader):
     def _poll(self, ask: Callable[[Process], object], timeout: float) -> dict[Process, Peer[Any]]:
         among, pid = processes(), records.pid_in(self.target)
         owners = [process for process in among if process.pid == pid]
-        if owners or (pid and any(one.pid == pid for one in folder.record_files())):
+        if owners or (pid and any(one.pid == pid for one in folder.search(folder.sweep))):
             among = owners  # so that no other process can hold this up
         peers = self.peers = self._poller.poll(among, ask, timeout)
         self.silent = {

@@ -35,10 +35,6 @@ def still_limited(by: LimitStats) -> str:
     )
 
 
-def inherited(done: str) -> str:
-    return f"{done}, as were all pools of this name"
-
-
 def asked(verb: str, timeout: float | None) -> str:
     return f"asked to {verb}" + ("" if timeout is None else f" within {words.seconds(timeout)}")
 

@@ -1,6 +1,6 @@
-"""Carrying out a pause, a size or a rate in one pool, or keeping it in a store for all."""
+"""A pause, a size or a rate: as it is typed, carried out in one pool, or kept in a store."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from glasspool.attach import messages
 from glasspool.attach.errors import Refused
@@ -8,7 +8,9 @@ from glasspool.attach.wire import Order, Reply
 from glasspool.model.errors import PoolClosed
 from glasspool.model.options import RateLimit
 from glasspool.model.protocols import Watched
+from glasspool.model.rates import read_rate
 from glasspool.model.stats import LimitStats, Stats
+from glasspool.model.text import clean
 from glasspool.observe.wording import words
 
 if TYPE_CHECKING:
@@ -73,3 +75,21 @@ def _binding(now: Stats, new: RateLimit | None, task: str | None) -> list[LimitS
         return counts.queued > 0 and limit.value < rate
 
     return [limit for limit in now.limits if limit.rule == "rate_limit" and binds(limit)]
+
+
+def parse_size(text: str) -> int | Literal["auto", "default"]:
+    """Read a number of workers, `auto`, or `default` for the program's. Raises `ValueError`."""
+    if (typed := text.strip().lower()) in ("auto", "default"):
+        return "auto" if typed == "auto" else "default"
+    if not (typed.isdecimal() and len(typed) < 19 and int(typed)):
+        raise ValueError(f"'{clean(text, 40)}' is not a size: try a number from 1, auto or default")
+    return int(typed)
+
+
+def parse_rate(text: str) -> RateLimit | Literal["default"] | None:
+    """Read `10/s`, `600/min`, `5/30s`, `off`, or `default` for the program's own limit."""
+    if (typed := text.strip().lower()) == "default":
+        return "default"
+    if typed in ("off", "none"):
+        return None
+    return RateLimit(*read_rate(text, "10/s, 5/30s, off or default"))

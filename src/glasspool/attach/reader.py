@@ -8,11 +8,11 @@ differ in how they find their members.
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from glasspool.attach import merge, verbs
 from glasspool.attach.errors import ControlError, Gone, Refused
-from glasspool.attach.verbs import READ_TIMEOUT, Verb
+from glasspool.attach.verbs import READ_TIMEOUT, Q, T, Verb
 from glasspool.attach.wire import (
     DEAD,
     Filter,
@@ -26,9 +26,6 @@ from glasspool.attach.wire import (
 )
 from glasspool.model.text import clean
 from glasspool.observe.ledger import Total
-
-Q = TypeVar("Q")
-T = TypeVar("T")
 
 #: How far a client has read in each member, by origin. None marks one with no further page.
 Cursors = dict[str, Any]

@@ -8,11 +8,10 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from glasspool.attach import folder
+from glasspool.attach import flight, folder
 from glasspool.attach.codec import plain
 from glasspool.attach.errors import ControlError
-from glasspool.attach.flight import file, retention
-from glasspool.attach.flight.file import Chunk
+from glasspool.attach.flight import Chunk
 from glasspool.attach.session import Session
 from glasspool.attach.wire import Fate, Query
 from glasspool.model.events import WARNING
@@ -39,8 +38,8 @@ class Recorder:
     def __init__(self, session: Session, home: str, instance: str) -> None:
         self._session = session
         self._home = home
-        self._instance = instance
-        self._path = retention.path_of(home, instance, session.id)
+        self._closed_path = folder.record_path(home, instance, session.id, closed=True)
+        self._path = folder.record_path(home, instance, session.id)
         self._lock = threading.Lock()
         self._due = session.started + EVERY
         self._stats: Stats | None = None  # as last written
@@ -93,15 +92,17 @@ class Recorder:
         chunks = self._new_events()
         if shot.points:
             self._point = shot.points[-1].at
-            chunks.append(Chunk.of(shot.time, file.POINTS, plain(shot.points), rank))
+            chunks.append(Chunk.of(shot.time, flight.POINTS, plain(shot.points), rank))
         if now >= self._profile_due or fate != "live":
             profile = session.monitor.profiler.read()
             # A young pool's profile changes quickly, and it may be killed young.
             self._profile_due = now + min(PROFILE_EVERY, shot.uptime / 2)
             profile = replace(profile, stacks=profile.stacks[:MAX_STACKS])
-            chunks.append(Chunk.of(shot.time, file.PROFILES, plain(profile), rank))
+            chunks.append(Chunk.of(shot.time, flight.PROFILES, plain(profile), rank))
         folder.check(self._home)
-        file.append(self._path, [*chunks, Chunk.of(shot.time, file.MOMENTS, plain(moment), rank)])
+        flight.append(
+            self._path, [*chunks, Chunk.of(shot.time, flight.MOMENTS, plain(moment), rank)]
+        )
 
     def _new_events(self) -> list[Chunk]:
         chunks, after = [], self._seq
@@ -109,7 +110,7 @@ class Recorder:
         for event in reversed(self._session.pool.events.recent.copy()):
             if event.seq > after and alike[event.name] < MAX_ALIKE:
                 alike[event.name] += 1
-                chunks.append(Chunk.of(event.time, file.series_of(event.name), plain(event)))
+                chunks.append(Chunk.of(event.time, flight.series_of(event.name), plain(event)))
             self._seq = max(self._seq, event.seq)
         return chunks[::-1]
 
@@ -142,7 +143,5 @@ class Recorder:
         try:
             self._write("ended", now)
         finally:
-            os.rename(
-                self._path, retention.path_of(self._home, self._instance, self._session.id, True)
-            )
+            os.rename(self._path, self._closed_path)
         folder.sweep(self._home)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from glasspool.attach import jobs, messages, order_file, orders, published
+from glasspool.attach import jobs, order_file, orders, published
 from glasspool.attach.errors import Refused
 from glasspool.attach.exchange import Exchange
 from glasspool.attach.tail import EventTail
@@ -226,7 +226,7 @@ class Session:
         for order in [one for one in self._pending if task in (None, one.task)]:
             with suppress(ValueError, PoolError):  # its task is unknown, or the pool has closed
                 reply = self.obey(order)
-                self.log(order.verb, messages.inherited(reply.message), None, timeout=0)
+                self.log(order.verb, f"{reply.message}, as were all pools of this name", None, 0)
 
     def _forget(self, order: Order) -> None:
         """Drop the pending order for the setting that `order` has just changed."""

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from glasspool.attach import jobs, messages, orders, published, verbs
 from glasspool.attach.errors import ControlError, Refused
-from glasspool.attach.history import Written
 from glasspool.attach.reader import Member, Reader
-from glasspool.attach.verbs import READ_TIMEOUT, Verb
+from glasspool.attach.records import Written
+from glasspool.attach.verbs import READ_TIMEOUT, Q, T, Verb
 from glasspool.attach.wire import Filter, Order, Query, Reply, Snapshot
 from glasspool.durable.store import Backlog, StoreError
 from glasspool.model.stats import Stats
@@ -22,9 +22,6 @@ from glasspool.model.text import clean, redact
 from glasspool.model.trends import Point, Trend
 from glasspool.observe.ledger import Total
 from glasspool.observe.wording.words import through_store
-
-Q = TypeVar("Q")
-T = TypeVar("T")
 
 SILENT_AFTER = 7.0  # seconds with no new summary, after which a process's figures count as old
 

@@ -23,8 +23,8 @@ from glasspool.attach.wire import (
 )
 from glasspool.model.profile import Profile
 
-Q = TypeVar("Q")
-T = TypeVar("T")
+Q = TypeVar("Q")  # a verb's request
+T = TypeVar("T")  # its answer
 
 READ_TIMEOUT = 5.0
 STEER_TIMEOUT = 20.0  # a process whose threads all compute can take seconds to act
@@ -53,7 +53,6 @@ ACTIONS = {
     name: Verb(name, "POST", Filter, Reply, merge.counted(name), BULK_TIMEOUT)
     for name in ("cancel", "replay", "purge")
 }
-CANCEL, REPLAY, PURGE = ACTIONS.values()
 ORDERS = {
     name: Verb(name, "POST", Order, Reply, merge.replies, STEER_TIMEOUT)
     for name in ("pause", "resume", "resize", "rate")
@@ -67,5 +66,4 @@ SHUTDOWNS = {
 }
 
 _READING: list[Verb[Any, Any]] = [SNAPSHOT, RUNNING, WAITING, EVENTS, PROFILE, JOBS, COUNT, REPORT]
-_CHANGING: list[Verb[Any, Any]] = [CANCEL, REPLAY, PURGE, *ORDERS.values(), *SHUTDOWNS.values()]
-BY_NAME = {verb.name: verb for verb in [*_READING, END, *_CHANGING]}
+BY_NAME = {verb.name: verb for verb in [*_READING, END]} | ACTIONS | ORDERS | SHUTDOWNS

@@ -16,8 +16,7 @@ from glasspool.observe.wording import words
 POLL = 0.2
 
 
-@click.command(cls=targets.Command)
-@targets.target_argument
+@targets.command
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the pool ends.")
 @click.option(
     "--last",
@@ -32,8 +31,6 @@ POLL = 0.2
     is_flag=True,
     help="With --follow, every job's start and success too. This slows a busy pool.",
 )
-@targets.store_option
-@targets.json_option
 def events(
     target: str | None,
     follow: bool,

@@ -16,11 +16,9 @@ from glasspool.observe.wording import words
 SHOWN_OF_GROUP = 3  # jobs
 
 
-@click.command(cls=targets.Command)
-@targets.target_argument
+@targets.command
 @click.option("--stacks", is_flag=True, help="Group the running jobs by where they are now.")
 @click.option("--waiting", is_flag=True, help="List what is next, and what is scheduled.")
-@targets.filter_options
 @click.option(
     "--limit",
     type=click.IntRange(1),
@@ -29,8 +27,6 @@ SHOWN_OF_GROUP = 3  # jobs
     metavar="N",
     help="The most to list of what is found, or of each kind that waits.",
 )
-@targets.store_option
-@targets.json_option
 def jobs(
     target: str | None,
     stacks: bool,
@@ -69,13 +65,9 @@ def jobs(
     output.print_table("POOL|>JOB|TASK|STATE|>TRIES|>FOR|>STARTS IN|LABEL|LAST ERROR", rows)
 
 
-@click.command(cls=targets.Command)
-@targets.target_argument
-@targets.filter_options
+@targets.command
 @click.option("--tracebacks", is_flag=True, help="Show each traceback. --id does so too.")
 @click.option("--limit", type=click.IntRange(1), metavar="N", help="List only the newest N.")
-@targets.store_option
-@targets.json_option
 def dead(
     target: str | None,
     wanted: Filter,

@@ -13,11 +13,8 @@ from glasspool.cli import output, targets
 from glasspool.observe.wording import words
 
 
-@click.command(cls=targets.Command)
-@targets.target_argument
+@targets.command
 @click.option("--ended", is_flag=True, help="List the records of pools that have ended instead.")
-@targets.store_option
-@targets.json_option
 def ls(target: str | None, ended: bool, store: str | None, as_json: bool) -> None:
     """List the pools that you run on this machine, or those of every host that use a store."""
     if ended and store is not None:

@@ -12,8 +12,7 @@ from glasspool.attach import verbs
 from glasspool.attach.codec import plain
 from glasspool.attach.reader import Member, Reader
 from glasspool.attach.wire import Query
-from glasspool.cli import output
-from glasspool.cli.targets import Command, each, json_option, print_none, target_argument, to_read
+from glasspool.cli import output, targets
 from glasspool.model.profile import Line, Profile, TaskProfile, speedscope
 from glasspool.observe.wording import words
 
@@ -22,8 +21,7 @@ LEAST_SHARE = 0.01  # of its task's time, for a line to be listed
 MAX_LINES = 10
 
 
-@click.command(cls=Command)
-@target_argument
+@targets.command
 @click.option(
     "--seconds",
     type=click.IntRange(0, 3600),
@@ -39,15 +37,14 @@ MAX_LINES = 10
     metavar="FILE",
     help="Also save it for speedscope.app.",
 )
-@json_option
 def profile(target: str | None, seconds: int, file: TextIO | None, as_json: bool) -> None:
     """Show where each task's time goes, and whether it computes or waits there.
 
     Pools of one name are added up. For a process that has ended it shows its last minute.
     """
-    reader = to_read(target, None)
+    reader = targets.to_read(target, None)
     live = seconds and all(pool.live for pool in reader.members)
-    read = _sample(reader, seconds) if live else each(reader, verbs.PROFILE, Query())
+    read = _sample(reader, seconds) if live else targets.each(reader, verbs.PROFILE, Query())
     names = sorted({pool.name for pool in read})
     profiles = {name: Profile.merge(read[x] for x in read if x.name == name) for name in names}
     if file:
@@ -67,19 +64,19 @@ def profile(target: str | None, seconds: int, file: TextIO | None, as_json: bool
         click.echo("\n" * bool(index), nl=False)
         _print_task(name, whole, task)
     if not tasks:
-        print_none("No job was seen running.")
+        targets.print_none("No job was seen running.")
 
 
 def _sample(reader: Reader, seconds: int) -> dict[Member, Profile]:
     """Read the profile in steps. A pool that ends, or Ctrl-C, leaves what was sampled so far."""
-    latest = each(reader, verbs.PROFILE, Query(seconds=0, watch=STEP + 1))
+    latest = targets.each(reader, verbs.PROFILE, Query(seconds=0, watch=STEP + 1))
     read, began, done = dict.fromkeys(latest, Profile()), time.monotonic(), 0
     with suppress(KeyboardInterrupt):
         while done < seconds and latest:
             reader.members, step = list(latest), min(STEP, seconds - done)
             done += step
             time.sleep(max(0, began + done - time.monotonic()))
-            latest = each(reader, verbs.PROFILE, Query(seconds=step, watch=STEP + 1))
+            latest = targets.each(reader, verbs.PROFILE, Query(seconds=step, watch=STEP + 1))
             for pool, more in latest.items():
                 both = Profile.merge([read[pool], more])
                 read[pool] = replace(both, seconds=read[pool].seconds + more.seconds)

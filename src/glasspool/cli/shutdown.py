@@ -24,15 +24,11 @@ BAR = 20
 
 
 def _command(how: Literal["drain", "stop"], about: str, timeout_does: str) -> click.Command:
-    @click.command(how, cls=targets.Command, help=about)
-    @targets.target_argument
+    @targets.command
     @click.option(
         "--timeout", type=click.FloatRange(0, MAX_SECONDS), metavar="SECONDS", help=timeout_does
     )
     @click.option("--no-wait", is_flag=True, help="Only ask; do not wait for the end.")
-    @targets.store_option
-    @targets.all_option
-    @targets.yes_option
     def command(
         target: str | None,
         timeout: float | None,
@@ -67,6 +63,7 @@ def _command(how: Literal["drain", "stop"], about: str, timeout_does: str) -> cl
             click.echo(f"\nNo longer waiting. The {how} goes on.", err=True)
             sys.exit(130)
 
+    command.name, command.help = how, about
     return command
 
 

@@ -14,10 +14,7 @@ from glasspool_dashboard import tables
 MAX_LIMITS = 12
 
 
-@click.command(cls=targets.Command)
-@targets.target_argument
-@targets.store_option
-@targets.json_option
+@targets.command
 def stats(target: str | None, store: str | None, as_json: bool) -> None:
     """Show a pool's counts and latencies, what limits are holding, and what is wrong."""
     readers = targets.to_read(target, store).split()

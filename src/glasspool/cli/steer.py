@@ -8,16 +8,12 @@ import click
 
 from glasspool.attach import messages, verbs
 from glasspool.attach.errors import ControlError
-from glasspool.attach.parsing import parse_rate, parse_size
+from glasspool.attach.orders import parse_rate, parse_size
 from glasspool.attach.reader import Reader
-from glasspool.attach.verbs import Verb
 from glasspool.attach.wire import DEAD, UNFINISHED, Filter, Order, Reply
 from glasspool.cli import targets
-from glasspool.cli.targets import Command, all_option, store_option, target_argument, yes_option
 
 T = TypeVar("T")
-
-_task_option = click.option("--task", metavar="NAME", help="Only this task, not the whole pool.")
 
 
 def _report(readers: Sequence[Reader], action: Callable[[Reader], Reply]) -> list[Reply]:
@@ -53,31 +49,20 @@ def _target_and(what: str, given: Sequence[str], parse: Callable[[str], T]) -> t
         raise click.UsageError(str(error)) from None
 
 
-@click.command(cls=Command)
-@target_argument
-@_task_option
-@store_option
-@all_option
+@targets.command
 def pause(target: str | None, task: str | None, store: str | None, every: bool) -> None:
     """Start no more jobs. Running ones finish, and new ones are still accepted."""
     _order(targets.to_change(target, store, every), every, Order("pause", task=task))
 
 
-@click.command(cls=Command)
-@target_argument
-@_task_option
-@store_option
-@all_option
+@targets.command
 def resume(target: str | None, task: str | None, store: str | None, every: bool) -> None:
     """Start jobs again after a pause."""
     _order(targets.to_change(target, store, every), every, Order("resume", task=task))
 
 
-@click.command(cls=Command)
+@targets.command
 @click.argument("given", nargs=-1, metavar="[TARGET] N")
-@_task_option
-@store_option
-@all_option
 def resize(given: tuple[str, ...], task: str | None, store: str | None, every: bool) -> None:
     """Set the number of workers to N, to auto, or to default, which is the program's own.
 
@@ -91,11 +76,8 @@ def resize(given: tuple[str, ...], task: str | None, store: str | None, every: b
     _order(readers, every, Order("resize", max_workers=size, task=task))
 
 
-@click.command(cls=Command)
+@targets.command
 @click.argument("given", nargs=-1, metavar="[TARGET] RATE")
-@_task_option
-@store_option
-@all_option
 def rate(given: tuple[str, ...], task: str | None, store: str | None, every: bool) -> None:
     """Set the pool's or a task's rate limit.
 
@@ -105,29 +87,24 @@ def rate(given: tuple[str, ...], task: str | None, store: str | None, every: boo
     _order(targets.to_change(target, store, every), every, Order("rate", None, limit, task))
 
 
-def _act(verb: Verb[Filter, Reply], readers: Sequence[Reader], wanted: Filter, yes: bool) -> None:
+def _act(verb: str, readers: Sequence[Reader], wanted: Filter, yes: bool) -> None:
     """Say how many jobs match and ask, unless the action is on one job that was named."""
-
-    wanted = replace(wanted, states=UNFINISHED if verb is verbs.CANCEL else DEAD)
+    wanted = replace(wanted, states=UNFINISHED if verb == "cancel" else DEAD)
 
     def act(pools: Reader) -> Reply:
         count, seen = (0, wanted) if yes else pools.count(wanted)
-        if count > (verb is verbs.CANCEL and wanted.ids is not None):
-            targets.confirm(" ".join(messages.question(verb.name, count, seen, str(pools))), yes)
-        return pools.act(verb, seen)
+        if count > (verb == "cancel" and wanted.ids is not None):
+            targets.confirm(" ".join(messages.question(verb, count, seen, str(pools))), yes)
+        return pools.act(verbs.ACTIONS[verb], seen)
 
     replies = _report(readers, act)
     done, filtered = sum(reply.jobs for reply in replies), wanted.task or wanted.label
     if done < len(wanted.ids or ()) + bool(filtered and not done) and not targets.has_failed():
-        targets.fail(messages.unmatched(verb.name, wanted, done))
+        targets.fail(messages.unmatched(verb, wanted, done))
 
 
-@click.command(cls=Command)
+@targets.command
 @click.argument("given", nargs=-1, metavar="[TARGET] [JOB]")
-@targets.filter_options
-@store_option
-@all_option
-@yes_option
 def cancel(
     given: tuple[str, ...], wanted: Filter, store: str | None, every: bool, yes: bool
 ) -> None:
@@ -139,25 +116,16 @@ def cancel(
     if len(given) > 1 or wanted == Filter():
         target, job = _target_and("a job's id, --task or --label", given, str)
         wanted = replace(wanted, ids=targets.parse_ids([job, *(wanted.ids or ())]))
-    _act(verbs.CANCEL, targets.to_change(target, store, every), wanted, yes)
+    _act("cancel", targets.to_change(target, store, every), wanted, yes)
 
 
-@click.command(cls=Command)
-@target_argument
-@targets.filter_options
-@store_option
-@all_option
+@targets.command
 def replay(target: str | None, wanted: Filter, store: str | None, every: bool) -> None:
     """Run dead letters again: all of them, or those that match."""
-    _act(verbs.REPLAY, targets.to_change(target, store, every), wanted, yes=True)
+    _act("replay", targets.to_change(target, store, every), wanted, yes=True)
 
 
-@click.command(cls=Command)
-@target_argument
-@targets.filter_options
-@store_option
-@all_option
-@yes_option
+@targets.command
 def purge(target: str | None, wanted: Filter, store: str | None, every: bool, yes: bool) -> None:
     """Delete dead letters: all of them, or those that match."""
-    _act(verbs.PURGE, targets.to_change(target, store, every), wanted, yes)
+    _act("purge", targets.to_change(target, store, every), wanted, yes)

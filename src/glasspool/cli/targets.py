@@ -5,51 +5,57 @@ import os
 import sys
 import time
 from collections.abc import Callable, Sequence
-from functools import wraps
-from typing import Any, TypeVar
+from inspect import signature
+from typing import Any
 
 import click
+from click import Option
 
 from glasspool.attach import messages, records
 from glasspool.attach.errors import ControlError
 from glasspool.attach.host import HostReader
 from glasspool.attach.reader import Cursors, Member, Reader
-from glasspool.attach.verbs import Verb
+from glasspool.attach.verbs import Q, T, Verb
 from glasspool.attach.wire import Filter
 from glasspool.cli.output import warn
 from glasspool.model.text import clean
 from glasspool.observe.wording import words
 
-Q = TypeVar("Q")
-T = TypeVar("T")
-
-target_argument = click.argument("target", required=False)
-json_option = click.option("--json", "as_json", is_flag=True, help="Print a JSON list.")
-all_option = click.option("--all", "every", is_flag=True, help="Act on every pool that matches.")
-yes_option = click.option("--yes", "-y", is_flag=True, help="Do not ask first.")
-store_option = click.option(
-    "--store",
-    metavar="PATH|URL",
-    help="Go through this store, which covers every host and needs no pool on this one.",
-)
+#: The argument and the options that commands share, by the name of the parameter that takes each.
+_SHARED: dict[str, list[click.Parameter]] = {
+    "target": [click.Argument(["target"], required=False)],
+    "task": [Option(["--task"], metavar="NAME", help="Only this task, not the whole pool.")],
+    "wanted": [
+        Option(["--task"], metavar="NAME", help="Only those of this task."),
+        Option(["--label"], metavar="TEXT", help="Only those with this label."),
+        Option(["--id", "ids"], metavar="ID", multiple=True, help="Only this one. Repeatable."),
+    ],
+    "store": [
+        Option(
+            ["--store"],
+            metavar="PATH|URL",
+            help="Go through this store, which covers every host and needs no pool on this one.",
+        )
+    ],
+    "every": [Option(["--all", "every"], is_flag=True, help="Act on every pool that matches.")],
+    "yes": [Option(["--yes", "-y"], is_flag=True, help="Do not ask first.")],
+    "as_json": [Option(["--json", "as_json"], is_flag=True, help="Print a JSON list.")],
+}
 
 _FAILED = "glasspool.failed"
 
 
-def filter_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options that select jobs, and give them to the command as `wanted`."""
+def command(function: Callable[..., None]) -> click.Command:
+    """Make a command, with the options of `_SHARED` that the function has parameters for."""
+    made = click.command(cls=_Command)(function)
+    made.params += [one for name in signature(function).parameters for one in _SHARED.get(name, ())]
+    return made
 
-    @click.option("--task", metavar="NAME", help="Only those of this task.")
-    @click.option("--label", metavar="TEXT", help="Only those with this label.")
-    @click.option("--id", "ids", metavar="ID", multiple=True, help="Only this one. Repeatable.")
-    @wraps(command)
-    def filtered(task: str | None, label: str | None, ids: Sequence[str], **others: Any) -> None:
-        if "" in (task, label):
-            raise click.UsageError("--task and --label cannot be empty")
-        wanted = Filter(ids=parse_ids(ids), task=task and clean(task), label=label and clean(label))
-        command(wanted=wanted, **others)
 
-    return filtered
+def _filter(task: str | None, label: str | None, ids: Sequence[str]) -> Filter:
+    if "" in (task, label):
+        raise click.UsageError("--task and --label cannot be empty")
+    return Filter(ids=parse_ids(ids), task=task and clean(task), label=label and clean(label))
 
 
 def parse_ids(given: Sequence[str]) -> tuple[str, ...] | None:
@@ -60,7 +66,7 @@ def parse_ids(given: Sequence[str]) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(split)) or None
 
 
-class Command(click.Command):
+class _Command(click.Command):
     """Shows a `ControlError` as a message, and exits with 1 if any part failed."""
 
     def invoke(self, ctx: click.Context) -> Any:
@@ -68,6 +74,8 @@ class Command(click.Command):
             sys.stdout.reconfigure(errors="backslashreplace")
         if os.environ.get("NO_COLOR"):
             ctx.color = False
+        if "ids" in ctx.params:
+            ctx.params["wanted"] = _filter(*map(ctx.params.pop, ("task", "label", "ids")))
         try:
             super().invoke(ctx)
         except ControlError as error:

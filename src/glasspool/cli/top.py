@@ -9,8 +9,8 @@ import click
 from glasspool.attach import records
 from glasspool.attach.client import processes
 from glasspool.attach.reader import Reader
+from glasspool.cli import targets
 from glasspool.cli.output import warn
-from glasspool.cli.targets import Command, reader_of, store_option, target_argument
 from glasspool.model.text import clean
 
 
@@ -28,10 +28,8 @@ def _from_file(path: str, target: str | None) -> Reader:
     return chosen.last()
 
 
-@click.command(cls=Command)
-@target_argument
+@targets.command
 @click.option("--file", "path", metavar="FILE", help="Open a record that `glasspool dump` saved.")
-@store_option
 @click.option("--read-only", is_flag=True, help="Hide the keys that change the pool.")
 @click.option("--light", is_flag=True, envvar="GLASSPOOL_LIGHT", help="Use the light theme.")
 def top(
@@ -40,7 +38,7 @@ def top(
     """Open the live dashboard. It waits for a pool that is not there yet. Press ? for help."""
     if path is not None and store is not None:
         raise click.UsageError("pass --file or --store")
-    reader = reader_of(target, store) if path is None else _from_file(path, target)
+    reader = targets.reader_of(target, store) if path is None else _from_file(path, target)
     if not has_terminal():
         raise click.ClickException("the dashboard needs a terminal: try `glasspool stats`")
     if store is not None:
@@ -58,8 +56,7 @@ def top(
     sys.exit(app.return_code)
 
 
-@click.command(cls=Command)
-@target_argument
+@targets.command
 def dump(target: str | None) -> None:
     """Print the flight record of live or ended pools as one JSON document, for `top --file`."""
     record = records.find(target)

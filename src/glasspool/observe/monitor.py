@@ -1,24 +1,46 @@
 """All that is learnt about a pool by looking at it once a second."""
 
+import time
 import weakref
 from collections import deque
+from dataclasses import replace
 
 from glasspool.model.events import INFO, WARNING, Event
 from glasspool.model.findings import Finding
 from glasspool.model.protocols import Watched
-from glasspool.observe.findings.case import Case
-from glasspool.observe.findings.tracker import FindingTracker
+from glasspool.observe.findings import DETECTORS
+from glasspool.observe.findings.case import Case, Detector
 from glasspool.observe.history import History
 from glasspool.observe.profile import Profiler, stacks_of
-from glasspool.observe.wording import words
 from glasspool.threads.callbacks import callback_threads
 from glasspool.threads.hooks import after_fork
 
+RAISE_AFTER = 3  # of the last `CLEAR_AFTER` samples
+CLEAR_AFTER = 5  # samples in a row
 MAX_UNLOGGED = 100  # events that wait for a blocked log
 
 #: Each monitor, by the id of its pool. The id stays valid, as a monitor keeps its pool alive.
 _monitors: "weakref.WeakValueDictionary[int, Monitor]" = weakref.WeakValueDictionary()
 after_fork(_monitors.clear)
+
+
+class _Debouncer:
+    """Raises a detector's finding once it has been seen a few times, and clears it likewise."""
+
+    def __init__(self, detector: Detector) -> None:
+        self.detector = detector
+        self.finding: Finding | None = None
+        self._needed = 1 if detector.at_once else RAISE_AFTER
+        self._kinds: deque[str | None] = deque(maxlen=1 if detector.at_once else CLEAR_AFTER)
+
+    def hear(self, seen: Finding | None) -> None:
+        self._kinds.append(seen.kind if seen else None)
+        if seen and self.finding and seen.kind == self.finding.kind:
+            self.finding = replace(seen, since=self.finding.since)
+        elif seen and self._kinds.count(seen.kind) >= self._needed:
+            self.finding = replace(seen, since=time.time())
+        elif self.finding and self.finding.kind not in self._kinds:
+            self.finding = None
 
 
 class Monitor:
@@ -28,7 +50,8 @@ class Monitor:
         self.pool = pool
         self.history = History(pool)
         self.profiler = Profiler(pool)
-        self._tracker = FindingTracker()
+        self._debouncers = [_Debouncer(detector) for detector in DETECTORS]
+        self._findings: tuple[Finding, ...] = ()
         self._unlogged: deque[Event] = deque(maxlen=MAX_UNLOGGED)
         self._writing = False
         _monitors[id(pool)] = self
@@ -36,14 +59,14 @@ class Monitor:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """The raised findings, each cause before its effects. A stopped pool has none."""
-        return self._tracker.findings if self.pool.state != "stopped" else ()
+        return self._findings if self.pool.state != "stopped" else ()
 
     def tick(self, late: float = 0.0) -> None:
         """Take a sample. `late` is how long after its time the calling thread got to run."""
         running = self.pool.running()
         self.profiler.tick(running)
         self.history.sample(late, running)
-        before = self._tracker.findings
+        before = self._findings
         case = Case(
             samples=self.history.recent(),
             earlier=self.history.earlier(),
@@ -51,9 +74,22 @@ class Monitor:
             read_events=self.pool.events.recent.copy,
             read_profile=self.profiler.read,
             read_stacks=stacks_of,
+            known={finding.kind for finding in before},
         )
-        self._tracker.update(case)
-        self._announce(before, self._tracker.findings)
+        self._findings = self._detect(case)
+        self._announce(before, self._findings)
+
+    def _detect(self, case: Case) -> tuple[Finding, ...]:
+        """Run every detector, and return the findings that are raised and have no raised cause."""
+        raised: list[Finding] = []
+        for each in self._debouncers:
+            unless = each.detector.unless
+            if seen := None if case.knows(*unless) else each.detector.detect(case):
+                case.known.add(seen.kind)
+            each.hear(seen)
+            if each.finding and not any(cause.kind in unless for cause in raised):
+                raised.append(each.finding)
+        return tuple(raised)
 
     def _announce(self, before: tuple[Finding, ...], after: tuple[Finding, ...]) -> None:
         record = self.pool.events.record
@@ -61,7 +97,8 @@ class Monitor:
             about = {"kind": one.kind, "task": one.task, "detail": one.title}
             self._unlogged.append(record("finding.cleared", INFO, **about))
         for one in _missing(after, before):
-            about = {"kind": one.kind, "task": one.task, "detail": words.finding(one)}
+            told = f"{one.title}. {one.evidence.removesuffix('.')}. {one.remedy}"
+            about = {"kind": one.kind, "task": one.task, "detail": told}
             level = WARNING if one.severity == "error" else INFO
             self._unlogged.append(record("finding.raised", level, **about))
         # The log is the user's code and may be the very thing that is stuck, so another thread

@@ -15,16 +15,16 @@ import click
 
 from glasspool import Pool, Stats, serve_metrics
 from glasspool.attach.host import HostReader
+from glasspool.cli import targets
 from glasspool.cli.demo.site import Site
 from glasspool.cli.demo.work import DRAIN_TIMEOUT, Crawler
-from glasspool.cli.targets import Command
 from glasspool.cli.top import has_terminal
 from glasspool.observe.wording.words import plural, seconds
 
 UNATTENDED = 10.0  # seconds that it runs without a terminal
 
 
-@click.command(cls=Command)
+@targets.command
 @click.option("--no-ui", is_flag=True, help="Print progress instead of opening the dashboard.")
 @click.option(
     "--duration",

@@ -54,9 +54,9 @@ def held(case: Case) -> Finding | None:
         if expected and not growth(streak, lambda stats: stats.backlog, raised):
             continue
         whose = "" if hold.task is None else f" of {words.held(hold)}"
+        rule, opens = hold.detail or f"its {words.limit(hold)}", words.opens(hold)
         evidence = (
-            f"{plural(hold.waiting, 'job')}{whose} waiting on {words.held_by(hold)}; "
-            f"the next starts {words.opens(hold)}."
+            f"{plural(hold.waiting, 'job')}{whose} waiting on {rule}; the next starts {opens}."
         )
         kind, title, remedy = _advice(now, hold)
         return Finding(kind, "warning", title, evidence, remedy, hold.task)

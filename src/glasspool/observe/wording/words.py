@@ -7,9 +7,7 @@ import time
 from collections.abc import Sequence
 
 from glasspool.model.events import Event
-from glasspool.model.findings import Finding
 from glasspool.model.profile import Frame, Line, TaskProfile, own_frame
-from glasspool.model.sources import SourceStats
 from glasspool.model.stats import Hold, LimitStats, RunningJob, Stats
 from glasspool.model.text import clip
 from glasspool.model.trends import Estimate
@@ -71,10 +69,6 @@ def limit(of: Hold | LimitStats) -> str:
     return _RULES.get(rule, rule.replace("_", " "))
 
 
-def held_by(hold: Hold) -> str:
-    return hold.detail or f"its {limit(hold)}"
-
-
 def opens(hold: Hold) -> str:
     return "when a job ends" if hold.opens_in is None else f"in {seconds(hold.opens_in)}"
 
@@ -115,12 +109,6 @@ def doing(job: RunningJob) -> str:
     if job.in_handler:
         return "in handler"
     return "overdue" if job.overdue else "cancelling" if job.cancelling else "running"
-
-
-def link(source: SourceStats) -> str:
-    if source.closed:
-        return "closed"
-    return "connected" if source.connected else "disconnected"
 
 
 def clock(moment: float) -> str:
@@ -175,7 +163,3 @@ def through_store(remedy: str, address: str) -> str:
     """Make a remedy's commands work on a machine with no pool, unless they name a pid."""
     steering = r"`glasspool (pause|resume|resize|rate|cancel|events|jobs)\b(?! '?\d+/)[^`]*"
     return re.sub(steering, lambda found: f"{found[0]} --store {shlex.quote(address)}", remedy)
-
-
-def finding(of: Finding) -> str:
-    return f"{of.title}. {of.evidence.removesuffix('.')}. {of.remedy}"
