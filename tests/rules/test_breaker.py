@@ -8,8 +8,8 @@ import pytest
 
 from glasspool import Breaker
 from glasspool.rules.auto import AutoConcurrency
-from glasspool.rules.breaker import CircuitBreaker
-from glasspool.rules.rule import Rule
+from glasspool.rules.breaker import PROBE_TIMEOUT, CircuitBreaker
+from glasspool.rules.rule import Fault, Rule
 from tests.rules.services import SIZES
 from tests.rules.simulator import Fixed, Service, Simulation
 
@@ -196,6 +196,17 @@ def test_a_probe_that_never_reports_holds_up_no_other_for_good():
     assert 2 < rule.opens_at(job, run, 2) <= 62
     run.running = 0
     assert rule.opens_at(job, run, 2) <= 2
+
+
+def test_an_earlier_probes_failure_starts_no_probe_beside_a_later_one():
+    run = Simulation(Service(1, down=lambda now: True), [rule := CircuitBreaker(Breaker())])
+    job = SimpleNamespace(id=1, failed=0)
+    run.run(1, until=1)
+    rule.started(job, run, 2)
+    rule.started(job, run, 3)
+    run.running = 1
+    rule.ended(job, run, 4, 2, Fault("unreachable", "refused", True, True, 3, 3))
+    assert rule.opens_at(job, run, 4) == 3 + PROBE_TIMEOUT
 
 
 def test_after_it_gives_up_jobs_die_until_one_succeeds(simulation):

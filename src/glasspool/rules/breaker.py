@@ -40,7 +40,7 @@ class CircuitBreaker(Rule):
         self.error, self.failure_took = "", 0.0
         self.opened_at: float | None = None
         self.gave_up = False
-        self.probe_at = self.probe_expires = -inf
+        self.probe_at = self.probe_expires = self.probed_at = -inf
         self.unproven = False  # No job that failed in the last outage has succeeded yet.
         self.closed_at, self.ramp_from, self.ramp_step = -inf, 1, 0.0
 
@@ -54,6 +54,7 @@ class CircuitBreaker(Rule):
 
     def started(self, job: JobView, load: Load, now: float) -> None:
         if self._is_open(load, now):
+            self.probed_at = now
             self.probe_expires = now + max(PROBE_TIMEOUT, 10 * self.failure_took)
 
     def ended(
@@ -72,7 +73,9 @@ class CircuitBreaker(Rule):
             return fault.outage and self._count(job, load, now, start, fault)
         if start >= self.opened_at - FIRST_PAUSE / 2:  # A probe failed, give or take rounding.
             pause = min(FIRST_PAUSE + PAUSE_SHARE * (now - self.opened_at), LONGEST_PAUSE)
-            self.probe_at, self.probe_expires, self.failure_took = now + pause, -inf, seconds
+            self.probe_at, self.failure_took = now + pause, seconds
+            if start >= self.probed_at - 0.001:  # Otherwise a later probe is still under way.
+                self.probe_expires = -inf
         return self._is_open(load, now) and (fault.outage or fault.kind == "overloaded")
 
     def _answered(self, load: Load, now: float, start: float) -> None:
