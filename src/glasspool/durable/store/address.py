@@ -23,6 +23,15 @@ _OPTIONS = {
     "allow_eviction": ("redis", "is for Redis. No other store evicts."),
 }
 
+#: These mistakes would otherwise make an SQLite file, where no other host would find the jobs.
+_NOT_PATHS = {
+    "has something in front of its URL": r"://",
+    "has quotes or spaces around it": r"""^[\s'"\ufeff]|[\s'"]$""",
+    "is a variable that was not filled in": r"^\$",
+    "is a list of connection settings": r"(^|\s)(dbname|host|password)\s*=",
+    "names a server but no scheme": r"^([^/]*:[^/]*@|[\w.-]+:\d+(/\w*)?$)",
+}
+
 
 class Store:
     """A path for SQLite, or the URL of Redis or PostgreSQL. docs/store.md has the options."""
@@ -39,8 +48,12 @@ class Store:
         if address.strip() in ("", ":memory:") or scheme not in _MODULES:
             bound = "the path of a file, or a URL that starts with postgresql:// or redis://"
             raise checks.refuse(ValueError, "store", bound, url[0] if url else address)
-        if re.search(r"(^|\s)(dbname|host|password)\s*=", address) and not url:
-            raise ValueError("store must be a URL such as postgresql://USER@HOST/DATABASE")
+        for mistake, pattern in () if url else _NOT_PATHS.items():
+            if re.search(pattern, address):  # The message leaves out what may hold a password.
+                raise ValueError(
+                    f"store {mistake}. Give a path such as ./jobs.db, or a URL such as "
+                    "postgresql://USER@HOST/DATABASE or redis://HOST."
+                )
         self._module = _MODULES[scheme]
         # A path is fixed now, so that a later change of folder does not move the store.
         self._address = (
