@@ -13,6 +13,8 @@ from urllib.parse import quote, urlencode
 from django.conf import settings
 from django.db import connections, transaction
 
+from glasspool.threads.hooks import no_fork
+
 #: By alias, each database's name from before any test runner has changed it.
 _real_names: dict[str, str] = {}
 
@@ -74,7 +76,8 @@ def make_tables(*, using: str, **_: Any) -> None:
     wanted = any(params.get("DATABASE") == using for params in settings.TASKS.values())
     if not wanted or connection.vendor != "postgresql":
         return
-    from glasspool.durable.backends.postgres import SCHEMA
+    with no_fork():
+        from glasspool.durable.backends.postgres import SCHEMA
 
     with transaction.atomic(using), connection.cursor() as cursor:
         if "glasspool_format" not in connection.introspection.table_names():
