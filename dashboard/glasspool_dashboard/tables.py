@@ -90,14 +90,13 @@ def _sources(snapshot: Snapshot) -> Iterator[Row]:
         link = Text("connected", GOOD) if one.connected else Text("disconnected", BAD)
         if one.closed or (one.connected and not one.consuming):
             link = Text("closed" if one.closed else "not consuming", MUTED)
+        own: tuple[str | Text, ...]
         own = seconds(one.oldest_ready_age or None), count(one.scheduled), "", ""
+        if one.kind == "stream":
+            own = "", "", count(one.claimed), count(one.acknowledged)
         cells: tuple[str | Text, ...] = (
             *(one.address, one.group, one.consumer, "?" if one.lag is None else count(one.lag)),
-            *(
-                own
-                if one.kind == "store"
-                else ("", "", count(one.claimed), count(one.acknowledged))
-            ),
+            *own,
             *(count(one.taken), count(one.dead, BAD)),
             *(count(one.undeclared, WARN) if one.undeclared else "", link),
         )

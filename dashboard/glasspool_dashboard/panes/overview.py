@@ -88,14 +88,11 @@ class Overview(Pane):
         rates = [rate(value) for value in (trend.succeeded, trend.retries, trend.dead)]
         if now.state == "stopped":
             rates = [""] * 3
+        room = "unbounded" if now.max_queue is None else f"max {now.max_queue:,}"
         tiles["queued"].show(
             backlog.ready,
             f"oldest {seconds(backlog.oldest_ready_age)}" if backlog.ready else "",
-            ""
-            if now.stores
-            else f"max {now.max_queue:,}"
-            if now.max_queue is not None
-            else "unbounded",
+            "" if now.stores else room,
             f"{now.rejected:,} rejected" if now.rejected else "",
         )
         tiles["in_flight"].show(
@@ -109,7 +106,7 @@ class Overview(Pane):
         tiles["succeeded"].show(now.succeeded, rates[0], f"{now.submitted:,} submitted")
         tiles["retries"].show(now.retries, rates[1], plural(now.timeouts, "timeout"))
         if now.stores:  # An operator or an earlier process may have made the store's letters.
-            tiles["dead"].show(backlog.dead, rates[2], f"{now.dead:,} died")
+            tiles["dead"].show(backlog.dead, "in the store", rates[2])
         else:
             tiles["dead"].show(now.dead, f"{backlog.dead:,} stored", rates[2])
 

@@ -160,10 +160,8 @@ class Session:
         """Read a page of jobs. A search copies the whole queue, so the next ones need none."""
         home, plain = self.pool.jobs, Filter(states=wanted.states, limit=wanted.limit)
         if wanted == plain and wanted.states in _ONE_KIND and not self.pool.stats().sources:
-            later, every = (
-                wanted.states == ("scheduled",),
-                self.waiting(Query(limit=wanted.limit + 1)),
-            )
+            later = wanted.states == ("scheduled",)
+            every = self.waiting(Query(limit=wanted.limit + 1))
             found = [job for job in every if (job.starts_in is not None) == later]
             return Page(tuple(found[: wanted.limit]), _SECOND if found[wanted.limit :] else None)
         if wanted.cursor == _SECOND:

@@ -108,8 +108,8 @@ def _find(reader: Reader, wanted: Filter, limit: int) -> list[tuple[Member, List
         others = [pair for pair in found if pair[1].label != wanted.label]
         found = _read_pages(reader, wanted, limit)[0] + others
     if more or len(found) > limit:
-        which = wanted.states[0] if len(wanted.states) == 1 else "matching"
-        click.echo(f"More than {limit:,} jobs are {which}. Raise --limit to list more.", err=True)
+        which = f"are {wanted.states[0]}" if len(wanted.states) == 1 else "match"
+        click.echo(f"More than {limit:,} jobs {which}. Raise --limit to list more.", err=True)
     whole = wanted.label or object()
     return sorted(found, key=lambda pair: (pair[1].label != whole, pair[1].place))[:limit]
 
