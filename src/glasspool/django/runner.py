@@ -17,7 +17,7 @@ from django.tasks.signals import task_enqueued
 from glasspool import DeadLetter, Pool, Task, current_job
 from glasspool.django import attempts, definitions, results, stores
 from glasspool.django.attempts import Tracker
-from glasspool.durable.ids import new_ids
+from glasspool.durable.ids import new_id
 from glasspool.model.checks import check_period
 from glasspool.model.jobs import JobInfo
 from glasspool.model.options import Policy
@@ -97,7 +97,7 @@ class Runner:
 
     def enqueue(self, task: tasks.Task, args: Any, kwargs: Any) -> tasks.TaskResult:
         args, kwargs = results.as_json([args, kwargs])
-        id, path, store = next(new_ids()), task.module_path, self.pool.store
+        id, path, store = new_id(), task.module_path, self.pool.store
         given: Any = {"args": tuple(args), "kwargs": kwargs, "meta": results.meta_of(task)}
         job = JobInfo(id=id, task=path, state="ready", priority=task.priority, **given)
         tracker = Tracker(self._sender, self.show, job)

@@ -21,7 +21,7 @@ from glasspool.threads.identity import PoolThread
 from glasspool.threads.waker import Waker
 
 #: Turns begin at least this far apart, so that quick jobs are taken and settled in batches. After
-#: a turn that took none ahead, the gap is the shorter one, since a worker waits for the next.
+#: a turn that took a lone job, or left jobs that a worker will soon wait for, the gap is shorter.
 BATCH_WINDOW, SHORT_WINDOW = 0.005, 0.001
 #: A feeder that keeps up with a quick producer waits this long, to leave that the time to push.
 LONG_WINDOW = 0.02
@@ -224,9 +224,7 @@ class Feeder(ABC):
                 told_all = not self.unsettled or self._has_failed_for_long()
                 if leaving and told_all and (self._process_ending or not self.held):
                     break
-                window = LONG_WINDOW if self.emptied else BATCH_WINDOW
-                window = window if took > self.width() else SHORT_WINDOW
-                if (rest := began + window - clock()) > 0:
+                if (rest := began + self._window(took) - clock()) > 0:
                     sleep(rest)
                 if not took:
                     soonest = min(self.heartbeat_at, self.due_at, self._suspects.due_at)
@@ -238,6 +236,12 @@ class Feeder(ABC):
             self._suspects.release()
             self.disconnect()
             self.left.set()
+
+    def _window(self, took: int) -> float:
+        """Choose the least time from the start of a turn that took so many jobs to the next."""
+        if took > self.width():
+            return LONG_WINDOW if self.emptied else BATCH_WINDOW
+        return BATCH_WINDOW if self.emptied and took > 1 else SHORT_WINDOW
 
     def _has_failed_for_long(self) -> bool:
         """A source that has never worked is more likely a wrong address than an outage."""

@@ -293,16 +293,20 @@ class SqlBackend(ABC):
             columns = f"{_UNFILED}, (SELECT 1 {empty} LIMIT 1), (SELECT 1 FROM {expired} LIMIT 1)"
             return any(tables.db.rows(columns, "(SELECT 1) AS one")[0])
 
-        def tidy(tables: Tables) -> None:
+        def tidy(tables: Tables) -> bool:
+            """Take one step, and return whether it left work. New pushes can wait for a turn."""
+            more = tables.file()
             for (task,) in tables.db.rows("t", expired):
-                tables.delete(tables.overdue(task, "succeeded"))
+                tables.delete(jobs := tables.overdue(task, "succeeded"))
+                more |= len(jobs) == STEP
             lines = tables.db.rows("task, key", f"(SELECT * {empty} LIMIT {STEP}) AS expired")
             for these, values in tables.by_task(lines):
                 tables.db.run(f"DELETE FROM glasspool_lines WHERE {these}", **values)
+            return more or len(lines) == STEP
 
-        end = clock() + 0.1
-        while clock() < end and self._read(untidy):
-            self._write(tidy)
+        end, more = clock() + 0.1, self._read(untidy)
+        while more and clock() < end:
+            more = self._write(tidy, file=False)
 
     def put(
         self,

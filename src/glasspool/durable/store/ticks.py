@@ -7,7 +7,7 @@ and pushes the tick's job in the same step, only if the value is still the one t
 from math import inf
 
 from glasspool.durable.backends.protocol import Backend, Survey
-from glasspool.durable.ids import new_ids
+from glasspool.durable.ids import new_id
 from glasspool.durable.store.notes import read_object, write_object
 from glasspool.durable.store.report import SCHEDULE
 from glasspool.durable.store.tasks import DeclaredTask
@@ -38,7 +38,7 @@ def _tick(backend: Backend, survey: Survey, task: DeclaredTask, schedule: Schedu
         skipped = any(job.state not in ("dead", "succeeded") for job in last)
         state["handled"] = now
         if not skipped:
-            jobs = [task.row(task.port, next(new_ids()), (), None)]
+            jobs = [task.row(task.port, new_id(), (), None)]
             state.update(job=jobs[0].id, last_run=now)
     if not skipped:  # A job that hangs leaves its schedule overdue, so that an alert can fire.
         state.update(schedule=text, next_run=schedule.after(now))
