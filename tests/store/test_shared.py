@@ -416,6 +416,22 @@ def test_a_cancel_catches_a_job_that_is_between_attempts(pools, path, fifo):
     until(lambda: pool.job(failing) is None and pool.stats().succeeded)
 
 
+def test_a_task_shows_its_longest_hold_and_blames_no_one_key_for_its_backlog(pools, path):
+    def call(host):
+        if host == "slow":
+            raise RetryAfter(3600, hold=True)
+
+    pool = pools(path)
+    task = pool.task(call, key=str, rate_limit=RateLimit(1, 60), retries=1)
+    task.push_many(["slow", "slow"])
+    until(lambda: any((hold.opens_in or 0) > 3000 for hold in pool.stats().holds))
+    task.push_many(["quick"] * 3)
+    until(lambda: pool.stats().succeeded and not pool.stats().holds[0].key)
+    (hold,) = pool.stats().holds
+    assert hold.opens_in > 3000
+    assert hold.detail.endswith("on key slow")
+
+
 def test_a_cancel_that_comes_just_after_a_fifo_job_failed_frees_its_key(pools, path):
     pool = pools(path)
     task = pool.task(lambda n: 1 / n, name="job", fifo=True, retries=1, backoff=3600)

@@ -230,7 +230,10 @@ class Gates:
         """The gates that this process has seen lately, and the stored jobs that they hold."""
         holds: dict[str, Hold] = {}
         limits = []
-        for (task, _), (gate, key, seen) in list(self._shown.items()):
+        # The store counts waiting jobs by task, so a task has one hold: that of its longest wait.
+        shown = sorted(self._shown.copy().items(), key=lambda item: item[1][0].opens)
+        keys = Counter(task for (task, _), _ in shown)
+        for (task, _), (gate, key, seen) in shown:
             if (age := clock() - seen) > _SHOWN_FOR and gate.opens < gate.now + age:
                 continue
             statuses = {rule: rule.status(gate.load, gate.now + age) for rule in gate.rules}
@@ -239,14 +242,13 @@ class Gates:
             opens_in = gate.opens - gate.now - age
             if waiting and gate.opens > gate.now and opens_in > -1:
                 status = statuses.get(gate.blocker)
-                # The store counts waiting jobs by task, so a task's held keys share one entry.
                 holds[task] = Hold(
                     task=task or None,
-                    key=None if task in holds else key,
+                    key=key if keys[task] == 1 else None,
                     reason=gate.blocker.name,
                     waiting=waiting,
                     opens_in=None if gate.running >= gate.limits.places else max(opens_in, 0),
-                    detail=gate.holding(),
+                    detail=gate.holding() + (f" on key {key}" if keys[task] > 1 else ""),
                     weighted=bool(status and status.weighted),
                 )
         return list(holds.values()), limits
