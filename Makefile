@@ -47,10 +47,11 @@ bench: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.latency $(ARGS)
 	$(VENV)/bin/python -m benchmarks.footprint $(ARGS)
 
-# The last two of these need redis-server.
+# The last three of these need redis-server, and two of those PostgreSQL as well.
 bench-features: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.adaptive
 	$(VENV)/bin/python -m benchmarks.batch
+	$(VENV)/bin/python -m benchmarks.llm_batch
 	$(VENV)/bin/python -m benchmarks.embeddings
 	$(VENV)/bin/python -m benchmarks.coroutines
 	$(VENV)/bin/python -m benchmarks.scrape
@@ -58,6 +59,7 @@ bench-features: $(VENV)/.bench
 	$(VENV)/bin/python -m benchmarks.commands
 	$(VENV)/bin/python -m benchmarks.backlog
 	$(VENV)/bin/python -m benchmarks.store
+	$(VENV)/bin/python -m benchmarks.fleet use
 	$(VENV)/bin/python -m benchmarks.streams
 
 # An environment that an old Python made, or that was left without pip, is set up again.
