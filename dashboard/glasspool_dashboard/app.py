@@ -119,7 +119,7 @@ class Dashboard(App[None]):
             # This is so that `kill` leaves the terminal usable.
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, self.exit)
         found, pool = self._reader, None
-        with suppress(ControlError):  # the list says what is wrong
+        with suppress(ControlError):  # On an error, the list of pools opens and shows it.
             pool = only_pool(found if found.members else found.refresh(GLANCE))
         if pool:
             self.push_screen(PoolScreen(pool, self._read_only))

@@ -14,7 +14,8 @@ MAX_BYTES = 32 * 1024
 MAX_UNPACKED = 4 << 20
 RUNNING = 32  # the oldest jobs
 EVENTS = 20
-POINTS_FOR = 12.0  # seconds of the charts, which a watcher adds to those that it has
+#: A summary has this many seconds of chart points, which a watcher appends to its own.
+POINTS_FOR = 12.0
 
 _FORMAT = "1:"  # then compressed JSON, in base64
 

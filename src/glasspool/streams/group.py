@@ -98,7 +98,8 @@ class ConsumerGroup:
         """Leave entries for any consumer to claim at once, or set them aside in their lines."""
         args: list[bytes | int] = []
         for entry, started in entries:
-            # A delivery counts if its job started, but a clean stop never makes a suspect.
+            # Count the delivery only if its job started, and never so far that the entry would be
+            # suspected of killing its consumers.
             counts = started and entry.deliveries + 1 < self.alone_from
             holder = entry.line if entry.set_aside else scripts.RETURNED
             args += entry.id, entry.deliveries - (not counts), holder

@@ -26,8 +26,8 @@ POOL: Line = ("", "")
 #: The gates of this many lines are kept for the pool's stats, each for this many seconds.
 _MAX_SHOWN, _SHOWN_FOR = 100, 60.0
 
-#: A line that is closed for long may open early, as when its limit is raised. So each one that was
-#: refused asks again every second, or less often if that would make more than this many a second.
+#: A key that its limit refused may be let in early, as when the limit is raised. So each such key
+#: asks the store again every second, up to this many asks a second in all.
 _ASKS_A_SECOND = 50
 
 
