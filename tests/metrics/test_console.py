@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from datetime import datetime
 
 import pytest
 
@@ -48,6 +49,8 @@ def consume(folder, *options, setup="", **env):
 def test_every_line_is_json_when_that_is_asked_for(tmp_path, setup):
     done = consume(tmp_path, "--log-format", "json", setup=setup)
     lines = [json.loads(line) for line in done.stderr.splitlines()]
+    assert "consume.status" in {line["event"] for line in lines}
+    assert all(datetime.fromisoformat(line["timestamp"]).tzinfo for line in lines)
     (dead,) = [line for line in lines if line["level"] == "error" and line["pool"] == "mail"]
     assert (dead["pool"], dead["task"], dead["label"]) == ("mail", "send", "ada\\x1b[31m")
     assert dead["event"].endswith("dead")

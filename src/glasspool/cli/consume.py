@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from datetime import datetime
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -212,7 +213,9 @@ def _show_events(log_format: str | None) -> str:
 def _say(text: str, log_format: str) -> None:
     """Tell the operator something, whatever the log's level. This is safe in a signal handler."""
     if log_format == "json":
-        text = json.dumps({"level": "info", "event": "consume.status", "detail": text})
+        now = datetime.now().astimezone().isoformat(timespec="milliseconds")
+        line = {"timestamp": now, "level": "info", "event": "consume.status", "detail": text}
+        text = json.dumps(line)
     with suppress(OSError):  # A signal may have caught `sys.stderr` in mid-write.
         os.write(2, f"{text}\n".encode(errors="backslashreplace"))
 
