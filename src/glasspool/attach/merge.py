@@ -61,7 +61,7 @@ def _stats(every: Sequence[Stats]) -> Stats:
         ledger.record(Account(every[0].name), stats)
     limits = grouped((limit for one in every for limit in one.limits), _limit_key)
     shared = any(one.stores for one in every)
-    # Each process puts a task's stored jobs down to whichever of its keys it saw held last.
+    # Each process counts all of a task's stored jobs in its hold, whichever keys it has seen.
     holds = grouped(
         (hold for one in every for hold in one.holds),
         lambda hold: (
