@@ -1,13 +1,12 @@
 """Reaching Redis, for stream consumers and for the store, and naming it without its password."""
 
 import hashlib
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
+from glasspool.durable.connections import Connections
 from glasspool.model.errors import PoolError
 from glasspool.model.text import clean, describe
 
@@ -31,6 +30,7 @@ except ModuleNotFoundError as error:
 Client = redis.Redis | redis.RedisCluster
 Argument = bytes | str | int | float
 ResponseError = redis.ResponseError
+Check = Callable[[Mapping[str, str] | None], None]
 
 #: A server that is silent for this many seconds is lost, unless the URL or the client says longer.
 _TIMEOUT = 5.0
@@ -67,9 +67,7 @@ class RedisConnection:
     may raise `ResponseError`, and no command is then sent.
     """
 
-    def __init__(
-        self, url: str | Client, check: Callable[[Mapping[str, str] | None], None] | None = None
-    ) -> None:
+    def __init__(self, url: str | Client, check: Check | None = None) -> None:
         self._check = check
         if isinstance(url, str):
             url = _client_for(url.strip())
@@ -78,7 +76,7 @@ class RedisConnection:
             raise TypeError(f"url must be a string, a redis.Redis or a RedisCluster, got a {kind}")
         self._client: Any = url
         self._cluster = isinstance(url, redis.RedisCluster)
-        self._pool: Any = None
+        self._connections = Connections[_Socket]()
         self.address = clean(_address(url))
         self._timeout = self._client.get_connection_kwargs().get("socket_timeout") or _TIMEOUT
         self.block_ms = max(int(min(_BLOCK, self._timeout / 2) * 1000), 1)
@@ -103,9 +101,7 @@ class RedisConnection:
 
     def disconnect(self) -> None:
         """Close each connection as soon as it is idle. A later call opens a new one."""
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.disconnect(inuse_connections=False)
+        self._connections.close()
 
     @contextmanager
     def explained(self, doing: str, kind: type[PoolError]) -> Iterator[None]:
@@ -117,51 +113,69 @@ class RedisConnection:
             raise kind(f"{message} {_advice(error)}".rstrip()) from error
 
     def _send(self, command: tuple[Argument, ...]) -> Any:
-        if (pool := self._pool) is None:
-            pool = self._pool = self._new_pool()
-        connection = pool.get_connection()
         try:
-            connection.send_packed_command(
-                memoryview(part)[start : start + _SLICE]
-                for part in connection.pack_command(*command)
-                for start in range(0, len(part), _SLICE)
-            )
-            return connection.read_response(disable_decoding=True)
-        except redis.ResponseError:
-            raise
+            reply = self._connections.lend(self._connect, lambda socket: socket.ask(*command))
         except BaseException:
-            # The reply may be unread, and the other connections probably lead to a lost server.
-            self.disconnect()
+            self.disconnect()  # The other connections probably lead to a lost server too.
             raise
-        finally:
-            if pool is not self._pool:
-                connection.disconnect()
-            pool.release(connection)
+        if isinstance(reply, ResponseError):
+            raise reply
+        return reply
 
-    def _new_pool(self) -> redis.ConnectionPool:
-        theirs = self._client.connection_pool
-        options = {
-            **theirs.connection_kwargs,
-            "socket_timeout": self._timeout,
+    def _connect(self) -> "_Socket":
+        socket = _Socket(self._client.connection_pool, self._timeout)
+        try:
+            socket.open(self._check)
+        except BaseException:
+            socket.close()
+            raise
+        return socket
+
+
+class _Socket:
+    """One of redis-py's connections, with the settings of a client's pool and no retries."""
+
+    def __init__(self, pool: Any, timeout: float) -> None:
+        options: dict[str, Any] = {
+            **pool.connection_kwargs,
+            "socket_timeout": timeout,
             "encoding": "utf-8",
             "retry": None,
             "retry_on_error": [],
             "retry_on_timeout": False,
         }
-        if self._check:
-            options["redis_connect_func"] = partial(_greet, self._check)
-        return redis.ConnectionPool(theirs.connection_class, sys.maxsize, **options)
+        self._connection = pool.connection_class(**options)
 
+    def open(self, check: Check | None) -> None:
+        self._connection.connect()
+        if check is None:
+            return
+        if isinstance(info := self.ask("INFO", "memory", "persistence"), ResponseError):
+            check(None)
+        else:
+            check(dict(line.split(":", 1) for line in info.decode().splitlines() if ":" in line))
 
-def _greet(check: Callable[[Mapping[str, str] | None], None], connection: Any) -> None:
-    connection.on_connect()
-    connection.send_command("INFO", "memory", "persistence")
-    try:
-        lines = connection.read_response(disable_decoding=True).decode().splitlines()
-    except ResponseError:
-        check(None)
-    else:
-        check(dict(line.split(":", 1) for line in lines if ":" in line))
+    def ask(self, *command: Argument) -> Any:
+        """Send a command. A refusal is returned and not raised, as the connection is still good."""
+        connection = self._connection
+        connection.send_packed_command(
+            memoryview(part)[start : start + _SLICE]
+            for part in connection.pack_command(*command)
+            for start in range(0, len(part), _SLICE)
+        )
+        try:
+            return connection.read_response(disable_decoding=True)
+        except ResponseError as error:
+            return error
+
+    def has_ended(self) -> bool:
+        try:
+            return bool(self._connection.can_read())
+        except (redis.RedisError, OSError):
+            return True
+
+    def close(self) -> None:
+        self._connection.disconnect()
 
 
 def _client_for(url: str) -> redis.Redis:

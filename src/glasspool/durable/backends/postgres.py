@@ -6,11 +6,10 @@ A push to the inbox takes no lock, so a caller's open transaction holds up nobod
 import hashlib
 import json
 import math
-import os
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import psycopg
@@ -20,6 +19,7 @@ from glasspool.durable.backends.postgres_connection import TIMEOUT, PostgresConn
 from glasspool.durable.backends.protocol import NewJob, StoredJob, StoreError
 from glasspool.durable.backends.sql import SqlBackend
 from glasspool.durable.backends.tables import JOB, WAITING, Transaction, milliseconds
+from glasspool.durable.connections import Connections, NoPlace
 from glasspool.threads.clock import clock
 
 T = TypeVar("T")
@@ -151,16 +151,6 @@ class _Location(NamedTuple):
     pooled: bool  # Whether a pooler, such as PgBouncer, stands before the server.
 
 
-class _Connections:
-    """One process's idle connections. Closing the back end, or a fork, starts a new set."""
-
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        self.idle: list[PostgresConnection] = []
-        self.listening: list[PostgresConnection] = []
-        self.places = threading.Semaphore(CONNECTIONS)
-
-
 class PostgresBackend(SqlBackend):
     """Keeps jobs in PostgreSQL. See `Backend` for what each method promises."""
 
@@ -172,7 +162,8 @@ class PostgresBackend(SqlBackend):
         self._settings, self.address = parse_url(url)
         if create:  # Of several hosts, libpq then finds the primary.
             self._settings.setdefault("target_session_attrs", "read-write")
-        self._connections = _Connections()
+        self._connections = Connections[PostgresConnection]()
+        self._listeners = Connections[PostgresConnection]()
         self._notified = -math.inf
         self._look_again = math.inf
         self._heard: object = None
@@ -184,36 +175,32 @@ class PostgresBackend(SqlBackend):
             why = why.diag.message_primary or " ".join(str(why).split())
         return StoreError(f"The store {self.address} cannot be used: {str(why).rstrip('.')}.")
 
-    @contextmanager
-    def _connection(self, use: str = "") -> Iterator[PostgresConnection]:
-        """Lend a connection, and keep it for the next caller unless anything went wrong."""
-        if self._connections.pid != os.getpid():
-            self._connections = _Connections()
-        connections, counted = self._connections, use not in ("own", "listen")
-        if counted and not connections.places.acquire(timeout=TIMEOUT):
-            raise self._error(f"it has not answered for {TIMEOUT} s")
-        idle, connection = connections.listening if use == "listen" else connections.idle, None
+    def _use(self, work: Callable[[PostgresConnection], T], use: str = "") -> T:
+        """Call `work` with a connection. Listening, and renewing one's own lease, wait for none."""
         try:
-            with suppress(IndexError):
-                while (connection := idle.pop()).poll(0) and use != "listen":
-                    connection.close()  # The server has ended it, as in a restart.
-                    connection = None
-            if connection is None:
-                connection = PostgresConnection(self._settings)
-                self._prepare(connection, use)
-            yield connection
-            idle.append(connection)
-        except BaseException as error:
-            if connection is not None:
-                connection.close()
-            if isinstance(error, psycopg.Error | UnicodeError):
-                raise self._error(error) from None
-            raise
-        finally:
-            if counted:
-                connections.places.release()
+            if use == "listen":
+                return self._listeners.lend(partial(self._connect, listen=True), work)
+            if use == "own":
+                return self._connections.lend(self._connect, work)
+            return self._connections.lend_in_turn(self._connect, work, CONNECTIONS, TIMEOUT)
+        except NoPlace:
+            raise self._error(f"it has not answered for {TIMEOUT} s") from None
+        except (psycopg.Error, UnicodeError) as error:
+            raise self._error(error) from None
 
-    def _prepare(self, connection: PostgresConnection, use: str) -> None:
+    def _connect(self, listen: bool = False) -> PostgresConnection:
+        connection = PostgresConnection(self._settings)
+        try:
+            self._prepare(connection)
+            if listen and not self._location.pooled:
+                connection.listen(f"glasspool_{self._location.lock}")
+                self._look_again = 0  # News may have come while nobody was listening.
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _prepare(self, connection: PostgresConnection) -> None:
         """Find or make the tables, and learn what kind of server this is."""
         found = connection.query(_FIND_TABLES) or self._make_tables(connection)
         version, pid, flushes = connection.query(
@@ -232,9 +219,6 @@ class PostgresBackend(SqlBackend):
         lock = int(hashlib.sha256(f"{schema}.{self._pool}".encode()).hexdigest()[:15], 16)
         # A pooler makes up the process id that it gives its clients.
         self._location = _Location(schema, identity, lock, int(pid) != connection.backend_pid)
-        if use == "listen" and not self._location.pooled:
-            connection.query(f"LISTEN glasspool_{lock}".encode())
-            self._look_again = 0  # News may have come while nobody was listening.
 
     def _make_tables(self, connection: PostgresConnection) -> list[Any]:
         if not self._create:
@@ -251,17 +235,18 @@ class PostgresBackend(SqlBackend):
         return connection.query(b"COMMIT;" + _FIND_TABLES)
 
     def _transact(self, work: Callable[[Transaction], T], mode: str) -> T:
-        with self._connection(mode) as connection:
+        def transact(connection: PostgresConnection) -> T:
             (now,) = connection.query(connection.bind(_BEGIN[mode], {"lock": self._location.lock}))
             result = work(db := PostgresTransaction(connection, self._pool, int(now)))
             db.send("COMMIT" if db.must_last else f"{_NO_FLUSH}; COMMIT")
             return result
 
+        return self._use(transact, mode)
+
     def _append(self, job: NewJob) -> None:
         state = "scheduled" if job.delay > 0 else "ready"
         values = (*job[:8], milliseconds(job.delay), state, self._pool)
-        with self._connection() as connection:
-            connection.repeat(_APPEND, values, prepare=not self._location.pooled)
+        self._use(lambda connection: connection.repeat(_APPEND, values, not self._location.pooled))
         self._announce()
 
     def _announce(self) -> None:
@@ -269,19 +254,21 @@ class PostgresBackend(SqlBackend):
         if clock() - self._notified < NOTIFY_GAP:
             return
         self._notified = clock()
-        with suppress(StoreError), self._connection() as connection:  # The write itself stands.
-            notify = f"pg_notify('glasspool_{self._location.lock}', '{self.me}')"
-            connection.query(f"{_NO_FLUSH}; SELECT nextval('glasspool_news'), {notify}".encode())
+        notify = f"pg_notify('glasspool_{self._location.lock}', '{self.me}')"
+        sql = f"{_NO_FLUSH}; SELECT nextval('glasspool_news'), {notify}".encode()
+        with suppress(StoreError):  # The write itself stands.
+            self._use(lambda connection: connection.query(sql))
 
     def listen(self, timeout: float) -> bool:
-        end = clock() + timeout
-        with self._connection("listen") as connection:
-            while not self._hear(connection, min(end, self._look_again) - clock()):
-                if clock() >= self._look_again:
-                    self._look_again = math.inf
-                    return True
-                if clock() >= end:
-                    return False
+        return self._use(partial(self._listen_until, clock() + timeout), "listen")
+
+    def _listen_until(self, end: float, connection: PostgresConnection) -> bool:
+        while not self._hear(connection, min(end, self._look_again) - clock()):
+            if clock() >= self._look_again:
+                self._look_again = math.inf
+                return True
+            if clock() >= end:
+                return False
         self._look_again, self._busy = clock() + NOTIFY_GAP, True
         return True
 
@@ -343,9 +330,8 @@ class PostgresBackend(SqlBackend):
         return ids
 
     def close(self) -> None:
-        connections, self._connections = self._connections, _Connections()
-        connections.idle.clear()  # A connection closes when it is dropped, as do those now in use.
-        connections.listening.clear()
+        self._connections.close()
+        self._listeners.close()
 
 
 _MAY_PUSH = """SELECT current_setting('transaction_read_only') = 'off' AND count(*) = 5

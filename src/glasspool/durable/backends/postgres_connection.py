@@ -62,7 +62,7 @@ class PostgresConnection:
     """One connection, for one thread at a time. After any error it must be closed."""
 
     _connection = None
-    _prepared = False
+    _prepared = _listening = False
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._pid = os.getpid()
@@ -116,27 +116,36 @@ class PostgresConnection:
             row = [result.get_value(0, n) for n in range(result.nfields if result.ntuples else 0)]
 
     def _wait(self, events: int, end: float) -> None:
-        if not self.poll(end - clock(), events):
+        if not self._poll(end - clock(), events):
             raise psycopg.OperationalError(f"it has not answered for {TIMEOUT} s")
         self._pq.consume_input()
 
-    def poll(self, timeout: float, events: int = select.POLLIN) -> bool:
-        """Wait for the socket. An idle connection has something to read once it has been ended."""
+    def _poll(self, timeout: float, events: int = select.POLLIN) -> bool:
         poller = select.poll()
         poller.register(self._pq.socket, events)
         return bool(poller.poll(max(timeout, 0) * 1000))
 
+    def has_ended(self) -> bool:
+        """Unless it listens, an idle connection has something to read only once it has ended."""
+        return not self._listening and self._poll(0)
+
+    def listen(self, channel: str) -> None:
+        self._listening = True
+        self.query(f"LISTEN {channel}".encode())
+
     def notices(self, timeout: float) -> list[str]:
         """Wait for notifications, and return their payloads."""
-        if self.poll(timeout):
+        if self._poll(timeout):
             self._pq.consume_input()
         return [notice.extra.decode() for notice in iter(self._pq.notifies, None)]
 
     def close(self) -> None:
         connection, self._connection = self._connection, None
-        if self._pid != os.getpid():
-            _inherited.append(connection)
-        elif connection is not None:
+        if connection is None:
+            return
+        if self._pid == os.getpid():
             connection.close()
+        else:
+            _inherited.append(connection)
 
     __del__ = close
