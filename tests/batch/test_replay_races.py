@@ -1,5 +1,6 @@
 """A replay that is killed, stopped, doubled, or short of disk loses and repeats nothing."""
 
+import itertools
 import os
 import signal
 import subprocess
@@ -11,7 +12,7 @@ from glasspool import DeadLetterFile, PoolClosed, ReplayReport, current_job
 from glasspool.durable import pace
 from glasspool.durable.letterfile import replay
 from tests.batch.helpers import Hold, events, fill, line_of, records, saved
-from tests.support import PATIENCE, python, run_python, until
+from tests.support import PATIENCE, interrupted, python, run_python, until
 
 #: Replays argv[1] on argv[2] workers and prints each job. Multiples of 3 fail.
 REPLAYER = """
@@ -213,3 +214,16 @@ def test_with_no_room_for_the_new_file_the_old_one_stays_right(path):
     assert "replay.write_failed" in result.stderr
     assert saved(path) == list(range(0, 600, 3))
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_ctrl_c_at_any_point_of_the_wait_ends_the_replay_and_loses_no_record(make_pool, path):
+    ran = []
+    task = make_pool(1).task(lambda n: ran.append(n), name="load")
+    for step in itertools.count():
+        fill(path, [step])
+        if not interrupted(replay.Replay(task.port, path, named=True).run, step):
+            break
+        task.replay_file(path)
+        assert saved(path) == []
+        assert step in ran
+    assert step > 10

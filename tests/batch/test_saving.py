@@ -1,15 +1,18 @@
 """`DeadLetterFile`: what it writes, and with whom it can share a file."""
 
 import errno
+import fcntl
+import itertools
 import json
 import subprocess
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 
 from glasspool import DeadLetterFile
 from tests.batch.helpers import Hold, events, fill, letter, line_of, records, saved
-from tests.support import PATIENCE, python, run_python
+from tests.support import PATIENCE, interrupted, python, run_python
 
 
 def fail(n, **_):
@@ -107,6 +110,19 @@ def test_threads_and_processes_share_a_file(path):
     assert [writer.wait(PATIENCE) for writer in writers] == [0, 0, 0]
     assert saved(path) == list(range(900))
     assert path.read_bytes().count(b"\n") == 900
+
+
+def test_a_ctrl_c_while_saving_leaves_the_file_unlocked_and_whole(path):
+    save = DeadLetterFile(path)
+    save(letter(0))
+    with path.open("rb") as rival:
+        for step in itertools.count():
+            if not interrupted(partial(save, letter(0)), step):
+                break
+            fcntl.flock(rival, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(rival, fcntl.LOCK_UN)
+    assert step > 20
+    assert set(saved(path)) == {0}
 
 
 def test_a_full_disk_is_an_error_that_stops_no_worker(make_pool, path, monkeypatch):

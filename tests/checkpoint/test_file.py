@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from glasspool.durable.checkpoint import Checkpoint
 from glasspool.model.errors import CheckpointError
 from glasspool.model.events import Events
 from glasspool.observe.logs import EventLog
-from tests.support import run_python
+from tests.support import PATIENCE, interrupted, run_python
 
 
 @dataclass
@@ -69,6 +70,20 @@ def test_items_are_known_by_value_and_results_keep_their_type(run, path):
     assert results[2:] == [ask(1), ask(Answer("a"))]
     assert os.listdir(path.parent) == [path.name]
     assert path.stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.filterwarnings("ignore:Exception ignored.*__del__")  # A finalizer swallows a Ctrl-C.
+def test_a_job_that_outlasts_an_interrupted_close_still_saves(run, path, events):
+    late = ThreadPoolExecutor(1)
+    for step in range(30):
+        saved = Checkpoint(path, ask, "ask", None, events)
+        slot = saved.slot_of(step)
+        interrupted(saved.close, step)
+        assert not saved._file._lock.locked()
+        assert late.submit(saved.save, {slot: ask(step)}).result(PATIENCE) == {}
+        saved.close()
+    late.shutdown()
+    assert run(range(30))[1] == []
 
 
 def test_equal_items_each_have_a_result(run):

@@ -8,7 +8,7 @@ import pytest
 
 from glasspool import PoolClosed
 from tests.streams.helpers import DEAD, Seen, fail
-from tests.support import PATIENCE, needs, python, run_python, until
+from tests.support import PATIENCE, interrupted, needs, python, run_python, until
 
 pytestmark = needs("redis-server")
 
@@ -208,3 +208,32 @@ def test_exit_and_sigterm_give_back_an_entry_in_backoff(rig, ending):
     """
     assert run_python(source, rig.server.url).returncode == (143 if ending else 0)
     assert (rig.pending(), rig.redis.xlen(DEAD)) == ({ids[0]: (RETURNED, 1)}, 0)
+
+
+def test_a_ctrl_c_at_any_point_of_the_wait_lets_the_consumer_leave(rig):
+    task = rig.pool().task(Seen())
+    for step in range(20):
+        consumer = rig.consume(task)
+        assert interrupted(consumer.run, step)
+        consumer.close(wait=False)
+        until(lambda consumer=consumer: not consumer._feeder.thread.is_alive())
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_a_ctrl_c_as_its_thread_starts_leaves_room_for_another_consumer(rig, monkeypatch, started):
+    task = rig.pool().task(seen := Seen())
+    first = rig.consumer(task)
+    thread = first._feeder.thread
+
+    def start(real=thread.start):
+        if started:
+            real()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(thread, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        first.start()
+    until(lambda: not thread.is_alive())
+    rig.consume(task)
+    rig.fill(1)
+    until(lambda: seen)

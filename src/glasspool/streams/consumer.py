@@ -4,6 +4,7 @@ import os
 import secrets
 import socket
 import threading
+import time
 from contextlib import suppress
 from typing import Any, Self
 
@@ -79,9 +80,14 @@ class Consumer:
         finally:
             feeder.disconnect()
         host.wake()
-        self._enlist()
-        feeder.emit("started", INFO, f"consumer {self.name} reads from {group.connection.address}")
-        feeder.start()
+        try:
+            self._enlist()
+            detail = f"consumer {self.name} reads from {group.connection.address}"
+            feeder.emit("started", INFO, detail)
+            feeder.start()
+        except KeyboardInterrupt:
+            self._recall()
+            raise
 
     def _enlist(self) -> None:
         """Take the place of a closed consumer of the same group, so dead entries show once."""
@@ -123,8 +129,11 @@ class Consumer:
             self.close()
 
     def _wait(self) -> None:
+        """Poll for the feeder's end, as a Ctrl-C in `Event.wait` could leave the event locked."""
         try:
-            while not (self._feeder.left.wait(0.1) or self._feeder.has_finished()):
+            pause = 0.001
+            while not self._feeder.has_finished():
+                time.sleep(pause := min(2 * pause, 0.05))
                 if self._host.closed:  # A shutdown's timeout may leave jobs running.
                     self._host.wait_closed()
                     return

@@ -73,8 +73,8 @@ class StreamFeeder(Feeder):
     def has_finished(self) -> bool:
         """Whether the consumer is closed, and holds only entries whose jobs have timed out."""
         overdue = [d for d in list(self.held.values()) if d.outcome and d.outcome.overdue]
-        only_overdue = self.phase >= Phase.CLOSING and 0 < len(overdue) == len(self._entries)
-        return only_overdue or self.left.is_set()
+        at_rest = not self.thread.is_alive() or 0 < len(overdue) == len(self._entries)
+        return (self.phase >= Phase.CLOSING and at_rest) or self.left.is_set()
 
     def emit(self, name: str, level: int, detail: str, **fields: Any) -> None:
         detail = clean(f"{self._group.stream}/{self._group.name}: {detail}")

@@ -139,15 +139,14 @@ class ResultFile:
             with self._lock:
                 return self._database.run(work, begin=begin)
         finally:
-            if self._closed:
-                self.close()
+            self._let_go()
 
     def close(self) -> None:
-        """Close the file, or leave that to a `_run` that a finalizer may have interrupted."""
         self._closed = True
-        if self._lock.acquire(blocking=False):
-            try:
-                self._seen.close()
-                self._database.close()
-            finally:
-                self._lock.release()
+        self._seen.close()
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """Release a closed file, or leave that to a `_run` which a finalizer has interrupted."""
+        if self._closed and not self._lock.locked():
+            self._database.close()

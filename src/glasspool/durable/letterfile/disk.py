@@ -56,19 +56,20 @@ def write_all(fd: int, data: bytes | bytearray) -> None:
 def append(path: str, line: bytes, fsync: bool) -> None:
     """Add a whole line, or nothing."""
     while True:
-        fd = open_to_append(path)
-        try:
-            with locked(fd):
+        with open(open_to_append(path), "ab", buffering=0) as file:
+            fd = file.fileno()
+            try:  # This may be the main thread, where a Ctrl-C could part `locked` from its end.
+                fcntl.flock(fd, fcntl.LOCK_EX)
                 if not is_at(fd, path):
                     continue
                 size = _add(fd, line)
+            finally:
+                fcntl.flock(fd, fcntl.LOCK_UN)
             if fsync:
                 os.fsync(fd)
                 if not size:
                     sync_folder(os.path.realpath(path))
             return
-        finally:
-            os.close(fd)
 
 
 def _add(fd: int, line: bytes) -> int:

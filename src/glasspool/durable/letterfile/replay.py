@@ -21,6 +21,7 @@ from glasspool.model.outcomes import DeadLetter
 from glasspool.model.sourcing import Delivery, Port
 from glasspool.model.text import clean, describe, mask
 from glasspool.threads.timer import timer
+from glasspool.threads.waker import Waker
 
 MAX_PROBLEMS, MAX_LOGGED = 1000, 20
 
@@ -55,6 +56,8 @@ class Replay(Feeder):
         self._problems: list[SkippedLine] = []
         self._accepted = 0
         self._result: ReplayReport | BaseException | None = None
+        #: The caller waits on this. A Ctrl-C in `left.wait` could leave that event locked.
+        self._caller = Waker()
         self._ids = new_ids()
         self._unstarted = self._read_all = self._waited = self._erase_failed = False
 
@@ -65,12 +68,11 @@ class Replay(Feeder):
             raise PoolDeadlock("replay_file() waits for its jobs: call it from outside the pool")
         try:
             timer.soon(self._launch)
-            while not self.left.wait(0.25):
-                pass
+            self._caller.get()
         except BaseException:  # After a Ctrl-C the file gets a moment to be tidied.
             self.advance(Phase.CANCELLING)
             self.finish(wait=False)
-            self.left.wait(1.0)
+            self._caller.get(1.0)
             raise
         if isinstance(self._result, ReplayReport):
             return self._result
@@ -82,7 +84,7 @@ class Replay(Feeder):
             self.start()
         except Exception as error:
             self._result = error
-            self.left.set()
+            self._caller.put()
 
     # The pool's threads.
 
@@ -235,6 +237,9 @@ class Replay(Feeder):
             error = self._result = PoolClosed(f"pool {self.host.name!r} closed during the replay")
             error.accepted = self._accepted
         self._result = self._result or report
+
+    def disconnect(self) -> None:
+        self._caller.put()
 
     def _finish(self, edit: Edit) -> ReplayReport:
         rewritten = False
