@@ -9,7 +9,7 @@ from itertools import pairwise
 
 import pytest
 
-from glasspool.attach import flight, folder, recorder, server
+from glasspool.attach import flight, record_files, recorder, server
 from glasspool.attach.errors import Refused
 from glasspool.attach.flight import Chunk
 from glasspool.attach.host import HostReader
@@ -216,11 +216,11 @@ def test_old_records_go_and_a_crash_outlasts_clean_ends(home):
         os.utime(path, (time.time() - age,) * 2)
 
     leave("1-aa-1.record", 3600)
-    leave("1-bb-1.record", folder.EXPIRES + 1)
+    leave("1-bb-1.record", record_files.EXPIRES + 1)
     leave("1-cc-1.record.new", 60)
-    leave("notes.txt", folder.EXPIRES + 1)
-    for number in range(2 * folder.MAX_ENDED):
+    leave("notes.txt", record_files.EXPIRES + 1)
+    for number in range(2 * record_files.MAX_ENDED):
         leave(f"2-dd-{number}.ended", number)
-    folder.sweep(home)
-    newest = {f"2-dd-{number}.ended" for number in range(folder.MAX_ENDED - 1)}
+    record_files.sweep(home)
+    newest = {f"2-dd-{number}.ended" for number in range(record_files.MAX_ENDED - 1)}
     assert set(os.listdir(home)) == {"1-aa-1.record", "notes.txt", *newest}

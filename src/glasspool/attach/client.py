@@ -1,29 +1,21 @@
-"""Talking to other processes' pools, many at once, so that a frozen one holds up nobody.
-
-Every call has a timeout, and all text comes back clean.
-"""
+"""Requests to another process's socket. Each has a timeout, and all text comes back clean."""
 
 import http.client
 import json
 import os
-import select
 import socket
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-from glasspool.attach import folder
+from glasspool.attach import folder, sockets
 from glasspool.attach.codec import changed_fields, typed
 from glasspool.attach.errors import ControlError, Gone, NotAnswering, Refused, VersionMismatch
 from glasspool.attach.reader import Member
 from glasspool.attach.verbs import READ_TIMEOUT, SNAPSHOT, Q, T, Verb
 from glasspool.attach.wire import VERSION, VERSION_HEADER, FinalReport, Reply, Snapshot
 from glasspool.model.text import clean
-
-K = TypeVar("K")
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +83,7 @@ class Process:
             raise NotAnswering(f"process {self.pid} did not answer in {timeout:g} s") from None
         except (ConnectionError, FileNotFoundError, http.client.IncompleteRead) as error:
             if isinstance(error, ConnectionRefusedError):
-                folder.remove_if_dead(self.path)
+                sockets.remove_if_dead(self.path)
             raise Gone(f"process {self.pid} has ended, or has no pool left") from None
         except (OSError, http.client.HTTPException, TypeError, ValueError) as error:
             raise ControlError(f"cannot read process {self.pid}: {clean(str(error))}") from None
@@ -104,7 +96,7 @@ def _agent() -> str:
 
 def processes() -> list[Process]:
     """Find this user's processes that have a socket. Raises `UnsafeFolder`."""
-    return [Process(*found) for found in folder.search(folder.sockets)]
+    return [Process(*found) for found in folder.search(sockets.find)]
 
 
 class RemotePool(Member):
@@ -136,9 +128,7 @@ class Follower:
         with self._process.explained(timeout):
             self._data += self._response.fp.read1() or b""  # what came in with the headers
             while not self._data.endswith(b"\n"):
-                poll = select.poll()
-                poll.register(self._connection, select.POLLIN)
-                if not poll.poll(timeout * 1000):
+                if not sockets.readable(self._connection, timeout):
                     return None
                 if not (chunk := self._connection.recv(1 << 20)):
                     raise Gone(f"process {self._process.pid} ended before its pool had stopped")
@@ -148,59 +138,3 @@ class Follower:
     def close(self) -> None:
         self._response.close()
         self._connection.close()
-
-
-@dataclass(slots=True)
-class Peer(Generic[T]):
-    """What one process last said, and how long it has been silent."""
-
-    answer: T | None = None
-    error: ControlError | None = None  # of the last request that has ended
-    asked_at: float | None = None  # when the oldest request with no answer was made
-    took: float = 0.0  # seconds for the last answer
-    thread: threading.Thread | None = None
-
-    @property
-    def silent_for(self) -> float:
-        since = self.asked_at
-        return 0.0 if since is None else time.monotonic() - since
-
-
-class Poller(Generic[K, T]):
-    """Keeps each peer's last answer from one poll to the next. Any thread may poll."""
-
-    def __init__(self) -> None:
-        self._peers: dict[K, Peer[T]] = {}
-        self._lock = threading.Lock()
-
-    def poll(self, among: Iterable[K], ask: Callable[[K], T], timeout: float) -> dict[K, Peer[T]]:
-        """Ask each on a thread of its own, and wait for them. Those that have ended are left out.
-
-        A peer that was slower than `timeout` is not waited for, and is asked one thing at a time.
-        Its answer counts in a later poll.
-        """
-        began, awaited = time.monotonic(), []
-        with self._lock:
-            peers = self._peers = {key: self._peers.get(key) or Peer() for key in among}
-            for key, peer in peers.items():
-                slow = max(peer.silent_for, peer.took) >= timeout
-                if not (slow and peer.thread and peer.thread.is_alive()):
-                    peer.asked_at = peer.asked_at or began
-                    peer.thread = threading.Thread(
-                        target=_fetch, args=[peer, ask, key], daemon=True
-                    )
-                    peer.thread.start()
-                    awaited += [peer.thread] * (not slow)
-        for thread in awaited:
-            thread.join(max(0, began + timeout - time.monotonic()))
-        return {key: peer for key, peer in peers.items() if not isinstance(peer.error, Gone)}
-
-
-def _fetch(peer: Peer[T], ask: Callable[[K], T], key: K) -> None:
-    began = time.monotonic()
-    try:
-        peer.answer = ask(key)
-    except ControlError as error:
-        peer.error = error
-    else:
-        peer.error, peer.asked_at, peer.took = None, None, time.monotonic() - began

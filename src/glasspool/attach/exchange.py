@@ -1,7 +1,7 @@
 """One HTTP request and its answer, on one connection.
 
-The few lines of HTTP here stand in for `http.server`, which gives a thread to each stalled
-client and is slow to import in a process whose threads are all busy.
+The few lines of HTTP here stand in for `http.server`, which is slow to import in a process whose
+threads are all busy.
 """
 
 import json
@@ -15,6 +15,7 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
+from glasspool.attach import sockets
 from glasspool.attach.codec import plain
 from glasspool.attach.errors import Refused
 from glasspool.attach.wire import VERSION, VERSION_HEADER
@@ -35,31 +36,34 @@ class Exchange:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.connection = connection
-        self.deadline = clock() + READ_TIMEOUT
+        self._deadline = clock() + READ_TIMEOUT
         self.method = self.path = ""
         self._headers: dict[str, str] = {}
         self._data = b""
         self._begun = False
         self._beginning = threading.RLock()  # a pool may end, and answer, just as `begin` runs
 
-    def receive(self) -> bool:
-        """Take what has arrived. True once the request is whole; raises `Refused` if it is bad."""
-        try:
-            chunk = self.connection.recv(MAX_HEAD + MAX_BODY + 1)
-        except BlockingIOError:
-            return False
-        if not chunk:
-            raise Refused("the request ended early")
-        self._data += chunk
-        if not self.method and not self._read_head():
-            return False
+    def receive(self) -> None:
+        """Read the whole request. Raises `Refused` if it is bad, or too slow."""
+        while not self._read_head():
+            self._receive_more()
         length = self._headers.get("content-length", "0")
         if not length.isdecimal() or "transfer-encoding" in self._headers:
             raise Refused("a body needs a plain Content-Length")
         if len(length) > 18 or int(length) > MAX_BODY:
             raise Refused(f"a body may be at most {MAX_BODY} bytes", 413)
+        while len(self._data) < int(length):
+            self._receive_more()
         self._data = self._data[: int(length)]
-        return len(self._data) == int(length)
+
+    def _receive_more(self) -> None:
+        try:
+            if not (chunk := self.connection.recv(MAX_HEAD + MAX_BODY + 1)):
+                raise Refused("the request ended early")
+            self._data += chunk
+        except BlockingIOError:
+            if not sockets.readable(self.connection, self._deadline - clock()):
+                raise Refused("the request took too long to arrive", 408) from None
 
     def _read_head(self) -> bool:
         head, whole, rest = self._data.partition(b"\r\n\r\n")

@@ -2,14 +2,13 @@
 
 import json
 import os
-import select
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from glasspool.attach import folder
+from glasspool.attach import folder, sockets
 from glasspool.attach.codec import plain, typed
 from glasspool.attach.errors import ControlError
 from glasspool.attach.wire import VERSION
@@ -56,7 +55,7 @@ def _send(path: str, final: FinalTotals) -> None:
         try:
             connection.connect(path)
         except ConnectionRefusedError:
-            folder.remove_if_dead(path)
+            sockets.remove_if_dead(path)
         else:
             connection.sendall(json.dumps(plain(final)).encode())
             connection.shutdown(socket.SHUT_WR)  # a fork meanwhile would keep it open
@@ -66,28 +65,23 @@ class TotalsListener:
     """Receives final totals for the exporter. Raises `UnsafeFolder` or `OSError`."""
 
     def __init__(self, home: str, deliver: Callable[[FinalTotals], object]) -> None:
-        self._home = home
-        self._path = os.path.join(home, f"{os.urandom(6).hex()}{_SUFFIX}")
+        self._listener = sockets.Listener(os.path.join(home, f"{os.urandom(6).hex()}{_SUFFIX}"))
         self._deliver = deliver
         self._lock = threading.Lock()
-        self._listener = self._listen()
 
     def wait(self, timeout: float) -> None:
         """Deliver what arrives within `timeout`. For one thread only."""
-        if not os.path.exists(self._path):  # something that tidies temporary files removed it
-            with self._lock, suppress(OSError, ControlError):
-                lost, self._listener = self._listener, self._listen()
-                lost.close()
+        with self._lock:
+            self._listener.restore()
         deadline = clock() + timeout
         while (left := deadline - clock()) > 0:
-            if select.select([self._listener], [], [], left)[0]:
+            if self._listener.wait(left):
                 self.empty()
 
     def empty(self) -> None:
         """Deliver everything that has been sent so far."""
-        with self._lock, suppress(OSError):
-            while True:
-                connection, _ = self._listener.accept()
+        with self._lock:
+            while connection := self._listener.accept():
                 connection.settimeout(_TIMEOUT)
                 with connection, connection.makefile("rb") as stream:
                     try:
@@ -97,13 +91,6 @@ class TotalsListener:
                 self._deliver(final)
 
     def close(self) -> None:
-        with suppress(OSError):
-            os.unlink(self._path)
+        self._listener.unlink()
         self.empty()
         self._listener.close()
-
-    def _listen(self) -> socket.socket:
-        folder.prepare(self._home)
-        listener = socket.create_server(self._path, family=socket.AF_UNIX, backlog=128)
-        listener.setblocking(False)
-        return listener

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Self, TypeVar
 
-from glasspool.attach import folder, merge, messages, order_file, records, verbs
-from glasspool.attach.client import Follower, Peer, Poller, Process, RemotePool, processes
+from glasspool.attach import folder, merge, messages, order_file, record_files, records, verbs
+from glasspool.attach.client import Follower, Process, RemotePool, processes
 from glasspool.attach.errors import ControlError, Gone, NotAnswering
+from glasspool.attach.poller import Peer, Poller
 from glasspool.attach.reader import Member, Reader
 from glasspool.attach.records import Ended
 from glasspool.attach.verbs import READ_TIMEOUT, STEER_TIMEOUT, Q, T, Verb
@@ -68,7 +69,7 @@ class HostReader(Reader):
     def _poll(self, ask: Callable[[Process], object], timeout: float) -> dict[Process, Peer[Any]]:
         among, pid = processes(), records.pid_in(self.target)
         owners = [process for process in among if process.pid == pid]
-        if owners or (pid and any(one.pid == pid for one in folder.search(folder.sweep))):
+        if owners or (pid and any(one.pid == pid for one in folder.search(record_files.sweep))):
             among = owners  # so that no other process can hold this up
         peers = self.peers = self._poller.poll(among, ask, timeout)
         self.silent = {

@@ -8,7 +8,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 
-from glasspool.attach import flight, folder
+from glasspool.attach import flight, folder, record_files
 from glasspool.attach.codec import plain
 from glasspool.attach.errors import ControlError
 from glasspool.attach.flight import Chunk
@@ -38,8 +38,8 @@ class Recorder:
     def __init__(self, session: Session, home: str, instance: str) -> None:
         self._session = session
         self._home = home
-        self._closed_path = folder.record_path(home, instance, session.id, closed=True)
-        self._path = folder.record_path(home, instance, session.id)
+        self._closed_path = record_files.path_of(home, instance, session.id, closed=True)
+        self._path = record_files.path_of(home, instance, session.id)
         self._lock = threading.Lock()
         self._due = session.started + EVERY
         self._stats: Stats | None = None  # as last written
@@ -144,4 +144,4 @@ class Recorder:
             self._write("ended", now)
         finally:
             os.rename(self._path, self._closed_path)
-        folder.sweep(self._home)
+        record_files.sweep(self._home)

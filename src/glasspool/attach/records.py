@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NoReturn, TypeVar
 
-from glasspool.attach import flight, folder, jobs
+from glasspool.attach import flight, folder, jobs, record_files
 from glasspool.attach.codec import typed
 from glasspool.attach.errors import ControlError, Gone
 from glasspool.attach.flight import Chunk
@@ -254,10 +254,12 @@ def find(target: str | None, ended: bool = False) -> FlightRecord:
     It reads files alone, so it also works for a frozen or a killed process.
     """
     tracks, faults = [], []
-    for one in folder.search(folder.sweep):
+    for one in folder.search(record_files.sweep):
         if pid_in(target) not in (None, one.pid):
             continue
-        fate: Fate = "ended" if one.closed else "live" if folder.is_listening(one) else "killed"
+        fate: Fate = (
+            "ended" if one.closed else "live" if record_files.is_listening(one) else "killed"
+        )
         if ended and fate == "live":
             continue
         try:

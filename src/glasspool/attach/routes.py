@@ -29,8 +29,9 @@ _PROCESS: dict[str, Callable[[list[Session], Query], object]] = {
 
 
 def handle(exchange: Exchange, pools: Mapping[int, Session]) -> None:
-    """Answer, or leave the exchange with the pool that it follows. Never raises."""
+    """Read a request and answer it, or leave it with the pool that it follows. Never raises."""
     try:
+        exchange.receive()
         _route(exchange, pools)
     except Refused as refusal:
         exchange.refuse(refusal)

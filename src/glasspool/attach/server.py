@@ -1,20 +1,16 @@
 """A process's socket, and the one thread that listens on it and samples the pools.
 
-That thread never waits for a client: it reads requests as they arrive, and gives each whole
-one a short-lived thread, since answering may run a user's log or ask a stream's server.
+That thread never waits for a client: it gives each request a short-lived thread, since a client
+may be slow, and answering may run a user's log or ask a stream's server.
 """
 
 import contextvars
 import os
-import select
-import socket
 import threading
-import time
-import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from glasspool.attach import final_totals, folder, order_file, routes
+from glasspool.attach import final_totals, order_file, record_files, routes, sockets
 from glasspool.attach.errors import ControlError, Refused
 from glasspool.attach.exchange import Exchange
 from glasspool.attach.recorder import Recorder
@@ -25,8 +21,7 @@ from glasspool.threads.clock import clock
 
 LINGER = 0.1  # the least time, in seconds, that the socket outlives the last pool
 BEAT = 1.0  # seconds between samples, and between looks at whether to retire
-MAX_READING = 64  # requests that have not arrived whole
-MAX_ANSWERING = 32
+MAX_REQUESTS = 128  # under way at once
 MAX_RECORDED = 32  # pools
 
 
@@ -49,13 +44,9 @@ class Server:
         self.closed = False
         self.home = home
         self._instance = instance
-        self._path = folder.socket_path(home, instance)
         self._retire = retire
-        self._sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
-        self._reading: dict[int, Exchange] = {}
         self._answering: list[threading.Thread] = []
-        self._poll = select.poll()
-        self._listener = self._listen()
+        self._listener = sockets.Listener(sockets.path_of(home, os.getpid(), instance))
         try:
             _start("glasspool-attach", self._run)
         except BaseException:
@@ -67,8 +58,7 @@ class Server:
         """Remove the socket now. The thread ends at its next beat."""
         if not self.closed:
             self.closed = True
-            with suppress(OSError):
-                os.unlink(self._path)
+            self._listener.unlink()
 
     def add(self, pool: Watched) -> Session:
         session = Session(pool, self.home)
@@ -95,64 +85,35 @@ class Server:
                 thread.join(max(0, deadline - clock()))
 
     def disown(self) -> None:
-        """Close a forked child's copies of the parent's sockets, and leave the parent's file."""
+        """Leave the socket and the files of orders to the parent, in a forked child."""
         self.closed = True
-        for inherited in list(self._sockets):
-            inherited.close()
         for session in self.pools.values():
             session.disown()
-
-    def _listen(self) -> socket.socket:
-        folder.prepare(self.home)
-        listener = socket.socket(socket.AF_UNIX)
-        self._sockets.add(listener)
-        # Under its real name it always listens, or a client would take it for a dead one.
-        unborn = self._path.removesuffix("sock") + "new"
-        try:
-            listener.bind(unborn)
-            listener.listen(128)
-            os.rename(unborn, self._path)
-        except BaseException:
-            listener.close()
-            with suppress(OSError):
-                os.unlink(unborn)
-            raise
-        listener.setblocking(False)
-        self._poll.register(listener, select.POLLIN)
-        return listener
 
     def _run(self) -> None:
         beats, due = 0, clock() + BEAT
         while not self.closed:
-            for descriptor, _ in self._poll.poll(max(0, due - clock()) * 1000):
-                if descriptor in self._reading:
-                    self._read(descriptor)
-                elif descriptor == self._listener.fileno():
-                    self._accept()
+            if self._listener.wait(due - clock()) and (connection := self._listener.accept()):
+                self._answer(Exchange(connection))
             if (now := clock()) >= due:
                 beats += 1
                 self._beat(beats, now, late=now - due)
                 due = max(due + BEAT, now + BEAT / 2)
         self._listener.close()
-        for exchange in self._reading.values():
-            exchange.connection.close()
 
     def _beat(self, beats: int, now: float, late: float) -> None:
-        for descriptor, exchange in list(self._reading.items()):
-            if now > exchange.deadline and not self._read(descriptor):
-                self._take(descriptor).refuse(Refused("the request took too long to arrive", 408))
         if not self.pools and now - self.used > LINGER:
             self._retire(self)
         for session in list(self.pools.values()):
             with suppress(Exception):  # one pool's fault must not cost the others their socket
                 session.tick(late)
                 self._record(session)
-        with suppress(OSError, ControlError):
-            if beats == 1:
-                folder.sweep(self.home)
+        if beats == 1:
+            with suppress(OSError, ControlError):
+                record_files.sweep(self.home)
                 order_file.sweep(self.home)
-            if beats % 2 == 0 and self.pools and not os.path.exists(self._path):
-                self._listen_again()
+        if beats % 2 == 0 and self.pools:
+            self._listener.restore()
 
     def _record(self, session: Session) -> None:
         """Record a pool. Its recorder is made here, so a pool that ends sooner pays nothing."""
@@ -164,45 +125,9 @@ class Server:
         elif recorder := recorders.get(session.id):
             recorder.tick(len(recorders))
 
-    def _listen_again(self) -> None:
-        """Something that tidies temporary files has removed the socket."""
-        lost, self._listener = self._listener, self._listen()
-        self._poll.unregister(lost)
-        lost.close()
-
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:
-            time.sleep(0.05)  # out of descriptors, most likely: do not spin
-            return
-        self._sockets.add(connection)
-        if len(self._reading) >= MAX_READING:
-            self._take(next(iter(self._reading))).refuse(Refused("too many slow requests", 408))
-        self._reading[connection.fileno()] = Exchange(connection)
-        self._poll.register(connection, select.POLLIN)
-        self._read(connection.fileno())
-
-    def _take(self, descriptor: int) -> Exchange:
-        self._poll.unregister(descriptor)
-        return self._reading.pop(descriptor)
-
-    def _read(self, descriptor: int) -> bool:
-        """Read what has arrived of a request. Returns True once it has been dealt with."""
-        try:
-            if not self._reading[descriptor].receive():
-                return False
-        except Refused as refusal:
-            self._take(descriptor).refuse(refusal)
-        except OSError:
-            self._take(descriptor).connection.close()
-        else:
-            self._answer(self._take(descriptor))
-        return True
-
     def _answer(self, exchange: Exchange) -> None:
         self._answering = [thread for thread in self._answering if thread.is_alive()]
-        if len(self._answering) >= MAX_ANSWERING:
+        if len(self._answering) >= MAX_REQUESTS:
             return exchange.refuse(Refused("the process is busy with other requests", 503))
         try:
             thread = _start("glasspool-answer", lambda: routes.handle(exchange, self.pools))
