@@ -230,3 +230,30 @@ def test_a_refused_order_does_not_stand(make_pool):
     with pytest.raises(Refused):
         remote("mail").steer(Order("resize", 0, hold=True))
     assert remote().snapshot().size == make_pool().stats().max_workers == 2
+
+
+@pytest.mark.parametrize(
+    ("given", "lifted"), [("pause", "resume"), ("rate 1/min", "rate default")], ids=str
+)
+def test_a_tasks_order_that_is_lifted_before_the_task_is_declared_does_not_hold(
+    make_pool, given, lifted
+):
+    task = make_pool().task(abs)
+    assert glasspool(*given.split(), "--task", task.name, "--all").returncode == 0
+    later = make_pool()
+    glasspool(*lifted.split(), "--task", task.name, "--all")
+    later.task(abs).push_many(range(5))
+    assert later.wait_idle(PATIENCE)
+
+
+def test_a_task_that_is_declared_again_keeps_what_its_own_process_was_told(make_pool):
+    first = make_pool()
+    task = first.task(abs)
+    remote("mail").steer(Order("pause", task=task.name, hold=True))
+    later = make_pool()
+    paused = later.task(abs)
+    first.stop()
+    assert glasspool("resume", os.getpid(), "--task", task.name).returncode == 0
+    later.task(abs).push(1)
+    paused.push(2)
+    assert later.wait_idle(PATIENCE)

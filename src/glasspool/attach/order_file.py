@@ -99,11 +99,9 @@ class OrderFile:
 
     def orders(self, name: str) -> list[Order]:
         """The last order about each setting."""
-        latest: dict[tuple[str, str | None], Order] = {}
-        for line in self._lines():
-            if line.get("pool") == name:  # two names may share a file
-                order = typed(Order, line["order"])
-                latest["pause" if order.verb == "resume" else order.verb, order.task] = order
+        lines = (line for line in self._lines() if line.get("pool") == name)  # Names may share it.
+        every = (typed(Order, line["order"]) for line in lines)
+        latest = {order.subject: order for order in every}
         return [order for order in latest.values() if order.verb != "resume"]
 
     def _masters(self) -> set[str]:

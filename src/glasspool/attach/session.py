@@ -82,7 +82,7 @@ class Session:
         self.followers: deque[Exchange] = deque()
         self._orders_path = order_file.path_of(home, self.name)
         self._held: list[order_file.OrderFile] = []
-        self._pending: list[Order] = []  # standing orders for tasks that are not declared yet
+        self._obeyed: set[object] = set()  # the subjects of the orders that it has carried out
         self._monitor: Monitor | None = None
         self._first_look = threading.RLock()
         self.ended = False
@@ -191,7 +191,7 @@ class Session:
 
     def obey(self, order: Order) -> Reply:
         reply = orders.carry_out(self.pool, order)
-        self._forget(order)
+        self._obeyed.add(order.subject)
         if order.hold:
             self._hold_orders()
         return reply
@@ -216,21 +216,20 @@ class Session:
     def obey_standing_orders(self) -> None:
         if self.pool.store is None and os.access(self._orders_path, os.F_OK):
             self._hold_orders()
-            self._pending = [order for held in self._held for order in held.orders(self.name)]
-            self.pool.on_task(self._obey_pending)
-            self._obey_pending()
+            self.pool.on_task(self._catch_up)
+            self._catch_up()
 
-    def _obey_pending(self, task: str | None = None) -> None:
-        for order in [one for one in self._pending if task in (None, one.task)]:
-            with suppress(ValueError, PoolError):  # its task is unknown, or the pool has closed
-                reply = self.obey(order)
-                self.log(order.verb, f"{reply.message}, as were all pools of this name", None, 0)
-
-    def _forget(self, order: Order) -> None:
-        """Drop the pending order for the setting that `order` has just changed."""
-        self._pending = [
-            one for one in self._pending if (one.verb, one.task) != (order.verb, order.task)
-        ]
+    def _catch_up(self, task: str | None = None) -> None:
+        """Obey what stands in the file now, for a new pool or for a `task` that it declares."""
+        try:
+            standing = [order for held in self._held[-1:] for order in held.orders(self.name)]
+        except (OSError, ValueError):  # The pool has just ended, and closed the file.
+            return
+        for order in standing:
+            if task in (None, order.task) and order.subject not in self._obeyed:
+                with suppress(ValueError, PoolError):  # Its task is unknown, or the pool is closed.
+                    told = f"{self.obey(order).message}, as were all pools of this name"
+                    self.log(order.verb, told, None, 0)
 
     def _hold_orders(self) -> None:
         """Lock the file of orders for the pool's name, which keeps them in force."""
@@ -242,7 +241,6 @@ class Session:
 
     def disown(self) -> None:
         """Close a forked child's copies of the files, which leaves the parent's locks alone."""
-        self._pending = []
         while self._held:
             self._held.pop().file.close()
 

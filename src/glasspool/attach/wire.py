@@ -250,6 +250,11 @@ class Order:
     task: str | None = None
     hold: bool = False  # it also holds in pools of this name that start later
 
+    @property
+    def subject(self) -> tuple[str, str | None]:
+        """What it is about. A later order with the same subject replaces it."""
+        return "pause" if self.verb == "resume" else self.verb, self.task
+
 
 @dataclass(frozen=True, slots=True)
 class ShutdownRequest:
