@@ -16,7 +16,7 @@ from glasspool.attach import merge, published
 from glasspool.attach.stored import StoreReader
 from glasspool.cli.exporter import Collector
 from glasspool.model.stats import Hold
-from tests.attach.harness import NASTY, harmless
+from tests.attach.harness import NASTY, glasspool, harmless
 from tests.cli.test_commands import records, run
 from tests.support import needs, until
 
@@ -207,6 +207,16 @@ def test_the_question_before_a_stop_says_what_stays_stored(make_pool, path):
     asked = run("stop", code=1)
     assert ("205 jobs in its store stay" in asked, "pushes are refused" in asked) == (True, True)
     assert "205 jobs still stored" in run("stop", "-y")
+
+
+@pytest.mark.parametrize("how", ["drain", "stop"])
+def test_a_shutdown_that_the_store_refuses_is_not_waited_for(make_pool, path, how):
+    pool, *_ = shop(make_pool, path)
+    (process,) = until(lambda: records("ls", "--store", path)[0]["processes"])
+    for refused in ([f"{process['host']}:{process['pid']}"], ["--timeout", 3600]):
+        result = glasspool(how, *refused, "--store", path, "-y")
+        assert (result.returncode, result.stderr.count("Error:")) == (1, 1)
+    assert pool.state == "running"
 
 
 def test_the_exporter_counts_a_backlog_once_and_with_no_process(make_pool, path):

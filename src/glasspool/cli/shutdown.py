@@ -45,17 +45,19 @@ def _command(how: Literal["drain", "stop"], about: str, timeout_does: str) -> cl
             total = merge.snapshots([one.last for one in pools.members])
             which = f"{pools}{messages.in_each(total)}"
             targets.confirm(f"{how.title()} {which}? {messages.consequences(how, total)}", yes)
+        asked = []
         for pools in readers:
             click.get_current_context().with_resource(pools)
             try:
                 reply = pools.shut_down(how, timeout)
+                asked.append(pools)
                 if no_wait or not reply.complete:
                     (click.echo if reply.complete else targets.fail)(f"{pools}: {reply.message}")
             except ControlError as error:
                 targets.fail(f"{pools}: {error}")
         give_up = math.inf if timeout is None else time.monotonic() + timeout + GRACE
         try:
-            for pools in readers * (not no_wait):
+            for pools in [] if no_wait else asked:
                 _print_reports(how, _wait(pools, give_up))
                 if store is not None and not targets.has_failed():
                     click.echo(f"{pools}: its processes have ended; their logs say how")
