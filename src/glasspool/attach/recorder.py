@@ -117,10 +117,7 @@ class Recorder:
     def _warn(self, error: Exception) -> None:
         if not self._warned:
             self._warned = True
-            events = self._session.pool.events
-            self._session.deliver(
-                events.record("pool.record_failed", WARNING, error=describe(error))
-            )
+            self._session.monitor.log("pool.record_failed", WARNING, error=describe(error))
 
     def end(self) -> None:
         """Close the record, or remove that of a pool that lived briefly and ended cleanly."""

@@ -31,7 +31,7 @@ from glasspool.attach.wire import (
     Working,
 )
 from glasspool.model.errors import PoolError
-from glasspool.model.events import WARNING, Event
+from glasspool.model.events import WARNING
 from glasspool.model.profile import Profile
 from glasspool.model.protocols import Watched
 from glasspool.model.stats import RunningJob, WaitingJob
@@ -197,21 +197,8 @@ class Session:
         return reply
 
     def log(self, verb: str, detail: str, by: str | None, timeout: float) -> None:
-        event = self.pool.events.record("pool.steered", WARNING, kind=verb, detail=detail, by=by)
-        self.deliver(event, timeout)
-
-    def deliver(self, event: Event, timeout: float = 0) -> None:
-        """Log on a thread of its own, so that a blocked log keeps nobody from steering."""
-        events = self.pool.events
-        writer = threading.Thread(
-            target=events.deliver, args=[event], name="glasspool-log", daemon=True
-        )
-        try:
-            writer.start()
-        except RuntimeError:
-            events.deliver(event)
-        else:
-            writer.join(timeout)
+        """Log an operator's action. A blocked log holds it up for no longer than `timeout`."""
+        self.monitor.log("pool.steered", WARNING, kind=verb, detail=detail, by=by).wait(timeout)
 
     def obey_standing_orders(self) -> None:
         if self.pool.store is None and os.access(self._orders_path, os.F_OK):

@@ -1,5 +1,6 @@
 """All that is learnt about a pool by looking at it once a second."""
 
+import threading
 import time
 import weakref
 from collections import deque
@@ -12,7 +13,6 @@ from glasspool.observe.findings import DETECTORS
 from glasspool.observe.findings.case import Case, Detector
 from glasspool.observe.history import History
 from glasspool.observe.profile import Profiler, stacks_of
-from glasspool.threads.callbacks import callback_threads
 from glasspool.threads.hooks import after_fork
 
 RAISE_AFTER = 3  # of the last `CLEAR_AFTER` samples
@@ -52,8 +52,8 @@ class Monitor:
         self.profiler = Profiler(pool)
         self._debouncers = [_Debouncer(detector) for detector in DETECTORS]
         self._findings: tuple[Finding, ...] = ()
-        self._unlogged: deque[Event] = deque(maxlen=MAX_UNLOGGED)
-        self._writing = False
+        self._unlogged: deque[tuple[Event, threading.Event]] = deque(maxlen=MAX_UNLOGGED)
+        self._writing = threading.Lock()
         _monitors[id(pool)] = self
 
     @property
@@ -92,27 +92,36 @@ class Monitor:
         return tuple(raised)
 
     def _announce(self, before: tuple[Finding, ...], after: tuple[Finding, ...]) -> None:
-        record = self.pool.events.record
         for one in _missing(before, after):
-            about = {"kind": one.kind, "task": one.task, "detail": one.title}
-            self._unlogged.append(record("finding.cleared", INFO, **about))
+            self.log("finding.cleared", INFO, kind=one.kind, task=one.task, detail=one.title)
         for one in _missing(after, before):
             told = f"{one.title}. {one.evidence.removesuffix('.')}. {one.remedy}"
-            about = {"kind": one.kind, "task": one.task, "detail": told}
             level = WARNING if one.severity == "error" else INFO
-            self._unlogged.append(record("finding.raised", level, **about))
-        # The log is the user's code and may be the very thing that is stuck, so another thread
-        # writes to it. An event that just misses that thread goes with the next tick.
-        if self._unlogged and not self._writing:
-            self._writing = True
-            callback_threads.soon(self._write)
+            self.log("finding.raised", level, kind=one.kind, task=one.task, detail=told)
+
+    def log(self, name: str, level: int, **fields: object) -> threading.Event:
+        """Record an event, and have another thread log it. The result is set once that is done.
+
+        The log is the user's code, and may be the very thing that is stuck.
+        """
+        logged = threading.Event()
+        self._unlogged.append((self.pool.events.record(name, level, **fields), logged))
+        try:
+            threading.Thread(target=self._write, name="glasspool-log", daemon=True).start()
+        except RuntimeError:  # No thread can be had, as while Python 3.12 exits.
+            self._write()
+        return logged
 
     def _write(self) -> None:
-        try:
-            while self._unlogged:
-                self.pool.events.deliver(self._unlogged.popleft())
-        finally:
-            self._writing = False
+        """Log the waiting events in order, unless another thread is at it and will find them."""
+        while self._unlogged and self._writing.acquire(blocking=False):
+            try:
+                while self._unlogged:
+                    event, logged = self._unlogged.popleft()
+                    self.pool.events.deliver(event)
+                    logged.set()
+            finally:
+                self._writing.release()
 
 
 def findings_of(pool: Watched) -> tuple[Finding, ...]:
