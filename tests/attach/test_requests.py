@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from glasspool.attach import client, codec, routes
+from glasspool.attach import client, codec, routes, server
 from glasspool.attach.errors import Gone, NotAnswering, Refused, VersionMismatch
 from glasspool.attach.exchange import READ_TIMEOUT
 from glasspool.attach.host import HostReader
@@ -17,8 +17,8 @@ from glasspool.model.options import RateLimit
 from glasspool.model.stats import Stats
 from glasspool.model.trends import Point
 from glasspool.observe.ledger import Total
-from tests.attach.harness import GATED, final_report, remote
-from tests.support import PATIENCE
+from tests.attach.harness import GATED, final_report, found, remote
+from tests.support import PATIENCE, until
 
 
 def connect(pool):
@@ -87,6 +87,16 @@ def test_stalled_requests_hold_up_nobody_and_are_refused(make_pool):
         assert {reply(connection)[0] for connection in stalled} == {408}
 
 
+def test_requests_beyond_the_bound_are_refused_until_there_is_room(make_pool, monkeypatch):
+    make_pool()
+    pool = remote()
+    monkeypatch.setattr(server, "MAX_REQUESTS", 3)
+    with ExitStack() as stack:
+        stalled = [stack.enter_context(connect(pool)) for _ in range(4)]
+        assert reply(stalled[-1])[0] == 503
+    until(lambda: found("mail"))
+
+
 def test_a_request_may_arrive_in_pieces(make_pool):
     local, pool = make_pool(), remote()
     with connect(pool) as connection:
@@ -111,9 +121,9 @@ def test_a_version_mismatch_says_so(make_pool, monkeypatch):
 def test_a_frozen_process_costs_one_timeout_and_hides_no_other(program, make_pool):
     program(GATED).freeze()
     make_pool(name="alive")
-    found = HostReader().refresh(timeout=1)
-    assert [pool.name for pool in found.members] == ["alive"]
-    assert [type(error) for error in found.silent.values()] == [NotAnswering]
+    pools = HostReader().refresh(timeout=1)
+    assert [pool.name for pool in pools.members] == ["alive"]
+    assert [type(error) for error in pools.silent.values()] == [NotAnswering]
 
 
 def test_an_action_that_timed_out_is_not_done_when_the_process_thaws(program):

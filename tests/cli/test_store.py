@@ -212,8 +212,9 @@ def test_the_question_before_a_stop_says_what_stays_stored(make_pool, path):
 @pytest.mark.parametrize("how", ["drain", "stop"])
 def test_a_shutdown_that_the_store_refuses_is_not_waited_for(make_pool, path, how):
     pool, *_ = shop(make_pool, path)
-    (process,) = until(lambda: records("ls", "--store", path)[0]["processes"])
-    for refused in ([f"{process['host']}:{process['pid']}"], ["--timeout", 3600]):
+    process = f"{socket.gethostname()}:{os.getpid()}"
+    until(lambda: process in run("ls", "--store", path))
+    for refused in ([process], ["--timeout", 3600]):
         result = glasspool(how, *refused, "--store", path, "-y")
         assert (result.returncode, result.stderr.count("Error:")) == (1, 1)
     assert pool.state == "running"

@@ -102,6 +102,13 @@ def test_a_process_that_lives_between_two_reads_is_counted(port, ending):
     assert (scrape(DONE, pool="cron"), scrape("state", state="stopped")) == (25, 1)
 
 
+def test_its_own_socket_comes_back_when_it_is_removed(stack, home):
+    stack.enter_context(exporter(free_port(), "--interval=0.1"))
+    (listening,) = home.glob("*.exporter")
+    listening.unlink()
+    until(listening.exists)
+
+
 def test_a_process_between_pools_is_not_counted_twice(port, puppet):
     child = puppet("work(5); pool.drain()")
     until(lambda: Scrape(port)("exporter_processes") == 0)
