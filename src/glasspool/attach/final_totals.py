@@ -12,8 +12,8 @@ from glasspool.attach import folder, sockets
 from glasspool.attach.codec import plain, typed
 from glasspool.attach.errors import ControlError
 from glasspool.attach.wire import VERSION
+from glasspool.observe import totals
 from glasspool.observe.ledger import Total
-from glasspool.observe.totals import process_totals
 from glasspool.threads.clock import clock
 
 _SUFFIX = f".v{VERSION}.exporter"
@@ -44,9 +44,8 @@ def hand_over(home: str, instance: str, *, last: bool = True) -> None:
         for name in os.listdir(home):
             if name.endswith(_SUFFIX):
                 folder.check(home)
-                _send(
-                    os.path.join(home, name), FinalTotals(os.getpid(), instance, process_totals())
-                )
+                final = FinalTotals(os.getpid(), instance, totals.attached.read())
+                _send(os.path.join(home, name), final)
 
 
 def _send(path: str, final: FinalTotals) -> None:

@@ -24,7 +24,7 @@ _PROCESS: dict[str, Callable[[list[Session], Query], object]] = {
         if query.name in (None, one.name)
     ],
     "stats": lambda every, query: [one.pool.stats() for one in every],
-    "totals": lambda every, query: totals.process_totals(),
+    "totals": lambda every, query: totals.attached.read(),
 }
 
 

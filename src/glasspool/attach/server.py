@@ -63,7 +63,7 @@ class Server:
     def add(self, pool: Watched) -> Session:
         session = Session(pool, self.home)
         self.pools[session.id] = session
-        totals.watch(pool)
+        totals.attached.watch(pool)
         return session
 
     def end(self, session: Session) -> None:

@@ -26,7 +26,7 @@ class Fleet:
         self.present: set[str] = set()
 
     def record(self, instance: str, pid: int, totals: list[Total]) -> None:
-        """Take in a process's `process_totals()`."""
+        """Take in a process's totals, one for each pool name."""
         process = self._processes.pop(instance, None) or _ProcessAccounts(pid)
         self._processes[instance] = process
         self.present.add(instance)

@@ -145,14 +145,5 @@ def _forget_the_parent() -> None:
         totals._reset()
 
 
-_process = Totals()
-
-
-def watch(pool: Watched) -> None:
-    """Count `pool` in `process_totals()`."""
-    _process.watch(pool)
-
-
-def process_totals() -> list[Total]:
-    """Return a total for each pool name in this process, ended pools included."""
-    return _process.read()
+#: Every attached pool of this process, whichever registry it is in. The exporter reads these.
+attached = Totals()
