@@ -195,22 +195,20 @@ class Tables:
         """Move the inbox's first jobs among the others, and return whether any may be left."""
         db, self.filed = self.db, True
         first = f"(SELECT * FROM glasspool_inbox WHERE pool = :pool ORDER BY seq LIMIT {STEP}) AS i"
-        # An id that was pushed twice must not fail every filing, so it counts as a twin too.
-        twin = """CASE WHEN digest <> '' THEN 1
-            ELSE (SELECT 1 FROM glasspool_jobs AS j WHERE j.id = i.id AND j.pool = :pool) END"""
-        if not (rows := sorted(db.rows(f"seq, size, id, {twin}", first))):
+        if not (rows := sorted(db.rows("seq, size, digest", first))):
             return False
-        seqs, sizes, ids, twins = zip(*rows, strict=True)
+        seqs, sizes, uniques = zip(*rows, strict=True)
         seqs = seqs[: _within(sizes, STEP_BYTES)]
-        filed = f"glasspool_inbox WHERE {db.among('seq')}"
-        if any(twins) or len(set(ids)) < len(ids):
+        these = f"WHERE {db.among('seq')}"
+        filed = f"glasspool_inbox {these}"
+        if any(uniques):
             self.add_missing(sorted(self.select(filed, batch=seqs), key=_seq))
         else:  # Jobs that merge with no other are copied by the database alone.
+            copy = f"INSERT INTO glasspool_jobs SELECT * FROM {filed}"
+            db.run(f"{copy} ON CONFLICT DO NOTHING", batch=seqs)  # An id may be pushed twice.
             lines = f"""(SELECT task, key, rank, state, min(seq) AS head, count(*) AS n
-                FROM {filed} GROUP BY task, key, rank, state) AS lines"""
-            groups = db.rows("task, key, state, n, rank, head", lines, batch=seqs)
-            db.run(f"INSERT INTO glasspool_jobs SELECT * FROM {filed}", batch=seqs)
-            self._account([], groups)
+                FROM glasspool_jobs {these} GROUP BY task, key, rank, state) AS lines"""
+            self._account([], db.rows("task, key, state, n, rank, head", lines, batch=seqs))
         db.reserve(0)  # SQLite counts on from the inbox's last row, which is about to go.
         db.run(f"DELETE FROM {filed}", batch=seqs)
         return len(rows) == STEP or len(seqs) < len(rows)
