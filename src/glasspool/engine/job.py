@@ -63,22 +63,22 @@ class Job(Future[R]):
 
     __slots__ = (
         *("_decided", "_entry", "_exception", "_result", "_scheduler", "_state", "_watch"),
-        *("attempts", "id"),
+        *("_unread", "attempts", "id"),
     )
 
-    _entry: Entry | None  # `Intake.admit` sets these two, and `id`.
+    id: int  # `Intake.admit` sets these three.
+    _entry: Entry | None
     _scheduler: Scheduler
 
     # Few jobs set these attributes, so they have no slots.
     _asked = False
-    _unread: UnreadFailure | None = None
     _sleepers: list[Waker] | None = None
 
     def __init__(self) -> None:
-        self.id: int = 0
         self._state = PENDING
         self._decided: str | None = None
         self._result = self._exception = None
+        self._unread: UnreadFailure | None = None
         self._watch: _Watch | None = None
         #: How many attempts have started.
         self.attempts = 0
@@ -262,7 +262,8 @@ class Job(Future[R]):
             _claims.pop(self, None)
             return False
         self._state = RUNNING
-        self.attempts += starting
+        if starting:
+            self.attempts += 1
         return True
 
     def _unclaim(self) -> bool:

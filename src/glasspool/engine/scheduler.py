@@ -108,9 +108,8 @@ class Scheduler:
         ready.take(gate, now)
         worker.job, worker.gate, worker.started = job, gate, now
         worker.attempt = 1 if details is None else details.failed + 1
-        worker.waited = waited = now - job.queued_at
         spec = job.spec
-        (waits := spec.tally.waits).append(waited)
+        (waits := spec.tally.waits).append(now - job.queued_at)
         if len(waits) >= FOLD_AT:
             spec.tally.fold()
         if spec.longest_attempt < inf:
@@ -202,7 +201,7 @@ class Scheduler:
                 workers.report_in(worker)
             if admission.inbox or lock.commands or admission.line:
                 now = self._catch_up()
-            if self.ready.pool.waiting and not (self.paused or admission.sealed or workers.surplus):
+            if not (self.paused or admission.sealed or workers.surplus):
                 job = self.start(worker, now)
                 if job is not None:
                     idle = workers.next_idle

@@ -27,7 +27,7 @@ class Tasks:
         self.tallies: dict[str, Tally] = {}
         self.listeners: list[Callable[[str], object]] = []
         self._limits: set[ref[Limits]] = set()
-        self._bare: dict[object, TaskSpec] = {}
+        self._bare: dict[str, dict[str, TaskSpec]] = {}  # by `__qualname__` and then `__name__`
 
     def declare(
         self, name: str, policy: Policy, limits: Limits, fn: Callable[..., Any] | None = None
@@ -48,20 +48,21 @@ class Tasks:
 
     def spec_for(self, fn: Any, args: tuple[Any, ...]) -> TaskSpec:
         """The spec of a bare function, under the pool's policy. It keeps no hold on `fn`."""
-        key: object
         if type(fn) is FunctionType:
-            key = fn.__qualname__, fn.__name__
+            qualified, name = fn.__qualname__, fn.__name__
         elif type(fn) is MethodType:
             return self.spec_for(fn.__func__, ())
         elif (inner := innermost(fn, args)) is not fn:
             return self.spec_for(inner, ())
         else:
-            key = name_of(fn)
-        if (spec := self._bare.get(key)) is not None:
-            return spec
-        if len(self._bare) > _MAX_BARE_SPECS:
-            self._bare.clear()
-        return self._bare.setdefault(key, self.declare(name_of(fn), self.policy, Limits()))
+            qualified, name = "", name_of(fn)
+        try:
+            return self._bare[qualified][name]
+        except KeyError:
+            if sum(map(len, list(self._bare.values()))) > _MAX_BARE_SPECS:
+                self._bare.clear()
+        spec = self.declare(name_of(fn), self.policy, Limits())
+        return self._bare.setdefault(qualified, {}).setdefault(name, spec)
 
     def limits_of(self, task: str) -> list[Limits]:
         """The limits of each task of that name that is still in use."""

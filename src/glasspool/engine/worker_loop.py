@@ -143,7 +143,7 @@ def attempt(job: Entry, worker: Worker, events: Events) -> Any:
         announcing = job.details.announcing if job.details else None
         if announcing is not None and worker.attempt == 1:
             announcing.acquire(timeout=0.1)  # This lets `job.submitted` go first.
-        job.trace(events, "job.started", worker.attempt, worker.waited)
+        job.trace(events, "job.started", worker.attempt, worker.started - job.queued_at)
     if job.spec.is_async or not job.spec.around:
         return awaited(job.fn(*job.args) if job.kwargs is None else job.fn(*job.args, **job.kwargs))
     return call_inside(job.spec.around, partial(job.fn, *job.args, **job.kwargs or {}))

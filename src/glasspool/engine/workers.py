@@ -37,7 +37,6 @@ class Worker:
         self.gate: Gate | None = None
         self.attempt = 0
         self.started = 0.0
-        self.waited = 0.0  # The attempt had been queued for this long.
         self.expires = inf  # The attempt's nearest timeout, or its grace period, runs out then.
         self.graced = -inf  # This equals `started` once the attempt has had a grace period.
         self.asked: Asker | None = None
