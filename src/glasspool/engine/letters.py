@@ -52,7 +52,7 @@ class Death:
 
     def letter(self, job: Entry | None = None, error: BaseException | None = None) -> DeadLetter:
         """The letter to keep, or with `job` and `error` the whole one that a handler gets."""
-        call = self.call if job is None else job.record()
+        call = self.call or (None if job is None else job.record())
         return DeadLetter(
             id=self.id,
             task=self.spec.name,

@@ -55,13 +55,16 @@ class _Copier:
         except BaseException:  # The class cannot be copied, so only its name is kept.
             made = _stand_in(kind, Exception)(message)
             vars(made)["_message"] = message
-        with suppress(BaseException):
-            hidden = error.__suppress_context__
-            BaseException.__setattr__(made, "__cause__", self._value(error.__cause__))
-            BaseException.__setattr__(made, "__context__", self._value(error.__context__))
-            BaseException.__setattr__(made, "__suppress_context__", hidden)
+        try:
+            for link in "__cause__", "__context__":
+                if (linked := getattr(error, link)) is not None or getattr(made, link) is not None:
+                    BaseException.__setattr__(made, link, self._value(linked))
+            if (hidden := error.__suppress_context__) is not made.__suppress_context__:
+                BaseException.__setattr__(made, "__suppress_context__", hidden)
             if self._for_log:
                 BaseException.with_traceback(made, _without_locals(error.__traceback__))
+        except BaseException:  # The class may override any of those attributes.
+            pass
         self._copies[id(error)] = made
         return made
 
@@ -82,7 +85,7 @@ class _Copier:
             return made
         state = {name: self._value(value) for name, value in vars(error).copy().items()}
         args = members or tuple(map(self._value, error.args[:_MAX_ITEMS]))
-        fields = [(slot, self._value(value)) for slot, value in _filled(slots, error)]
+        fields = slots and [(slot, self._value(value)) for slot, value in _filled(slots, error)]
         _fill(made, args, state, fields)
         if type(made) is kind and self._reads(made, message):
             return made

@@ -59,7 +59,8 @@ _SECRETS = (
     (_NAMES, _QUOTED_SECRET),
     (_NAMES, _UNQUOTED_SECRET),
 )
-_MAY_HOLD_A_SECRET = re.compile("|".join(re.escape(w) for words, _ in _SECRETS for w in words))
+_WORDS = sorted({word for words, _ in _SECRETS for word in words})
+_MAY_HOLD_A_SECRET = re.compile("|".join(map(re.escape, _WORDS)))
 
 
 def mask(text: str) -> str:
