@@ -41,11 +41,14 @@ from glasspool.model.options import (
     check_concurrency,
     check_rate_limits,
 )
-from glasspool.threads.hooks import no_fork
+from glasspool.threads.hooks import LateModule, no_fork
 
 if TYPE_CHECKING:
     from glasspool.durable.letterfile.report import ReplayReport
+    from glasspool.engine import aio
     from glasspool.model.sourcing import JobStore, Port
+else:
+    aio = LateModule("glasspool.engine.aio")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -161,15 +164,12 @@ class Task(Generic[P, R]):
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """As `call`, without blocking the event loop even when the queue is full."""
-        with no_fork():
-            from glasspool.engine.aio import off_the_loop, outcome_of
-
         if self._engine.inline and self._spec.loop.needed:  # The job may need this very loop.
-            return await off_the_loop(functools.partial(self.call, *args, **kwargs))
+            return await aio.off_the_loop(functools.partial(self.call, *args, **kwargs))
         job: Job[R] = Job()
         self._admit(self._spec, self._fn, args, kwargs, job, "defer")
         try:
-            return await outcome_of(job)
+            return await aio.outcome_of(job)
         finally:
             del job
 
@@ -179,14 +179,11 @@ class Task(Generic[P, R]):
 
     async def apush(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """As `push`, without blocking the event loop for a full queue or for a store."""
-        with no_fork():
-            from glasspool.engine.aio import admission_of, off_the_loop
-
         engine = self._engine
         if engine.store is not None or engine.inline:
-            return await off_the_loop(functools.partial(self.push, *args, **kwargs))
+            return await aio.off_the_loop(functools.partial(self.push, *args, **kwargs))
         job = self._admit(self._spec, self._fn, args, kwargs, None, "defer")
-        return await admission_of(engine.runtime.scheduler, job)
+        return await aio.admission_of(engine.runtime.scheduler, job)
 
     def try_push(self, /, *args: P.args, **kwargs: P.kwargs) -> Any:
         """As `push`, but raises `QueueFull` instead of waiting."""

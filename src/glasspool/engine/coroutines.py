@@ -13,15 +13,17 @@ from glasspool.engine.event_loop import SharedLoop
 from glasspool.engine.wait import end_awaits
 from glasspool.engine.workers import Worker, current
 from glasspool.model.errors import JobCancelled, PoolClosed
-from glasspool.threads.hooks import no_fork
+from glasspool.threads.hooks import LateModule
 from glasspool.threads.identity import on_main_thread
 from glasspool.threads.stacks import Awaited, awaited_by
 from glasspool.threads.waker import Waker
 
 if TYPE_CHECKING:
-    from asyncio import Task
+    import asyncio
 
     from glasspool.threads.loops import LoopThread
+else:
+    asyncio = LateModule("asyncio")
 
 #: A loop tells nobody that it has closed, so a waiting worker looks this often.
 _CHECK_INTERVAL = 1.0
@@ -67,7 +69,7 @@ class _Attempt:
         self._worker, self._job, self._body, self._home = worker, job, body, home
         self._context = JobContext()
         self._waker = Waker()
-        self._task: Task[None] | None = None
+        self._task: asyncio.Task[None] | None = None
         self._cancelled = False  # The pool has cancelled the task.
         self._result: _Outcome | None = None  # This is how the coroutine ended.
         self._outcome: _Outcome | None = None  # This is what the worker is to make of that.
@@ -147,14 +149,11 @@ class _Attempt:
             return await self._body
         return None  # A context manager suppressed the error.
 
-    def _ended(self, task: "Task[None]") -> None:
-        with no_fork():
-            from asyncio import CancelledError
-
+    def _ended(self, task: "asyncio.Task[None]") -> None:
         end_awaits(self._worker)
         # A task that is cancelled before its first step never enters `_main`.
-        value, error = self._result or (None, CancelledError())
-        if isinstance(error, CancelledError) and task.cancelling():
+        value, error = self._result or (None, asyncio.CancelledError())
+        if isinstance(error, asyncio.CancelledError) and task.cancelling():
             cause = error
             asked = f"job {self._context.id} was asked to cancel"
             error = JobCancelled(asked) if self._cancelled else PoolClosed(_LOOP_ENDED)

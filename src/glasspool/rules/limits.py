@@ -2,10 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from importlib import import_module
 from math import inf
-from types import ModuleType
 
 from glasspool.model.options import Breaker, Concurrency, RateLimit
 from glasspool.rules.concurrency import MaxConcurrency
@@ -14,14 +11,10 @@ from glasspool.rules.hold import RetryAfterHold
 from glasspool.rules.order import OneAtATime, Paused, RetryInPlace
 from glasspool.rules.rate import RateWindow
 from glasspool.rules.rule import Rule
-from glasspool.threads.hooks import no_fork
+from glasspool.threads.hooks import LateModule
 
-
-@cache
-def _load(name: str) -> ModuleType:
-    """Import a rule that adapts, which only the programs that use it pay for."""
-    with no_fork():
-        return import_module(f"glasspool.rules.{name}")
+# Only the programs that use a rule which adapts pay for its import.
+_auto, _breaker = LateModule("glasspool.rules.auto"), LateModule("glasspool.rules.breaker")
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -71,7 +64,7 @@ class Limits:
         if self.places < inf:
             rules.append((OneAtATime if self.fifo else MaxConcurrency)(int(self.places)))
         if self.breaker is not None:
-            rules.append(_load("breaker").CircuitBreaker(self.breaker))
+            rules.append(_breaker.CircuitBreaker(self.breaker))
         return rules
 
     def describe_shared(self) -> str:
@@ -88,7 +81,7 @@ class Limits:
             rules += [self.permits(self, key)] if self.permits else self.shared_rules()
         if self.adapts(auto):
             rate = min((each.n / each.per for each in self.rates if not each.cost), default=0)
-            rules.append(_load("auto").AutoConcurrency(rate))
+            rules.append(_auto.AutoConcurrency(rate))
         return rules + [Guard(make) for make in self.custom]
 
     def renew_rules(self, old: Iterable[Rule], auto: bool, key: Hashable) -> list[Rule]:

@@ -6,6 +6,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
 
 from glasspool.threads.clock import clock
 
@@ -53,6 +55,20 @@ def no_fork() -> Iterator[None]:
         yield
     finally:
         _blocks.pop(block, None)
+
+
+class LateModule:
+    """Stands for a module that is imported on first use. Later uses cost no `no_fork` block."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Tools that inspect every global must not cause the import.
+            raise AttributeError(name)
+        with no_fork():
+            setattr(self, name, value := getattr(import_module(self._module), name))
+        return value
 
 
 def _prepare_fork() -> None:
