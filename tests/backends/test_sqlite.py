@@ -303,14 +303,17 @@ def test_a_clock_that_jumps_hides_no_job_and_takes_none_away(store, monkeypatch,
     assert len(take(store)) == 1
 
 
-def test_the_file_shrinks_after_a_backlog(store, path):
+@pytest.mark.parametrize(("left", "steps"), [(3, 1), (100, 60)], ids=["rebuilt", "by steps"])
+def test_the_file_shrinks_after_a_backlog(store, path, left, steps):
     store.push([job("x" * 50_000) for _ in range(600)])
+    store.push(kept := [job("y" * 50_000, task="other") for _ in range(left)])
     while jobs := take(store):
         store.turn(Turn(done=jobs))
-    for _ in range(20):
+    for _ in range(steps):
         store.tidy()
     store.close()
-    assert os.path.getsize(path) < 10_000_000
+    assert os.path.getsize(path) < 10_000_000 + 50_000 * left
+    assert [each[:8] for each in listed(store, "ready", task="other")] == [j[:8] for j in kept]
 
 
 def test_vacuum_into_backs_up_a_busy_store(store, path):

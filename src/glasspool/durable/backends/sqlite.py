@@ -33,8 +33,12 @@ POLL = 0.04
 #: How often `listen` asks while this process has room, during the second after it has taken a job.
 BUSY_POLL = 0.005
 
-#: Free pages beyond this many are given back to the file system, this many at a time.
+#: A file keeps twice this many free pages. One with fewer than this in use is cheap to rebuild.
 SPARE_PAGES = 4000
+
+#: SQLite searches all the free pages for each one that it gives back. One step of shrinking looks
+#: at this many, which takes about 20 ms.
+SHRINK_STEP = 16_000_000
 
 #: Pushes leave this many bytes of the disk, or a quarter of a file's size limit, for turns.
 HEADROOM = 32 << 20
@@ -53,6 +57,8 @@ _SCHEMA = tables.SCHEMA.format(
 # A push does not advance the counter, which would write a second page.
 _LAST = """(SELECT max(last, coalesce((SELECT max(seq) FROM glasspool_inbox), 0))
     FROM glasspool_seq)"""
+
+_PAGES = "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
 
 _APPEND = f"""INSERT INTO glasspool_inbox ({JOB}, pool, size)
     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, {_LAST} + 1, '', ?, length(?8))"""
@@ -178,9 +184,7 @@ class SqliteBackend(SqlBackend):
             self._room = min(room // 8, 1 << 18)
 
     def _measure_room(self, db: Connection) -> int:
-        pages, free, size = db.execute(
-            "SELECT * FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-        ).fetchone()
+        pages, free, size = db.execute(_PAGES).fetchone()
         disk = os.statvfs(self.address)
         room = math.inf
         if disk.f_blocks:  # Some network file systems report no size.
@@ -235,15 +239,16 @@ class SqliteBackend(SqlBackend):
         return seq != self._last_seq
 
     def tidy(self) -> None:
-        def look(db: Connection) -> tuple[int, object]:
-            (free,) = db.execute("PRAGMA freelist_count").fetchone()
-            return free, (self._database.version(), db.total_changes)
+        def look(db: Connection) -> tuple[int, int, object]:
+            pages, free, _ = db.execute(_PAGES).fetchone()
+            return pages - free, free, (self._database.version(), db.total_changes)
 
         self._database.check_in_place()
         super().tidy()
-        free, written = self._database.run(look, begin=None)
+        used, free, written = self._database.run(look, begin=None)
         if free > 2 * SPARE_PAGES:
-            shrink = f"PRAGMA incremental_vacuum({SPARE_PAGES})"
+            step = f"PRAGMA incremental_vacuum({SHRINK_STEP // free + 1})"
+            shrink = "VACUUM" if used < SPARE_PAGES else step
             self._database.run(Connection.executescript, shrink, begin=None, writes=True)
         # Others' writes count too, since a process may be killed before it has flushed its own.
         if written != self._synced:
