@@ -566,3 +566,12 @@ def test_progress_ends_with_an_empty_batch_or_with_the_pool(pools, path):
     assert progress(pool) == [("print", 0, 2)]
     pool.stop()
     assert progress(pool) == []
+
+
+def test_large_jobs_are_listed_and_replayed_in_short_pages(address, pools, backlog):
+    task = pools(address, produce_only=True).task(len)
+    ids = tuple(task.push("x" * 1_000_000) for _ in range(40))
+    for selection in Selection(), Selection(ids=ids):
+        assert len(backlog.page(selection)[0]) <= 20
+        assert sorted(job.id for job in selection.every_job(backlog)) == sorted(ids)
+    assert backlog.cancel(Selection()) == backlog.replay(Selection()) == 40

@@ -390,9 +390,8 @@ class SqlBackend(ABC):
         def find(tables: Tables) -> list[StoredJob]:
             rows = []
             for table in _JOB_TABLES if state in ("ready", "scheduled") else _JOB_TABLES[:1]:
-                query = f"SELECT * FROM {table} WHERE {where} AND task = :task ORDER BY {order}"
-                source = f"({query} LIMIT :n) AS page"
-                rows += tables.select(source, SMALL, state=state, **values)
+                source = f"{table} WHERE {where} AND task = :task ORDER BY {order} LIMIT :n"
+                rows += tables.select_first(source, SMALL, state=state, **values)
             return tables.fill(sorted(rows, key=position)[:limit], STEP_BYTES, *_JOB_TABLES)
 
         jobs = self._write(find) if self._turn_in_doubt else self._read_merged(find)

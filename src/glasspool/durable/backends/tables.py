@@ -177,6 +177,12 @@ class Tables:
     def select(self, source: str, columns: str = JOB, **values: Any) -> list[StoredJob]:
         return list(map(_as_job, self.db.rows(columns, source, **values)))
 
+    def select_first(self, source: str, columns: str, **values: Any) -> list[StoredJob]:
+        """Select from a source with a LIMIT. Old SQLite reads all that a subquery names."""
+        named = zip(columns.split(", "), JOB.split(", "), strict=True)
+        inner = ", ".join(f"{column} AS {name}" for column, name in named)
+        return self.select(f"(SELECT {inner} FROM {source}) AS first", **values)
+
     def fill(self, jobs: list[StoredJob], max_bytes: int, *tables: str) -> list[StoredJob]:
         """Read the payloads that `SMALL` left out, and drop the jobs that no longer fit."""
         if not (large := [job.seq for job in jobs if job.payload is None]):
@@ -310,10 +316,10 @@ class Tables:
 
     def overdue(self, task: str, state: str) -> list[StoredJob]:
         """Find the first jobs of a task and state whose time has come."""
-        query = f"""(SELECT * FROM glasspool_jobs
-            WHERE {TIMED} AND state = :state AND task = :task AND at <= :now
-            ORDER BY at, seq LIMIT {STEP}) AS due"""
-        return self.select(query, BARE.replace("notes", "CAST('' AS text)"), task=task, state=state)
+        due = f"""glasspool_jobs WHERE {TIMED} AND state = :state AND task = :task AND at <= :now
+            ORDER BY at, seq LIMIT {STEP}"""
+        columns = BARE.replace("notes", "CAST('' AS text)")
+        return self.select_first(due, columns, task=task, state=state)
 
     def promote(self, tasks: Iterable[str]) -> None:
         """Put the first scheduled jobs that are due at the back of their lines, earliest first."""

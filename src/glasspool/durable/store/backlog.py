@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from heapq import merge
 from itertools import chain, islice
@@ -28,6 +28,10 @@ CANCEL = "cancel:"
 #: a long outage nor a clock that jumps can empty the store.
 KEEP_SECONDS = 30 * 86400
 KEEP_LETTERS = 10_000
+
+#: A page ends early once its jobs' arguments and results take this many bytes.
+PAGE_BYTES = 1 << 23
+_FIRST_STEP = 16
 
 _WAITING: tuple[JobState, ...] = ("ready", "scheduled")
 
@@ -84,21 +88,31 @@ class Backlog:
         """Read a page. Its cursor is an index into `ids`, or into `STATES` with a position."""
         first, after = json.loads(cursor) if cursor else (0, None)
         if selection.ids is not None:
-            ids = [id for id in selection.ids[first : first + limit] if id.isprintable()]
-            more = first + limit < len(selection.ids)
-            jobs = [job for job in self.backend.get(ids) if _selected(selection, job)]
-            return jobs, json.dumps([first + limit, None]) if more else None
-        survey, jobs = self.backend.survey(), []
+            return self._page_of_ids(selection, selection.ids, first, limit)
+        survey, jobs, size = self.backend.survey(), list[StoredJob](), 0
         for number in range(first, len(STATES)):
-            while len(jobs) < limit and STATES[number] in selection.states:
-                if not (found := self._find(selection, survey, number, after, limit - len(jobs))):
-                    break
+            while STATES[number] in selection.states and (
+                found := self._find(selection, survey, number, after, limit - len(jobs))
+            ):
                 jobs += [job for _, job in found if _selected(selection, job)]
-                after = found[-1][0]
-            if len(jobs) >= limit:
-                return jobs, json.dumps([number, after])
+                size, after = size + _size(job for _, job in found), found[-1][0]
+                if len(jobs) >= limit or (jobs and size >= PAGE_BYTES):
+                    return jobs, json.dumps([number, after])
             after = None
         return jobs, None
+
+    def _page_of_ids(
+        self, selection: Selection, ids: Sequence[str], start: int, limit: int
+    ) -> tuple[list[StoredJob], str | None]:
+        """Read jobs by id, in steps that grow for as long as the jobs prove to be small."""
+        jobs: list[StoredJob] = []
+        step, last = _FIRST_STEP, min(start + limit, len(ids))
+        while start < last and _size(jobs) < PAGE_BYTES:
+            some = ids[start : min(start + step, last)]
+            jobs += self.backend.get([id for id in some if id.isprintable()])
+            start, step = start + len(some), 4 * step
+        selected = [job for job in jobs if _selected(selection, job)]
+        return selected, json.dumps([start, None]) if start < len(ids) else None
 
     def _find(
         self, selection: Selection, survey: Survey, number: int, after: Position | None, limit: int
@@ -224,6 +238,10 @@ class Backlog:
             self.on_change(task, what, count)
             total += count
         return total
+
+
+def _size(jobs: Iterable[StoredJob]) -> int:
+    return sum([len(job.payload) + len(job.notes) for job in jobs])
 
 
 def _stored_state(state: JobState) -> State:
