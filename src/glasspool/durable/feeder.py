@@ -239,6 +239,8 @@ class Feeder(ABC):
 
     def _window(self, took: int) -> float:
         """Choose the least time from the start of a turn that took so many jobs to the next."""
+        if 2 * took >= (self.host.max_queue or inf):  # Its producers may be waiting for room.
+            return SHORT_WINDOW
         if took > self.width():
             return LONG_WINDOW if self.emptied else BATCH_WINDOW
         return BATCH_WINDOW if self.emptied and took > 1 else SHORT_WINDOW

@@ -26,8 +26,8 @@ from glasspool.threads.wall import wall
 #: `push_many` stores what it has read once it has this many jobs or bytes, or has read this long.
 BATCH, BATCH_BYTES, BATCH_SECONDS = 1000, 2 << 20, 0.02
 
-#: How often a blocked producer looks for room.
-RETRY = 0.02
+#: A blocked producer looks for room again after as long as it has waited, within these bounds.
+SOONEST_RETRY, LATEST_RETRY = 0.001, 0.02
 
 
 class PoolStore:
@@ -180,10 +180,11 @@ class PoolStore:
             if not rows:
                 break
             waiting_since = waiting_since or clock()
-            if timeout is not None and clock() - waiting_since >= timeout:
+            waited = clock() - waiting_since
+            if timeout is not None and waited >= timeout:
                 where = f"{feeder.backend.address} holds max_queue={limit} jobs that wait"
                 raise port.rejected(QueueFull(f"pool {host.name!r} has no room: {where}"))
-            time.sleep(RETRY)
+            time.sleep(min(max(waited, SOONEST_RETRY), LATEST_RETRY))
         return last
 
     def _check_open(self, port: Port | None = None) -> None:
