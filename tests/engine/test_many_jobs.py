@@ -125,3 +125,12 @@ def test_a_finalizer_that_reads_the_stats_from_under_the_lock_changes_nothing(ma
     assert scheduler.lock.call(intrude)
     pool.resume()
     assert [job.result(PATIENCE) for job in jobs[1:]] == [1, 2]
+
+
+def test_a_long_listing_misses_no_job_when_earlier_ones_end_meanwhile(make_pool):
+    pool = make_pool(1, paused=True)
+    pool.task(same).push_many(range(2500))
+    listing = pool.jobs()
+    first = [next(listing) for _ in range(1000)]
+    assert pool.cancel([job.id for job in first]) == 1000
+    assert [job.args for job in listing] == [(n,) for n in range(1000, 2500)]

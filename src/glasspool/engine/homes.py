@@ -1,7 +1,7 @@
 """Finding, cancelling and replaying a pool's jobs: those in its memory and in its sources."""
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from heapq import merge
 from itertools import chain, islice
@@ -24,6 +24,9 @@ class MemoryHome:
     def __init__(self, scheduler: Scheduler, intake: Intake) -> None:
         self._scheduler, self._intake = scheduler, intake
         self._call = scheduler.lock.call
+        #: By selection and cursor, the next job and the rest of a listing that is under way. To
+        #: search again would cost the whole queue, and skip as many jobs as had ended meanwhile.
+        self._listings: dict[object, tuple[list[Entry | Death], Iterator[Entry | Death]]] = {}
 
     def _copy_lines(self, states: tuple[JobState, ...]) -> list[list[list[Entry]]]:
         """Copy the lists of jobs in each state, so that they can be searched outside the lock."""
@@ -75,10 +78,14 @@ class MemoryHome:
 
     def page(self, selection: Selection, cursor: str | None = None, limit: int = PAGE) -> Page:
         start = int(cursor or 0)
-        every: Iterable[Entry | Death] = chain(
-            self._unfinished(selection), self._deaths(selection)[::-1]
-        )
-        found = list(islice(every, start, start + limit + 1))
+        if (listing := self._listings.pop((selection, start), None)) is None:
+            deaths = self._deaths(selection)[::-1]
+            every = chain[Entry | Death](self._unfinished(selection), deaths)
+            listing = [], islice(every, start, None)
+        found, rest = listing
+        found += islice(rest, limit + 1 - len(found))
+        if len(found) > limit:
+            self._listings[selection, start + limit] = found[limit:], rest
         infos = self._call(
             lambda: [self._info(each, selection.whole) for each in found[:limit]], True
         )
