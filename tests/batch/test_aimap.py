@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import gc
 import itertools
 import threading
 
@@ -169,3 +170,23 @@ def test_a_progress_bar_knows_the_total(make_pool):
         return bar.total, await listed(bar)
 
     assert run(main()) == (7, list(range(7)))
+
+
+def test_a_failure_that_the_consumer_never_reached_is_logged_as_unread():
+    events, both_ended = [], threading.Event()
+
+    def first_waits(n):
+        if n == 2:
+            both_ended.set()
+        assert n or both_ended.wait(PATIENCE)
+        return 1 / (1 - n)
+
+    async def main():
+        async with Pool(2) as pool:
+            pool.subscribe(events.append)
+            results = pool.task(first_waits).aimap(range(3), return_exceptions=True)
+            assert await anext(results) == 1
+            await results.aclose()
+
+    run(main())
+    until(lambda: gc.collect() >= 0 and "job.unread" in [event.name for event in events])

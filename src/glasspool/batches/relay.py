@@ -6,10 +6,12 @@ from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from contextvars import copy_context
-from itertools import chain
+from functools import partial
+from itertools import chain, dropwhile, takewhile
+from operator import is_, is_not
 from typing import Any
 
-from glasspool.batches.window import NOT_YET, Window
+from glasspool.batches.window import NOT_YET, PAUSE, Window
 from glasspool.engine.aio import LoopWaker
 from glasspool.engine.context import calling_worker
 from glasspool.engine.deadlock import DEADLOCKED, Wait
@@ -19,9 +21,10 @@ from glasspool.engine.wait import awaiting, deadlock
 from glasspool.engine.workers import current
 from glasspool.threads.waker import Waker
 
-_END = object()
 #: How many items of an async input may wait for the thread, which saves a hand-over for each.
 _READ_AHEAD = 16
+
+_is_pause, _is_outcome = partial(is_, PAUSE), partial(is_not, PAUSE)
 
 Stream = Generator[Any, None, None]
 
@@ -33,7 +36,7 @@ async def relay(
 ) -> AsyncGenerator[Any, None]:
     """Yield what `stream` yields, whose input, checkpoint and full queue may all block."""
     window, requests, reader = begin(), Waker(), None
-    window.sleep = _sleep
+    window.sleep, window.pauses = _sleep, True
     if isinstance(items, AsyncIterable):
         items = _Feed(window, items)
         reader = items.reader
@@ -45,12 +48,13 @@ async def relay(
     try:
         while True:
             requests.put(reply := LoopWaker())
-            outcome, error = await reply.message
+            ready, error = await reply.message
+            if not ready and error is None:
+                return
+            while ready:
+                yield ready.popleft()
             if error is not None:
                 raise error
-            if outcome is _END:
-                return
-            yield outcome
     finally:
         window.abort(asyncio.CancelledError())
         requests.put(None)
@@ -59,15 +63,17 @@ async def relay(
 
 
 def _serve(outcomes: Stream, requests: Waker) -> None:
-    """Answer each request with the next outcome, until a request is None."""
+    """Answer each request with the outcomes that are ready, until a request is None."""
     if (worker := calling_worker()) is not None:
         current.pool = worker.pool  # A draining pool still takes the jobs of its own jobs.
     with closing(outcomes):
         while (reply := requests.get()) is not None:
+            ready: deque[Any] = deque()
             try:
-                reply.put((next(outcomes, _END), None))
+                ready += takewhile(_is_outcome, dropwhile(_is_pause, outcomes))
+                reply.put((ready, None))
             except BaseException as error:
-                reply.put((None, error))
+                reply.put((ready, error))
 
 
 def _sleep(

@@ -27,6 +27,8 @@ _SLOW_READ = 0.002
 
 #: An input yields this if its next item has not come yet, and calls `wake` when it does.
 NOT_YET = object()
+#: With `Window.pauses`, the stream yields this before it may block and before each failure.
+PAUSE = object()
 
 
 class Raised(NamedTuple):
@@ -66,6 +68,7 @@ class Window(Sink):
         self._waiting = self._woken = self._closed = self._slow_input = False
         self._aborted: BaseException | None = None
         self.sleep = wait_for
+        self.pauses = False
 
     def stream(
         self, items: Iterator[Any], ordered: bool, raises: bool
@@ -102,11 +105,17 @@ class Window(Sink):
                         continue
                     while True:
                         given += 1
-                        yield self._unwrap(outcome, raises) if type(outcome) is Raised else outcome
+                        if type(outcome) is Raised:
+                            if self.pauses:  # A failure counts as read only once it is asked for.
+                                yield PAUSE
+                            outcome = self._unwrap(outcome, raises)
+                        yield outcome
                         if given not in early:
                             break
                         outcome = early.pop(given)
                         self._spare_memory += excused.pop(given, 0)
+                if self.pauses:
+                    yield PAUSE
             if input_error is not None:
                 raise input_error
         finally:
