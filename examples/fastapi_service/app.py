@@ -1,6 +1,6 @@
 """A service that accepts work over HTTP, does it in the background and drains on SIGTERM.
 
-uvicorn app:app
+uvicorn app:app  # One process only: a second could not have the metrics port.
 curl -X POST 'http://127.0.0.1:8000/reports/7?seconds=2'
 """
 
