@@ -18,7 +18,7 @@ import sqlalchemy
 from sqlalchemy.orm import Session
 
 from benchmarks.postgres_server import NOT_ROOT, free_port, wait_until_up
-from glasspool.durable.backends import postgres_connection, tables
+from glasspool.durable.backends import postgres, postgres_connection, tables
 from glasspool.durable.backends.postgres import SCHEMA, PostgresBackend
 from glasspool.durable.backends.protocol import Change, Decision, StoreError
 from tests.backends.helpers import decide, job, payloads, take
@@ -128,6 +128,29 @@ def test_many_make_the_tables_at_once(postgres_url):
 
     with ThreadPoolExecutor(8) as threads:
         assert sum(threads.map(start, range(8))) == 8
+
+
+def test_many_threads_share_a_few_connections(store, admin):
+    with ThreadPoolExecutor(16) as threads:
+        list(threads.map(lambda _: store.push([job()]), range(400)))
+    ours = """SELECT count(*) FROM pg_stat_activity
+        WHERE application_name = 'glasspool' AND datname = current_database()"""
+    assert admin.execute(ours).fetchone()[0] <= postgres.CONNECTIONS
+    assert len(take(store)) == 400
+
+
+def test_with_every_connection_in_use_a_push_raises_in_time_and_a_lease_renews(store, monkeypatch):
+    def crowd(offer):
+        store.renew("", "")
+        with pytest.raises(StoreError, match="not answered"):
+            store.push([job()])
+        return Decision(offer.jobs, {}, False)
+
+    store.push([job()])
+    monkeypatch.setattr(postgres, "CONNECTIONS", 1)
+    monkeypatch.setattr(postgres, "TIMEOUT", 0.05)
+    assert len(decide(store, crowd).jobs) == 1
+    store.push([job()])
 
 
 def test_the_documented_rights_are_enough(postgres_url, admin):
