@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -68,7 +69,6 @@ class RedisConnection:
     """
 
     def __init__(self, url: str | Client, check: Check | None = None) -> None:
-        self._check = check
         if isinstance(url, str):
             url = _client_for(url.strip())
         elif not isinstance(url, Client):  # The object's repr may hold a password.
@@ -76,10 +76,11 @@ class RedisConnection:
             raise TypeError(f"url must be a string, a redis.Redis or a RedisCluster, got a {kind}")
         self._client: Any = url
         self._cluster = isinstance(url, redis.RedisCluster)
-        self._connections = Connections[_Socket]()
         self.address = clean(_address(url))
-        self._timeout = self._client.get_connection_kwargs().get("socket_timeout") or _TIMEOUT
-        self.block_ms = max(int(min(_BLOCK, self._timeout / 2) * 1000), 1)
+        timeout = self._client.get_connection_kwargs().get("socket_timeout") or _TIMEOUT
+        self.block_ms = max(int(min(_BLOCK, timeout / 2) * 1000), 1)
+        self._connect = partial(_Socket, url, timeout, check)
+        self._connections = Connections[_Socket]()
 
     def call(self, *command: Argument) -> Any:
         """Send a command. The reply is bytes, whatever the client's `decode_responses`."""
@@ -122,20 +123,12 @@ class RedisConnection:
             raise reply
         return reply
 
-    def _connect(self) -> "_Socket":
-        socket = _Socket(self._client.connection_pool, self._timeout)
-        try:
-            socket.open(self._check)
-        except BaseException:
-            socket.close()
-            raise
-        return socket
-
 
 class _Socket:
-    """One of redis-py's connections, with the settings of a client's pool and no retries."""
+    """One of redis-py's connections, with a client's settings and no retries."""
 
-    def __init__(self, pool: Any, timeout: float) -> None:
+    def __init__(self, client: Any, timeout: float, check: Check | None) -> None:
+        pool = client.connection_pool
         options: dict[str, Any] = {
             **pool.connection_kwargs,
             "socket_timeout": timeout,
@@ -145,15 +138,18 @@ class _Socket:
             "retry_on_timeout": False,
         }
         self._connection = pool.connection_class(**options)
+        try:
+            self._connection.connect()
+            if check is not None:
+                check(self._info())
+        except BaseException:
+            self.close()
+            raise
 
-    def open(self, check: Check | None) -> None:
-        self._connection.connect()
-        if check is None:
-            return
-        if isinstance(info := self.ask("INFO", "memory", "persistence"), ResponseError):
-            check(None)
-        else:
-            check(dict(line.split(":", 1) for line in info.decode().splitlines() if ":" in line))
+    def _info(self) -> dict[str, str] | None:
+        if isinstance(reply := self.ask("INFO", "memory", "persistence"), ResponseError):
+            return None
+        return dict(line.split(":", 1) for line in reply.decode().splitlines() if ":" in line)
 
     def ask(self, *command: Argument) -> Any:
         """Send a command. A refusal is returned and not raised, as the connection is still good."""
