@@ -1,6 +1,7 @@
 """A checkpoint's file: what it remembers, and what it says when it cannot."""
 
 import functools
+import itertools
 import logging
 import os
 import re
@@ -72,18 +73,26 @@ def test_items_are_known_by_value_and_results_keep_their_type(run, path):
     assert path.stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.filterwarnings("ignore:Exception ignored.*__del__")  # A finalizer swallows a Ctrl-C.
-def test_a_job_that_outlasts_an_interrupted_close_still_saves(run, path, events):
+def test_a_job_that_outlasts_an_interrupted_batch_still_saves(run, path, events, monkeypatch):
+    def read_and_close():
+        saved.read([slot])
+        saved.close()
+
     late = ThreadPoolExecutor(1)
-    for step in range(30):
+    for step in itertools.count():
         saved = Checkpoint(path, ask, "ask", None, events)
         slot = saved.slot_of(step)
-        interrupted(saved.close, step)
-        assert not saved._file._lock.locked()
+        with monkeypatch.context() as patch:  # Closing SQLite's connection is not what is tested.
+            patch.setattr(saved._file._database, "close", lambda: None)
+            hit = interrupted(read_and_close, step)
         assert late.submit(saved.save, {slot: ask(step)}).result(PATIENCE) == {}
         saved.close()
+        if not hit:
+            break
     late.shutdown()
-    assert run(range(30))[1] == []
+    assert step > 10
+    assert os.listdir(path.parent) == [path.name]
+    assert run(range(step))[1] == []
 
 
 def test_equal_items_each_have_a_result(run):

@@ -61,8 +61,10 @@ class Runner:
         }
 
     def declare(self, task: tasks.Task) -> Task[..., Any]:
+        if (path := task.module_path) in self._declared:
+            return self._declared[path]
         with self._declaring:
-            if (path := task.module_path) not in self._declared:
+            if path not in self._declared:
                 options = {**definitions.options_of(task), "priority": int(task.priority)}
                 if task.backend != self._alias:  # Only its own backend runs its schedule.
                     options.pop("schedule", None)

@@ -73,7 +73,10 @@ class ResultFile:
     def __init__(self, path: str) -> None:
         self.path = path
         self._database = Database(path, _FORMAT)
-        self._lock = threading.Lock()
+        #: Threads wait here with no timeout, so that a slow disk costs no job its result.
+        self._lock = threading.RLock()
+        #: A token for each call of `_run` that is under way.
+        self._runs: set[object] = set()
         self._closed = False
         # This database is private, and moves to the disk as it grows, so memory stays flat.
         self._seen = sqlite3.connect("", check_same_thread=False)
@@ -135,10 +138,18 @@ class ResultFile:
         return self._run(lambda db: db.execute(query, values).fetchall())
 
     def _run(self, work: Callable[[sqlite3.Connection], T], begin: str | None = None) -> T:
-        try:
-            with self._lock:
-                return self._database.run(work, begin=begin)
+        token = object()
+        try:  # On Python 3.14, a Ctrl-C at the start of a `with` can leave its lock held.
+            self._runs.add(token)
+            self._lock.acquire()
+            return self._database.run(work, begin=begin)
         finally:
+            try:
+                self._lock.release()
+            except RuntimeError:  # The lock was never taken.
+                pass
+            finally:
+                self._runs.discard(token)
             self._let_go()
 
     def close(self) -> None:
@@ -147,6 +158,6 @@ class ResultFile:
         self._let_go()
 
     def _let_go(self) -> None:
-        """Release a closed file, or leave that to a `_run` which a finalizer has interrupted."""
-        if self._closed and not self._lock.locked():
+        """Release a closed file, unless a `_run` will. A finalizer may have interrupted that."""
+        if self._closed and not self._runs:
             self._database.close()
