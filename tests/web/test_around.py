@@ -32,6 +32,25 @@ def test_a_failed_attempt_is_rolled_back_and_no_connection_is_kept(tmp_path):
     assert output("transaction", program, tmp_path) == ["0", "[(3,)]"]
 
 
+def test_an_attempt_that_returns_after_its_timeout_is_rolled_back(tmp_path):
+    program = """
+        import threading
+        from sqlalchemy import text
+        given_up = threading.Event()
+        def insert():
+            session.get().execute(text("INSERT INTO attempts VALUES (1)"))
+            given_up.wait()
+        with engine.begin() as connection:
+            connection.execute(text("CREATE TABLE attempts (n)"))
+        with Pool(1, around=transaction, attempt_timeout=0.1) as pool:
+            print(type(pool.submit(insert).exception()).__name__)
+            given_up.set()
+            pool.submit(int).result()  # The pool's one thread has come back.
+        print(engine.connect().execute(text("SELECT n FROM attempts")).all())
+    """
+    assert output("transaction", program, tmp_path) == ["JobTimeout", "[]"]
+
+
 @pytest.mark.parametrize("store", [None, "jobs.db"])
 def test_each_attempt_has_a_span_with_its_error(tmp_path, store):
     program = f"""
