@@ -575,3 +575,12 @@ def test_large_jobs_are_listed_and_replayed_in_short_pages(address, pools, backl
         assert len(backlog.page(selection)[0]) <= 20
         assert sorted(job.id for job in selection.every_job(backlog)) == sorted(ids)
     assert backlog.cancel(Selection()) == backlog.replay(Selection()) == 40
+
+
+def test_a_listing_of_many_tasks_reads_each_job_about_once(address, pools, backlog, monkeypatch):
+    pool, read, find = pools(address, produce_only=True), [], backlog.backend.find
+    for number in range(20):
+        pool.task(len, name=f"t{number}").push_many(range(200))
+    monkeypatch.setattr(backlog.backend, "find", lambda *a: read.extend(rows := find(*a)) or rows)
+    assert len({job.id for job in Selection().every_job(backlog)}) == 4000
+    assert len(read) < 2 * 4000

@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from heapq import merge
 from itertools import chain, islice
+from math import ceil
 from operator import itemgetter
 from typing import Any, Self
 
@@ -91,13 +92,12 @@ class Backlog:
             return self._page_of_ids(selection, selection.ids, first, limit)
         survey, jobs, size = self.backend.survey(), list[StoredJob](), 0
         for number in range(first, len(STATES)):
-            while STATES[number] in selection.states and (
-                found := self._find(selection, survey, number, after, limit - len(jobs))
-            ):
-                jobs += [job for _, job in found if _selected(selection, job)]
-                size, after = size + _size(job for _, job in found), found[-1][0]
-                if len(jobs) >= limit or (jobs and size >= PAGE_BYTES):
-                    return jobs, json.dumps([number, after])
+            for position, job in self._find(selection, survey, STATES[number], after, limit):
+                size += _size(job)
+                if _selected(selection, job):
+                    jobs.append(job)
+                    if len(jobs) >= limit or size >= PAGE_BYTES:
+                        return jobs, json.dumps([number, position])
             after = None
         return jobs, None
 
@@ -107,7 +107,7 @@ class Backlog:
         """Read jobs by id, in steps that grow for as long as the jobs prove to be small."""
         jobs: list[StoredJob] = []
         step, last = _FIRST_STEP, min(start + limit, len(ids))
-        while start < last and _size(jobs) < PAGE_BYTES:
+        while start < last and sum(map(_size, jobs)) < PAGE_BYTES:
             some = ids[start : min(start + step, last)]
             jobs += self.backend.get([id for id in some if id.isprintable()])
             start, step = start + len(some), 4 * step
@@ -115,20 +115,29 @@ class Backlog:
         return selected, json.dumps([start, None]) if start < len(ids) else None
 
     def _find(
-        self, selection: Selection, survey: Survey, number: int, after: Position | None, limit: int
-    ) -> list[tuple[Position, StoredJob]]:
-        """The next jobs in one state, of all the selected tasks together."""
-        state, label = _stored_state(STATES[number]), selection.label or selection.text or None
-        pages = [
-            page
+        self,
+        selection: Selection,
+        survey: Survey,
+        job_state: JobState,
+        after: Position | None,
+        limit: int,
+    ) -> Iterator[tuple[Position, StoredJob]]:
+        """Merge the selected tasks' jobs in one state, for a caller that wants about `limit`."""
+        state, label = _stored_state(job_state), selection.label or selection.text or None
+        tasks = [
+            task
             for task, count in survey.counts.items()
-            if selection.task in (None, task) and getattr(count, state)
-            if (page := self.backend.find(task, state, label, after, limit))
+            if job_state in selection.states and selection.task in (None, task)
+            if getattr(count, state)
         ]
-        # Beyond the end of any one task's page, that task's next job is not known yet.
-        known_to = min([page[-1][0] for page in pages], default=[])
-        merged = islice(merge(*pages, key=itemgetter(0)), limit)
-        return [each for each in merged if each[0] <= known_to]
+
+        def jobs_of(task: str) -> Iterator[tuple[Position, StoredJob]]:
+            position, step = after, ceil(limit / len(tasks))
+            while found := self.backend.find(task, state, label, position, step):
+                yield from found
+                position, step = found[-1][0], min(2 * step, limit)
+
+        return merge(*map(jobs_of, tasks), key=itemgetter(0))
 
     def _pages(self, selection: Selection, *states: JobState) -> Iterator[list[StoredJob]]:
         """The selected jobs that are in one of these states."""
@@ -240,8 +249,8 @@ class Backlog:
         return total
 
 
-def _size(jobs: Iterable[StoredJob]) -> int:
-    return sum([len(job.payload) + len(job.notes) for job in jobs])
+def _size(job: StoredJob) -> int:
+    return len(job.payload) + len(job.notes)
 
 
 def _stored_state(state: JobState) -> State:
