@@ -172,8 +172,8 @@ class Feeder(ABC):
         if wait and self.thread.is_alive() and threading.current_thread() is not self.thread:
             # The feeder needs a turn after the timeout to say what it could not record.
             end = clock() + FAILURE_TIMEOUT + 2.0
-            while not self.left.wait(0.01) and clock() < end and not self._waits_for_threads():
-                pass
+            while not self.left.is_set() and clock() < end and not self._waits_for_threads():
+                sleep(0.001)  # A Ctrl-C in `left.wait` could leave that event locked.
 
     def _waits_for_threads(self) -> bool:
         """Whether all that keeps the feeder is jobs that will not end soon."""
