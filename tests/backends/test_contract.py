@@ -142,9 +142,10 @@ class Scenario:
         assert store.edit(changes) == sum(map(self.model.change, changes))
 
     def reopen(self, store):
-        store.reopen(task := self.chance.choice(TASKS))
+        keys = self.chance.choice([None, self.chance.sample(KEYS, 2)])
+        store.reopen(task := self.chance.choice(TASKS), keys)
         for line, gate in self.model.gates.items():
-            if line[0] == task:
+            if line[0] == task and line[1] in (keys or KEYS):
                 self.model.gates[line] = gate._replace(opens=0)
 
     def turn(self, store):

@@ -214,8 +214,8 @@ class Backend(Protocol):
     def edit(self, changes: Sequence[Change]) -> int:
         """Apply changes outside a turn, whoever has the jobs, and return how many applied."""
 
-    def reopen(self, task: str) -> None:
-        """Open each closed line of a task whose limits have changed. Its gates keep their state."""
+    def reopen(self, task: str, keys: Sequence[str] | None = None) -> None:
+        """Open the lines of some of a task's keys, or of all. Their gates keep their state."""
 
     def renew(self, declares: str, about: str) -> None:
         """Start or renew this owner's lease, and publish two texts. No turn delays it long."""

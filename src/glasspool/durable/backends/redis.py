@@ -6,7 +6,7 @@ import random
 import secrets
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -181,8 +181,8 @@ class RedisBackend:
     def edit(self, changes: Sequence[Change]) -> int:
         return int(self._run("change stored jobs", scripts.EDIT, _changes(changes)) or 0)
 
-    def reopen(self, task: str) -> None:
-        step: Callable[[str], bytes] = partial(self._run, "apply new limits", scripts.REOPEN, task)
+    def reopen(self, task: str, keys: Sequence[str] | None = None) -> None:
+        step = partial(self._run, "apply new limits", scripts.REOPEN, task, _or_false(keys))
         cursor = step("0")
         while cursor != b"0":
             cursor = step(cursor.decode())

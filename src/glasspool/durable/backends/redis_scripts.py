@@ -285,17 +285,21 @@ end
 
 #: Opens some of a task's gates, and returns the cursor for the rest.
 REOPEN = writing("""
-local task, cursor = unpack(arguments)
+local task, keys, cursor = unpack(arguments)
 call('HDEL', meta, 'locked_by', 'locked_until')  -- A decision under way may use the old limits.
-local scan = call('HSCAN', of('gates', task), cursor, 'COUNT', STEP / 2)
-for i = 1, #scan[2], 2 do
-  local opens, expires, state = gate_of(task, scan[2][i])
-  if tonumber(opens) > time then
-    set_gate(task, scan[2][i], state, 0, expires)
+if not keys then
+  local scan = call('HSCAN', of('gates', task), cursor, 'COUNT', STEP / 2)
+  cursor, keys = scan[1], {}
+  for i = 1, #scan[2], 2 do keys[#keys + 1] = scan[2][i] end
+end
+for _, key in ipairs(keys) do
+  local opens, expires, state = gate_of(task, key)
+  if opens and tonumber(opens) > time then
+    set_gate(task, key, state, 0, expires)
     news = true
   end
 end
-return scan[1]
+return cursor
 """)
 
 RENEW = writing("""

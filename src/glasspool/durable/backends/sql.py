@@ -185,7 +185,7 @@ class SqlBackend(ABC):
         for task, _, opens, head, _ in tasks:
             is_due = task in due_tasks
             if is_opening := opens is not None and opens <= db.now:
-                tables.open_lines(task)
+                tables.open_due_lines(task)
             if turn.limit and (head or is_due or is_opening):
                 open_tasks.append(task)
             stale = stale or is_due or is_opening
@@ -242,9 +242,11 @@ class SqlBackend(ABC):
             pass
         return applied
 
-    def reopen(self, task: str) -> None:
+    def reopen(self, task: str, keys: Sequence[str] | None = None) -> None:
         def reopen(tables: Tables) -> None:
-            for closed in CLOSED, CLOSED.replace("NOT NULL", "NULL"):  # Each has its own index.
+            tables.open_lines((task, key) for key in keys or ())
+            # The closed lines that have jobs, and those that have none, each have an index.
+            for closed in (CLOSED, CLOSED.replace("NOT NULL", "NULL")) if keys is None else ():
                 sql = f"UPDATE glasspool_lines SET opens = 0 WHERE {closed} AND task = :task"
                 tables.db.run(sql, task=task)
             tables.news = True

@@ -383,11 +383,14 @@ class Tables:
                 **values,
             )
 
-    def open_lines(self, task: str) -> None:
+    def open_due_lines(self, task: str) -> None:
         """Open the first closed lines of a task whose time has come."""
         due = f"""(SELECT * FROM glasspool_lines WHERE {CLOSED} AND task = :task AND opens <= :now
             ORDER BY opens LIMIT {STEP}) AS due"""
-        for these, values in self.by_task(self.db.rows("task, key", due, task=task)):
+        self.open_lines(self.db.rows("task, key", due, task=task))
+
+    def open_lines(self, lines: Iterable[Line]) -> None:
+        for these, values in self.by_task(lines):
             self.db.run(f"UPDATE glasspool_lines SET opens = 0 WHERE {these}", **values)
 
     def by_task(self, lines: Iterable[Line]) -> list[tuple[str, dict[str, Any]]]:

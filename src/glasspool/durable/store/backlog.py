@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from heapq import merge
@@ -194,18 +195,19 @@ class Backlog:
 
     def cancel(self, selection: Selection, *, bury: bool = True, by: str | None = None) -> int:
         """Withdraw the waiting jobs, so that fewer are taken, and then ask the others to end."""
-        count, tasks = 0, set[str]()
+        count, lines = 0, defaultdict[str, set[str]](set)
         for jobs in self._pages(selection, *_WAITING):
             count += self.withdraw(jobs, bury, by)
-            tasks.update(job.task for job in jobs)
+            for job in jobs:
+                lines[job.task].add(job.key)
         # A job may have been taken, or given back, while the pages were read.
         for jobs in self._pages(selection, "running", *_WAITING):
             if jobs:
                 request = write_object({"bury": bury, "by": by})
                 self.backend.put({CANCEL + job.id: request for job in jobs})
                 count += len(jobs)
-        for task in tasks:  # A line may have been closed for the sake of a job that is now gone.
-            self.backend.reopen(task)
+        for task, keys in lines.items():  # A line may be closed for the sake of a job that is gone.
+            self.backend.reopen(task, list(keys) if len(keys) <= PAGE else None)
         if count:
             self.on_change("", "asked", count)
         return count

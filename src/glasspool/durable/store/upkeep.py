@@ -145,7 +145,7 @@ class Upkeep:
         for job in self._backend.get(list(asked)) if asked else ():
             bury, by = bool(asked[job.id].get("bury")), asked[job.id].get("by")
             if job.state in ("ready", "scheduled") and self.backlog.withdraw([job], bury, by):
-                self._backend.reopen(job.task)  # Its line may be closed until its retry.
+                self._backend.reopen(job.task, [job.key])  # Its line may await its retry.
             elif job.state not in ("dead", "succeeded"):
                 del asked[job.id]  # The request stays until the job has ended.
         if asked:
