@@ -314,7 +314,8 @@ class PostgresBackend(SqlBackend):
         ask, twins, room = self._borrow(connection), {}, math.inf
         names = [[job.task, job.unique] for job in jobs if job.unique]
         if names or limit is not None:
-            backlog, found = json.loads(ask(_LOOK, names=json.dumps(names)))
+            look = ask(_LOOK, names=json.dumps(names), counted=limit is not None)
+            backlog, found = json.loads(look)
             twins = {(task, unique): id for task, unique, id in found or () if id}
             room = math.inf if limit is None else limit - backlog
         ids, rows = [], []
@@ -344,17 +345,19 @@ _MAY_PUSH = """SELECT current_setting('transaction_read_only') = 'off' AND count
     )"""
 
 # Serializable transactions that both read and wrote the inbox would abort each other.
-_INBOX = """{0}.glasspool_inbox
-    WHERE current_setting('transaction_isolation') <> 'serializable' AND pool = %(pool)s"""
+_INBOX = "{0}.glasspool_inbox WHERE current_setting('transaction_isolation') <> 'serializable'"
 
+# The inbox may hold many of the caller's own jobs, which no statistics know of. So `|| ''` and
+# `+ 0` keep the planner from finding a twin by any index but that of the digests.
 _LOOK = f"""SELECT json_build_array(
-    (SELECT count(*) FROM {_INBOX}) + (SELECT coalesce(sum(jobs), 0) FROM {{0}}.glasspool_counts
+    (SELECT count(*) FROM {_INBOX} AND pool = %(pool)s AND %(counted)s)
+    + (SELECT coalesce(sum(jobs), 0) FROM {{0}}.glasspool_counts
         WHERE pool = %(pool)s AND state IN ('ready', 'scheduled')),
     (SELECT json_agg(json_build_array(e -> 0, e -> 1, coalesce(
         (SELECT id FROM {{0}}.glasspool_jobs
             WHERE pool = %(pool)s AND task = e ->> 0 AND digest = e ->> 1 AND {WAITING} LIMIT 1),
         (SELECT id FROM {_INBOX} AND task = e ->> 0 AND digest = e ->> 1 AND digest <> ''
-            ORDER BY seq + 0 LIMIT 1)
+            AND pool || '' = %(pool)s ORDER BY seq + 0 LIMIT 1)
     ))) FROM jsonb_array_elements(%(names)s::jsonb) AS e)
 )::text"""
 
