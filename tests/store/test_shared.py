@@ -10,7 +10,7 @@ import pytest
 
 from glasspool import JobTimeout, RateLimit, RetryAfter, current_job
 from glasspool.durable.backends.protocol import Change
-from glasspool.durable.store import Backlog, Store, StoreError
+from glasspool.durable.store import Backlog, Store, StoreError, gates
 from glasspool.durable.store.backlog import CANCEL
 from glasspool.durable.store.feeder import StoreFeeder
 from tests.store.conftest import KINDS
@@ -160,6 +160,24 @@ def test_one_breaker_waits_out_an_outage_with_one_probe(pools, address, jobs):
     up.set()
     until(lambda: sum(task.pool.stats().succeeded for task in tasks) == jobs)
     assert (len(opened), probes.peak, tasks[0].pool.dead_letters()) == (1, 1, [])
+
+
+def test_the_probes_of_many_keys_keep_to_one_pace(pools, address, monkeypatch):
+    monkeypatch.setattr(gates, "_PROBES_A_SECOND", 50)
+    up, calls = threading.Event(), Tally()
+
+    def job(key):
+        if not up.is_set():
+            calls(key)
+            raise ConnectionRefusedError("down")
+
+    task = pools(address, 4).task(job, key=int, breaker=True, backoff=0)
+    task.push_many(range(10))
+    until(lambda: len(calls.starts) > 80)
+    up.set()
+    (first, _), (last, _) = calls.starts[0], calls.starts[80]
+    assert last - first > (80 - 3 * 10) / 50  # A key's first calls come before it is paced.
+    until(lambda: task.pool.stats().succeeded == 10)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_concurrency": 9}], ids=["unlimited", "limited"])

@@ -121,6 +121,14 @@ class SharedGate:
         if not claim.wanted:
             self._freed |= self._asking.pop(self._me, None) is not None
 
+    def put_off_probe(self, seconds: float) -> bool:
+        """Have its breaker wait this long at least for its next probe. False if it is not open."""
+        breaker: Any = self.breaker
+        if breaker.opened_at is None or breaker.gave_up:
+            return False
+        breaker.probe_at = max(breaker.probe_at, self.now + seconds)
+        return True
+
     # What this process asks of the gate.
 
     @cached_property

@@ -30,6 +30,10 @@ _MAX_SHOWN, _SHOWN_FOR = 100, 60.0
 #: asks the store again every second, up to this many asks a second in all.
 _ASKS_A_SECOND = 50
 
+#: A probe costs a turn about half a millisecond. So that thousands of open breakers leave time for
+#: the healthy keys, each failed probe books the key's next one at this pace.
+_PROBES_A_SECOND = 400
+
 
 class Gates:
     """Carries each line's `Claim` into a turn, and its `SharedGate`'s answer to its `Permits`.
@@ -53,6 +57,7 @@ class Gates:
         self.pool_opens = -inf
         #: Another process has said that a gate has changed.
         self.notified = False
+        self._probes_booked_until = -inf
         self._shown: dict[Line, tuple[SharedGate, str | None, float]] = {}
 
         # These belong to the turn that is under way.
@@ -142,7 +147,11 @@ class Gates:
 
     def decide(self, offer: Offer) -> Decision:
         for line, (_, claim) in self.claims.items():
-            self._gate(line, offer).record(claim, self._taken[line])
+            (gate := self._gate(line, offer)).record(claim, self._taken[line])
+            if claim.ended and gate.breaker is not None:
+                slot = max(self._probes_booked_until, now := clock())
+                if gate.put_off_probe(slot - now):
+                    self._probes_booked_until = slot + 1 / _PROBES_A_SECOND
         # Jobs in memory and stored jobs take turns at being served first.
         self._memory_first = not self._memory_first
         if self._memory_first:
