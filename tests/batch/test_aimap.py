@@ -5,6 +5,7 @@ import contextvars
 import gc
 import itertools
 import threading
+import time
 
 import pytest
 from tqdm.asyncio import tqdm
@@ -190,3 +191,26 @@ def test_a_failure_that_the_consumer_never_reached_is_logged_as_unread():
 
     run(main())
     until(lambda: gc.collect() >= 0 and "job.unread" in [event.name for event in events])
+
+
+def test_a_consumer_that_awaits_nothing_does_not_keep_the_loop_to_itself(make_pool):
+    last_ended = threading.Event()
+
+    def first_waits(n):
+        if n == 499:
+            last_ended.set()
+        assert n or last_ended.wait(PATIENCE)
+        return n
+
+    async def main():
+        seen = []
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(None) as limit:
+                async for n in make_pool(2).task(first_waits).aimap(range(500)):
+                    if not seen:
+                        limit.reschedule(0)
+                    seen.append(n)
+                    time.sleep(0.001)  # This stands for work on each result.
+        return seen
+
+    assert len(run(main())) < 50

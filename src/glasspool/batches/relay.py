@@ -19,10 +19,13 @@ from glasspool.engine.entry import Sink, TaskSpec
 from glasspool.engine.scheduler import Scheduler
 from glasspool.engine.wait import awaiting, deadlock
 from glasspool.engine.workers import current
+from glasspool.threads.clock import clock
 from glasspool.threads.waker import Waker
 
 #: How many items of an async input may wait for the thread, which saves a hand-over for each.
 _READ_AHEAD = 16
+#: A consumer that awaits nothing itself lets the loop's other tasks run after this many seconds.
+_LONGEST_RUN = 0.002
 
 _is_pause, _is_outcome = partial(is_, PAUSE), partial(is_not, PAUSE)
 
@@ -51,8 +54,12 @@ async def relay(
             ready, error = await reply.message
             if not ready and error is None:
                 return
+            resumed = clock()
             while ready:
                 yield ready.popleft()
+                if clock() - resumed > _LONGEST_RUN:
+                    await asyncio.sleep(0)
+                    resumed = clock()
             if error is not None:
                 raise error
     finally:
@@ -69,7 +76,7 @@ def _serve(outcomes: Stream, requests: Waker) -> None:
     with closing(outcomes):
         while (reply := requests.get()) is not None:
             ready: deque[Any] = deque()
-            try:
+            try:  # Take the outcomes up to the next `PAUSE`. An error leaves them in `ready`.
                 ready += takewhile(_is_outcome, dropwhile(_is_pause, outcomes))
                 reply.put((ready, None))
             except BaseException as error:
