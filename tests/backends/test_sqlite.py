@@ -303,7 +303,7 @@ def test_a_clock_that_jumps_hides_no_job_and_takes_none_away(store, monkeypatch,
     assert len(take(store)) == 1
 
 
-@pytest.mark.parametrize(("left", "steps"), [(3, 1), (100, 60)], ids=["rebuilt", "by steps"])
+@pytest.mark.parametrize(("left", "steps"), [(3, 2), (100, 60)], ids=["rebuilt", "by steps"])
 def test_the_file_shrinks_after_a_backlog(store, path, left, steps):
     store.push([job("x" * 50_000) for _ in range(600)])
     store.push(kept := [job("y" * 50_000, task="other") for _ in range(left)])
@@ -311,9 +311,24 @@ def test_the_file_shrinks_after_a_backlog(store, path, left, steps):
         store.turn(Turn(done=jobs))
     for _ in range(steps):
         store.tidy()
+    assert os.path.getsize(path) < 14_000_000 + 50_000 * left
     store.close()
     assert os.path.getsize(path) < 10_000_000 + 50_000 * left
     assert [each[:8] for each in listed(store, "ready", task="other")] == [j[:8] for j in kept]
+
+
+def test_a_log_with_no_room_for_shrinking_fails_no_tidying(store, path):
+    store.push([job("x" * 50_000) for _ in range(300)])
+    store.push([job("y" * 50_000, task="other") for _ in range(40)])
+    while jobs := take(store):
+        store.turn(Turn(done=jobs))
+    store.close()
+    tidy = """
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500_000, resource.RLIM_INFINITY))
+    store.tidy()
+    print(store.survey().counts["other"].ready)
+    """
+    assert run_python(PRELUDE + tidy, path).stdout.split() == ["40"]
 
 
 def test_vacuum_into_backs_up_a_busy_store(store, path):

@@ -11,7 +11,8 @@ import resource
 import threading
 import time
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import lru_cache, partial
 from itertools import chain
 from sqlite3 import Connection
 from typing import Any, Literal, TypeVar
@@ -239,21 +240,32 @@ class SqliteBackend(SqlBackend):
         return seq != self._last_seq
 
     def tidy(self) -> None:
-        def look(db: Connection) -> tuple[int, int, object]:
-            pages, free, _ = db.execute(_PAGES).fetchone()
-            return pages - free, free, (self._database.version(), db.total_changes)
+        def look(db: Connection) -> tuple[int, int, int, object]:
+            pages, free, size = db.execute(_PAGES).fetchone()
+            return pages, free, size, (self._database.version(), db.total_changes)
 
         self._database.check_in_place()
         super().tidy()
-        used, free, written = self._database.run(look, begin=None)
-        if free > 2 * SPARE_PAGES:
-            step = f"PRAGMA incremental_vacuum({SHRINK_STEP // free + 1})"
-            shrink = "VACUUM" if used < SPARE_PAGES else step
-            self._database.run(Connection.executescript, shrink, begin=None, writes=True)
+        pages, free, size, written = self._database.run(look, begin=None)
+        with suppress(StoreError, OSError):  # A full disk may fail this, but must not stop the jobs.
+            # The file itself is cut only by a checkpoint, which an idle store would never reach.
+            if os.path.getsize(self.address) > (pages + SPARE_PAGES) * size:
+                self._database.run(Connection.executescript, "PRAGMA wal_checkpoint", begin=None)
+            if free > 2 * SPARE_PAGES:
+                self._shrink(pages - free, free)
         # Others' writes count too, since a process may be killed before it has flushed its own.
         if written != self._synced:
             self._database.sync()
             self._synced = written
+
+    def _shrink(self, used: int, free: int) -> None:
+        """Drop all the free pages if the file is cheap to rebuild, and otherwise a few of them."""
+        run = partial(self._database.run, Connection.executescript, begin=None, writes=True)
+        if used < SPARE_PAGES:
+            with suppress(StoreError):  # The disk may have no room for a copy of the used pages.
+                run("VACUUM")
+                return
+        run(f"PRAGMA incremental_vacuum({SHRINK_STEP // free + 1})")
 
     def close(self) -> None:
         with self._closing:
