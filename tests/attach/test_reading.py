@@ -3,8 +3,8 @@
 import threading
 import weakref
 
-from glasspool.attach import codec, jobs, tail, verbs
-from glasspool.attach.wire import DEAD, Filter
+from glasspool.attach import codec, jobs, session, tail, verbs
+from glasspool.attach.wire import DEAD, PAGE, Filter
 from glasspool.model.events import RECENT
 from tests.attach.harness import bury, read, remote
 from tests.support import until
@@ -109,6 +109,27 @@ def test_pages_list_each_waiting_job_once_and_in_order(make_pool):
     while page := pools.ask(verbs.JOBS, Filter(states=("ready",), limit=10), cursors).jobs:
         labels += [job.label for job in page]
     assert labels == list(map(str, range(25)))
+
+
+def test_full_pages_miss_no_job_when_earlier_ones_end_meanwhile(make_pool):
+    local = make_pool(paused=True)
+    local.task(abs, label=str).push_many(range(2500))
+    pools, cursors, labels = remote(), {}, []
+    while page := pools.ask(verbs.JOBS, Filter(states=("ready",), limit=PAGE), cursors).jobs:
+        labels += [job.label for job in page]
+        local.cancel([job.id for job in page])
+    assert sorted(map(int, labels)) == list(range(2500))
+
+
+def test_a_listing_that_was_given_up_lets_go_of_its_jobs(make_pool, monkeypatch):
+    monkeypatch.setattr(session, "KEEP_LISTING", 0)
+    local, argument = make_pool(paused=True), threading.Event()
+    (task := local.task(id)).push_many([*range(PAGE), argument])
+    held = weakref.ref(argument)
+    del argument
+    assert remote().ask(verbs.JOBS, Filter(limit=PAGE)).cursor
+    local.cancel(task=task)
+    until(lambda: held() is None)
 
 
 def test_errors_are_grouped_by_their_shape(make_pool):

@@ -32,6 +32,7 @@ from glasspool.attach.wire import (
 )
 from glasspool.model.errors import PoolError
 from glasspool.model.events import WARNING
+from glasspool.model.jobs import Home
 from glasspool.model.profile import Profile
 from glasspool.model.protocols import Watched
 from glasspool.model.stats import RunningJob, WaitingJob
@@ -44,6 +45,7 @@ from glasspool.threads.clock import clock
 MAX_FOLLOWERS = 64
 LAST_EVENTS = 50
 MAX_WATCH = 10.0  # seconds of fast sampling that one request buys
+KEEP_LISTING = 5.0  # seconds that a long listing waits for the request for its next page
 
 _ONE_KIND = (("ready",), ("scheduled",))
 _SECOND = "second"  # the cursor of the page that follows one that was read without a search
@@ -83,6 +85,9 @@ class Session:
         self._orders_path = order_file.path_of(home, self.name)
         self._held: list[order_file.OrderFile] = []
         self._obeyed: set[object] = set()  # the subjects of the orders that it has carried out
+        #: By the request for its next page, the home that has a long listing's place, and when to
+        #: drop it. A new search would skip as many jobs as had ended since the last page.
+        self._listings: dict[Filter, tuple[Home, float]] = {}
         self._monitor: Monitor | None = None
         self._first_look = threading.RLock()
         self.ended = False
@@ -157,8 +162,9 @@ class Session:
         return self.monitor.profiler.read(query.seconds)
 
     def jobs(self, wanted: Filter) -> Page:
-        """Read a page of jobs. A search copies the whole queue, so the next ones need none."""
-        home, plain = self.pool.jobs, Filter(states=wanted.states, limit=wanted.limit)
+        """Read a page of jobs. The first few that wait need no search, which copies the queue."""
+        home, _ = self._listings.pop(wanted, None) or (self.pool.jobs, 0)
+        plain = Filter(states=wanted.states, limit=min(wanted.limit, PAGE - 1))
         if wanted == plain and wanted.states in _ONE_KIND and not self.pool.stats().sources:
             later = wanted.states == ("scheduled",)
             every = self.waiting(Query(limit=wanted.limit + 1))
@@ -168,7 +174,10 @@ class Session:
             if (cursor := jobs.page(home, plain).cursor) is None:
                 return Page(())
             wanted = replace(wanted, cursor=cursor)
-        return jobs.page(home, wanted, self.origin)
+        page = jobs.page(home, wanted, self.origin)
+        if page.cursor and wanted.limit >= PAGE:  # Such a client asks for the next page at once.
+            self._listings[replace(wanted, cursor=page.cursor)] = home, clock() + KEEP_LISTING
+        return page
 
     def count(self, wanted: Filter) -> int:
         return jobs.count(self.pool.jobs, wanted)
@@ -236,6 +245,9 @@ class Session:
             held.touch()
         self.monitor.tick(late)
         self.tail.expire()
+        for wanted, (_, expires) in self._listings.copy().items():
+            if clock() >= expires:
+                self._listings.pop(wanted, None)
         for follower in self.followers.copy():
             if not follower.wanted():
                 with suppress(ValueError):  # `end` took it first
