@@ -320,3 +320,12 @@ def test_no_password_shows(postgres_server, url):
     with pytest.raises((ValueError, StoreError)) as caught:
         PostgresBackend(url, "mail").survey()
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_sequence_that_was_set_back_loses_no_job(store, admin):
+    store.push([job() for _ in range(5)])
+    admin.execute("SELECT setval('glasspool_seq', 1)")  # Logical replication copies no sequence.
+    store.push([new := job()])
+    with pytest.raises(StoreError, match="duplicate key"):
+        store.tidy()
+    assert store.get([new.id])

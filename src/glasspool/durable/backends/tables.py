@@ -178,7 +178,8 @@ class Tables:
         return list(map(_as_job, self.db.rows(columns, source, **values)))
 
     def select_first(self, source: str, columns: str, **values: Any) -> list[StoredJob]:
-        """Select from a source with a LIMIT. Old SQLite reads all that a subquery names."""
+        """Select from a source that has a LIMIT, and so must be a subquery."""
+        # With `SELECT *` in that subquery, old SQLite would read even the unwanted payloads.
         named = zip(columns.split(", "), JOB.split(", "), strict=True)
         inner = ", ".join(f"{column} AS {name}" for column, name in named)
         return self.select(f"(SELECT {inner} FROM {source}) AS first", **values)
@@ -210,8 +211,8 @@ class Tables:
         if any(uniques):
             self.add_missing(sorted(self.select(filed, batch=seqs), key=_seq))
         else:  # Jobs that merge with no other are copied by the database alone.
-            copy = f"INSERT INTO glasspool_jobs SELECT * FROM {filed}"
-            db.run(f"{copy} ON CONFLICT DO NOTHING", batch=seqs)  # An id may be pushed twice.
+            once = "ON CONFLICT (id, pool) DO NOTHING"  # An id may be pushed twice.
+            db.run(f"INSERT INTO glasspool_jobs SELECT * FROM {filed} {once}", batch=seqs)
             lines = f"""(SELECT task, key, rank, state, min(seq) AS head, count(*) AS n
                 FROM glasspool_jobs {these} GROUP BY task, key, rank, state) AS lines"""
             self._account([], db.rows("task, key, state, n, rank, head", lines, batch=seqs))
