@@ -203,14 +203,14 @@ def test_a_consumer_that_awaits_nothing_does_not_keep_the_loop_to_itself(make_po
         return n
 
     async def main():
-        seen = []
-        with pytest.raises(TimeoutError):
-            async with asyncio.timeout(None) as limit:
-                async for n in make_pool(2).task(first_waits).aimap(range(500)):
-                    if not seen:
-                        limit.reschedule(0)
-                    seen.append(n)
-                    time.sleep(0.001)  # This stands for work on each result.
-        return seen
+        async with asyncio.timeout(None) as limit:
+            async for n in make_pool(2).task(first_waits).aimap(range(500)):
+                if not seen:
+                    limit.reschedule(0)
+                seen.append(n)
+                time.sleep(0.001)  # This stands for work on each result.
 
-    assert len(run(main())) < 50
+    seen = []
+    with pytest.raises(TimeoutError):
+        run(main())
+    assert 0 < len(seen) < 50

@@ -106,7 +106,8 @@ class Window(Sink):
                     while True:
                         given += 1
                         if type(outcome) is Raised:
-                            if self.pauses:  # A failure counts as read only once it is asked for.
+                            # Unwrapping marks a failure as read, so wait until it is asked for.
+                            if self.pauses:
                                 yield PAUSE
                             outcome = self._unwrap(outcome, raises)
                         yield outcome

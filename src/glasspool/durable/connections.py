@@ -52,7 +52,7 @@ class Connections(Generic[C]):
         except BaseException:  # A reply may be unread, or a transaction open.
             connection.close()
             raise
-        if idle is self._idle:
+        if idle is self._idle:  # Otherwise `close` was called meanwhile.
             idle.append(connection)
         else:
             connection.close()

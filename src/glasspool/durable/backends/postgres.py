@@ -176,7 +176,7 @@ class PostgresBackend(SqlBackend):
         return StoreError(f"The store {self.address} cannot be used: {str(why).rstrip('.')}.")
 
     def _use(self, work: Callable[[PostgresConnection], T], use: str = "") -> T:
-        """Call `work` with a connection. Listening, and renewing one's own lease, wait for none."""
+        """Call `work` with a connection. For "listen", or one's "own" lease, it skips the line."""
         try:
             if use == "listen":
                 return self._listeners.lend(partial(self._connect, listen=True), work)

@@ -244,11 +244,12 @@ class SqlBackend(ABC):
 
     def reopen(self, task: str, keys: Sequence[str] | None = None) -> None:
         def reopen(tables: Tables) -> None:
-            tables.open_lines((task, key) for key in keys or ())
-            # The closed lines that have jobs, and those that have none, each have an index.
-            for closed in (CLOSED, CLOSED.replace("NOT NULL", "NULL")) if keys is None else ():
-                sql = f"UPDATE glasspool_lines SET opens = 0 WHERE {closed} AND task = :task"
-                tables.db.run(sql, task=task)
+            if keys is not None:
+                tables.open_lines((task, key) for key in keys)
+            else:  # The closed lines that have jobs, and those that have none, each have an index.
+                for closed in CLOSED, CLOSED.replace("NOT NULL", "NULL"):
+                    sql = f"UPDATE glasspool_lines SET opens = 0 WHERE {closed} AND task = :task"
+                    tables.db.run(sql, task=task)
             tables.news = True
 
         self._write(reopen)

@@ -158,6 +158,7 @@ class ResultFile:
         self._let_go()
 
     def _let_go(self) -> None:
-        """Release a closed file, unless a `_run` will. A finalizer may have interrupted that."""
+        """Release a closed file, or leave that to the last `_run` that is under way."""
+        # A finalizer may call `close` in the middle of a `_run`, so this cannot wait for one.
         if self._closed and not self._runs:
             self._database.close()

@@ -145,7 +145,8 @@ class Upkeep:
         for job in self._backend.get(list(asked)) if asked else ():
             bury, by = bool(asked[job.id].get("bury")), asked[job.id].get("by")
             if job.state in ("ready", "scheduled") and self.backlog.withdraw([job], bury, by):
-                self._backend.reopen(job.task, [job.key])  # Its line may await its retry.
+                # The job's line may be closed until a retry that will now never come.
+                self._backend.reopen(job.task, [job.key])
             elif job.state not in ("dead", "succeeded"):
                 del asked[job.id]  # The request stays until the job has ended.
         if asked:
