@@ -133,4 +133,6 @@ def test_a_long_listing_misses_no_job_when_earlier_ones_end_meanwhile(make_pool)
     listing = pool.jobs()
     first = [next(listing) for _ in range(1000)]
     assert pool.cancel([job.id for job in first]) == 1000
-    assert [job.args for job in listing] == [(n,) for n in range(1000, 2500)]
+    rest = list(listing)
+    assert [job.args for job in rest] == [(n,) for n in range(1000, 2500)]
+    assert rest == sorted(rest, key=lambda job: job.time)

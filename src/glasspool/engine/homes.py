@@ -24,6 +24,7 @@ class MemoryHome:
     def __init__(self, scheduler: Scheduler, intake: Intake) -> None:
         self._scheduler, self._intake = scheduler, intake
         self._call = scheduler.lock.call
+        self._offset = time.time() - clock()  # One reading keeps the jobs' times in their order.
         #: By selection and cursor, the next job and the rest of a listing that is under way. To
         #: search again would cost the whole queue, and skip as many jobs as had ended meanwhile.
         self._listings: dict[object, tuple[list[Entry | Death], Iterator[Entry | Death]]] = {}
@@ -49,7 +50,7 @@ class MemoryHome:
         running, ready, scheduled = self._call(partial(self._copy_lines, selection.states), True)
         later = sorted(set(chain(*scheduled)), key=lambda job: job.detail().due)
         in_order = merge(*ready, key=lambda job: (job.spec.rank, job.queued_at))
-        ids, offset = selection.ids and set(selection.ids), time.time() - clock()
+        ids, offset = selection.ids and set(selection.ids), self._offset
         for state, jobs in (RUNNING, chain(*running)), (QUEUED, in_order), (SCHEDULED, later):
             for job in jobs:
                 if (
@@ -112,7 +113,7 @@ class MemoryHome:
         if job.state not in _STATES:
             return None
         job.id = job.id or next(self._scheduler.ids)
-        details, offset = job.details or Details(), time.time() - clock()
+        details, offset = job.details or Details(), self._offset
         return JobInfo(
             id=job.id,
             task=job.spec.name,

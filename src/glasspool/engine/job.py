@@ -115,9 +115,7 @@ class Job(Future[R]):
             # wait for this job's lock or change the state under it. The pool then tells everyone.
             held = self._watch is not None and self._watch.held_here()
             if won and (held or must_not_wait() or called_from(_LOCKING, _ASLEEP)):
-                if (
-                    self._decided is not None
-                ):  # The job ended first, so nobody else drops the claim.
+                if self._decided is not None:  # The job has ended, so nobody else drops the claim.
                     _claims.pop(self, None)
                 return self._decided is not FINISHED
             first = won and self._withdraw(job)

@@ -247,9 +247,7 @@ class SqliteBackend(SqlBackend):
         self._database.check_in_place()
         super().tidy()
         pages, free, size, written = self._database.run(look, begin=None)
-        with suppress(
-            StoreError, OSError
-        ):  # A full disk may fail this, but must not stop the jobs.
+        with suppress(StoreError, OSError):  # A full disk must not stop the jobs.
             # The file itself is cut only by a checkpoint, which an idle store would never reach.
             if os.path.getsize(self.address) > (pages + SPARE_PAGES) * size:
                 self._database.run(Connection.executescript, "PRAGMA wal_checkpoint", begin=None)
