@@ -7,6 +7,7 @@ import redis
 from prometheus_client import CollectorRegistry
 
 from glasspool import RateLimit
+from glasspool.model.naming import MAX_TASK_NAMES
 from glasspool.streams import Message
 from tests.streams.helpers import Seen, fail
 from tests.support import PATIENCE, needs, until
@@ -183,9 +184,12 @@ def test_what_was_read_ahead_goes_back_when_jobs_turn_slow(rig):
     assert {message.deliveries for message in seen} == {1}
 
 
-def test_entries_in_backoff_leave_room_but_do_not_draw_in_the_stream(rig):
+@pytest.mark.parametrize("earlier_tasks", [0, MAX_TASK_NAMES])
+def test_entries_in_backoff_leave_room_but_do_not_draw_in_the_stream(rig, earlier_tasks):
     rig.fill(500)
     pool = rig.pool(2)
+    for number in range(earlier_tasks):
+        pool.task(abs, name=f"task {number}")
     rig.consume(pool.task(fail, retries=1, backoff=600))
     until(lambda: pool.stats().scheduled == 102)
     rig.beats(3)

@@ -9,6 +9,7 @@ from glasspool.durable.feeder import MAX_BYTES, Feeder, Phase
 from glasspool.durable.redis_connection import ResponseError
 from glasspool.model.errors import JobCrashed
 from glasspool.model.events import ERROR, INFO, WARNING
+from glasspool.model.naming import OTHER
 from glasspool.model.sources import SourceStats
 from glasspool.model.sourcing import Delivery, Request
 from glasspool.model.text import clean, describe
@@ -127,7 +128,8 @@ class StreamFeeder(Feeder):
         """Bound the parked entries, so that an outage downstream does not draw in the stream."""
         parked = [d for d in self.held.values() if d.parked] if self.host.parks_jobs else []
         if parked and self._port.limits.key is None:  # The task's own limit holds the next too.
-            del parked[self.host.stats().tasks[self._port.name].scheduled :]
+            tasks = self.host.stats().tasks
+            del parked[(tasks.get(self._port.name) or tasks[OTHER]).scheduled :]
         # An entry that Redis refuses to bury is no longer held, but it counts against the bound.
         unburied = len(self.unsettled) if self._burial_error else 0
         self._earned = min(self._earned, len(parked) + unburied)
