@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from glasspool.model.jobs import Selection
 from tests.streams.helpers import DEAD, Seen, fail
 from tests.support import needs, until
 
@@ -257,3 +258,24 @@ def test_suspects_of_two_streams_in_one_process_take_turns(rig):
     assert len(gate) == 1
     gate.open.set()
     until(lambda: [message.deliveries for message in gate] == [5, 5])
+
+
+def test_dead_entries_are_found_by_id_in_batches(rig):
+    pool, _ = buried(rig, 450)
+    ids = [letter.id for letter in pool.dead_letters()]
+    pool.purge(ids[100:400])
+    before = rig.calls("evalsha")
+    assert pool.purge(ids[1:]) == 149
+    assert rig.calls("evalsha") - before == 3
+    assert [letter.id for letter in pool.dead_letters()] == ids[:1]
+
+
+def test_a_search_looks_past_the_dead_entries_that_do_not_match(rig, monkeypatch):
+    pool, _ = buried(rig, 450)
+    home, oldest = rig.consumer(pool.task(fail))._feeder.home, pool.dead_letters()[0]
+    jobs, cursor = home.page(Selection(task="fail", label=oldest.label), limit=1)
+    assert ([job.id for job in jobs], cursor) == ([oldest.id], None)
+    assert home.page(Selection(task="another"), limit=1) == ([], None)
+    monkeypatch.setattr("glasspool.streams.dead._MAX_PASSED", 1)
+    assert home.page(Selection(label=oldest.label))[0] == []
+    assert [job.id for job in Selection(label=oldest.label).every_job(home)] == [oldest.id]

@@ -4,8 +4,6 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
-from itertools import islice
 from typing import Any
 
 from glasspool.model.errors import JobCancelled, PoolError
@@ -18,9 +16,11 @@ from glasspool.streams.group import ConsumerGroup
 from glasspool.streams.message import REPLAY_MARK, StreamEntry
 
 _STEP = 200  # entries in one call, so that none keeps Redis busy for long
+# A page ends early after this many rows that are not selected. Each may stand for a whole step.
+_MAX_PASSED = 250
 
-# A dead entry's first fields, each after `glasspool:`. The scripts count on `id` being the first
-# of eight.
+# A dead entry's first fields, each after `glasspool:`. The scripts count on there being eight, and
+# on the order of the first three.
 _OURS = ("id", "task", "label", "consumer", "attempts", "deliveries", "error", "traceback")
 
 
@@ -62,28 +62,44 @@ class DeadStream:
         return {"job_id": id, "label": label, **account}
 
     def page(self, selection: Selection, cursor: str | None = None, limit: int = PAGE) -> Page:
-        if "dead" not in selection.states or not selection.shared:
-            return [], None
+        jobs, passed = list[JobInfo](), 0
         with self._talking("read"):
-            rows = list(islice(self._rows(selection.ids, cursor), limit + 1))
-        jobs = (self._job(*row) for row in rows[:limit])
-        chosen = [job for job in jobs if selection.matches(job.task, job.label, job.time)]
-        return chosen, rows[limit][0].decode() if len(rows) > limit else None
+            for id, job in self._scan(selection, cursor):
+                passed += job is None
+                if passed > _MAX_PASSED or (job and len(jobs) == limit):
+                    return jobs, id.decode()
+                if job:
+                    jobs.append(job)
+        return jobs, None
 
-    def _rows(self, ids: Iterable[str] | None, newest: str | None) -> Iterator[Any]:
-        """Read dead entries from `newest` backwards: all of them, or those of these letter ids."""
-        run = partial(self._group.run, scripts.LIST_DEAD)
-        if ids is None:
-            while rows := run(newest or "+", "-", _STEP):
+    def _scan(
+        self, selection: Selection, newest: str | None = None
+    ) -> Iterator[tuple[bytes, JobInfo | None]]:
+        """Yield entry ids from `newest` backwards, each with its job if that is selected."""
+        if "dead" in selection.states and selection.shared:
+            for id, pairs in self._rows(selection, newest):
+                job = self._job(id, pairs)
+                yield id, job if selection.matches(job.task, job.label, job.time) else None
+
+    def _rows(self, selection: Selection, newest: str | None) -> Iterator[Any]:
+        run = self._group.run
+        if selection.ids is None:
+            texts = selection.task, selection.label or selection.text
+            wanted = [(text or "").encode(errors="replace") for text in texts]
+            while rows := run(scripts.LIST_DEAD, newest or "+", _STEP, *wanted):
                 yield from rows
                 newest = f"({rows[-1][0].decode()}"
             return
-        own = self._own(ids)
-        for id in own[own.index(newest.encode()) if newest else 0 :]:
-            yield from run(id, id, 1)
+        own = self._own(selection.ids)
+        start = own.index(newest.encode()) if newest else 0
+        while step := own[start : start + _STEP]:
+            rows, seen = run(scripts.GET_DEAD, *step)
+            yield from rows
+            start += seen
 
     def count(self, selection: Selection) -> int:
-        return sum(1 for _ in selection.every_job(self))
+        with self._talking("read"):
+            return sum(1 for _, job in self._scan(selection) if job)
 
     def cancel(self, selection: Selection, *, bury: bool = True, by: str | None = None) -> int:
         return 0
@@ -105,7 +121,7 @@ class DeadStream:
 
     def _steps(self, selection: Selection) -> list[list[bytes]]:
         """Choose all the ids first, so that an entry that dies again is not replayed again."""
-        ids = self._own([str(job.id) for job in selection.every_job(self)])[::-1]
+        ids = [id for id, job in self._scan(selection) if job][::-1]
         return [ids[start : start + _STEP] for start in range(0, len(ids), _STEP)]
 
     def _own(self, ids: Iterable[str]) -> list[bytes]:

@@ -227,14 +227,29 @@ for _, flat in ipairs(call('XINFO', 'CONSUMERS', stream, group)) do
 end
 """)
 
-#: the newest and the oldest id to list, count -> {dead id, our fields}..., newest first
+#: the newest id to look at, count, a task or '', a part of a label
+#: -> {dead id, our fields}..., newest first: those that match, and the last that it looked at
 LIST_DEAD = _script("""
-local found = {}
-for id, fields in dead_entries(ARGV[3], ARGV[4]) do
-  found[#found + 1] = {id, {unpack(fields, 1, OURS)}}
-  if #found == tonumber(ARGV[5]) then break end
+local found, place, left = {}, 1, tonumber(ARGV[4])
+for id, fields in dead_entries(ARGV[3], '-') do
+  found[place], left = {id, {unpack(fields, 1, OURS)}}, left - 1
+  if (ARGV[5] == '' or ARGV[5] == fields[4]) and (fields[6] or ''):find(ARGV[6], 1, true) then
+    place = place + 1
+  end
+  if left == 0 then break end
 end
 return found
+""")
+
+#: dead ids -> {dead id, our fields}... for those that exist, and how many it looked at
+GET_DEAD = _script("""
+local found = {}
+for i = 3, #ARGV do
+  local fields = fields_of(dead, ARGV[i])
+  if fields then found[#found + 1] = {ARGV[i], {unpack(fields, 1, OURS)}} end
+  if budget <= 0 then return {found, i - 2} end
+end
+return {found, #ARGV - 2}
 """)
 
 #: the replay mark, dead ids -> how many were replayed, and how many it looked at.
