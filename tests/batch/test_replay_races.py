@@ -196,6 +196,24 @@ def test_stop_keeps_jobs_in_backoff_and_jobs_that_it_cancels(make_pool, path):
     assert saved(path) == [0, 1]
 
 
+def test_large_records_in_backoff_do_not_draw_in_the_file(make_pool, path, monkeypatch):
+    turns = []
+    monkeypatch.setattr(replay, "MAX_BYTES", 1000)
+    monkeypatch.setattr(replay.Replay, "_shed", lambda self: turns.append(len(self.held)))
+    monkeypatch.setattr("glasspool.durable.pace.MAX_AHEAD", 0)
+    fill(path, range(300))
+    pool = make_pool(2, retries=1, backoff=600)
+    call = make_pool(1).submit(pool.task(lambda n: 1 / 0, name="load").replay_file, path)
+    until(lambda: pool.stats().scheduled >= 104)
+    turns.clear()
+    until(lambda: len(turns) >= 3)
+    assert turns[:3] == [104] * 3
+    pool.stop()
+    with pytest.raises(PoolClosed):
+        call.result(PATIENCE)
+    assert saved(path) == list(range(300))
+
+
 def test_a_closed_pool_refuses_and_leaves_the_file_alone(make_pool, path):
     fill(path, [1, 2])
     before, pool = path.read_bytes(), make_pool(1)

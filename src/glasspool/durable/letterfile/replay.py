@@ -9,7 +9,7 @@ from dataclasses import fields
 from typing import Any
 
 from glasspool.durable.codec import CallCodec, function_id
-from glasspool.durable.feeder import Feeder, Phase
+from glasspool.durable.feeder import MAX_BYTES, Feeder, Phase
 from glasspool.durable.ids import new_ids
 from glasspool.durable.letterfile import record
 from glasspool.durable.letterfile.edit import Edit, FileLine
@@ -24,6 +24,8 @@ from glasspool.threads.timer import timer
 from glasspool.threads.waker import Waker
 
 MAX_PROBLEMS, MAX_LOGGED = 1000, 20
+#: Only this many parked jobs leave room for others, once the records in hand take `MAX_BYTES`.
+MAX_LARGE_PARKED = 100
 
 
 class Replay(Feeder):
@@ -133,6 +135,12 @@ class Replay(Feeder):
     def width(self) -> int:
         """Take twice as many jobs as can run, since no other process could use one that waits."""
         return 2 * super().width()
+
+    def parked(self) -> int:
+        parked = super().parked()
+        if parked > MAX_LARGE_PARKED and sum([d.size for d in self.held.values()]) > MAX_BYTES:
+            return MAX_LARGE_PARKED
+        return parked
 
     def _recall(self) -> None:
         """Keep the waiting jobs through a pause, and give them back only as the replay ends."""
