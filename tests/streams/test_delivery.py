@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from glasspool import RateLimit
 from glasspool.model.naming import MAX_TASK_NAMES
-from glasspool.streams import Message
+from glasspool.streams import Message, scripts
 from tests.streams.helpers import Seen, fail
 from tests.support import PATIENCE, needs, until
 
@@ -38,6 +38,20 @@ def test_an_entry_is_acknowledged_only_after_its_job_succeeds(rig):
     assert rig.pending() == {entry_id: ("me", 1)}
     gate.open.set()
     rig.emptied()
+
+
+@pytest.mark.parametrize(("size", "shape"), [(10, bytes), (100_000, list)])
+def test_redis_joins_only_small_entries(rig, size, shape):
+    sent = [{b"n": b"%d" % n, b"empty": b"", b"body": b"\xff" * size} for n in range(3)]
+    ids, seen = [rig.redis.xadd("s", fields).decode() for fields in sent], Seen()
+    task = rig.pool(1).task(seen)
+    with rig.consumer(task):
+        rig.emptied()
+    assert [(each.id, each.raw) for each in seen] == list(zip(ids, sent, strict=True))
+    rig.redis.xgroup_setid("s", "g", "0")
+    group = rig.consumer(task)._group
+    rig.stack.callback(group.connection.disconnect)
+    assert type(group.run(scripts.READ, 3, b",", b";")[0]) is shape
 
 
 def test_reads_and_acknowledgements_are_batched(rig):

@@ -59,8 +59,10 @@ class ConsumerGroup:
     def read(self, count: int) -> tuple[list[StreamEntry], bytes]:
         """Read new entries. If there are no more, also return the id to give to `wait_for_more`."""
         inner, outer = os.urandom(16), os.urandom(16)  # No entry can hold these separators.
-        joined, end = self.run(scripts.READ, count, inner, outer)
-        rows = [row.split(inner) for row in joined.split(outer) if row]
+        found, end = self.run(scripts.READ, count, inner, outer)
+        if isinstance(found, list):
+            return [StreamEntry(id, pairs, 1) for id, pairs in found], end
+        rows = [row.split(inner) for row in found.split(outer) if row]
         return [StreamEntry(row[0], row[1:], 1) for row in rows], end
 
     def wait_for_more(self, after: bytes, timeout: float) -> bool:

@@ -99,23 +99,28 @@ return missing and 1 or 0
 """)
 
 #: count, two separators -> the entries and, if those were all, the id to watch after.
-#: The entries come as one string, since parsing a nested reply costs more than a quick job.
+#: Small entries come as one string, since parsing a nested reply costs more than a quick job.
+#: Large ones come as {id, fields}..., since joining them would keep Redis busy.
 READ = _script("""
-local rows, most, last, largest = {}, tonumber(ARGV[3]), '', 0
+local rows, most, last, largest = {}, tonumber(ARGV[3]), '', 1
+local whole, parts = budget, 0
 while #rows < most and budget > 0 do
   -- The first entry tells the size. Then read as many as should fit, but 16 at most.
   local count = #rows == 0 and 1 or math.min(most - #rows, 16, math.ceil(budget / largest))
   local reply = call('XREADGROUP', 'GROUP', group, me, 'COUNT', count, 'STREAMS', stream, '>')
   local entries = reply and reply[1][2] or {}
   for _, entry in ipairs(entries) do
-    local row = entry[1] .. ARGV[4] .. table.concat(entry[2], ARGV[4])
-    rows[#rows + 1], budget, largest = row, budget - #row, math.max(largest, #row)
+    local before = budget
+    rows[#rows + 1], parts = entry, parts + #spend(entry[2])
+    largest = math.max(largest, before - budget)
   end
   if #entries < count then
     last = about_group()['last-delivered-id']
     break
   end
 end
+if whole - budget > 1000 * parts then return {rows, last} end
+for i, entry in ipairs(rows) do rows[i] = entry[1] .. ARGV[4] .. table.concat(entry[2], ARGV[4]) end
 return {table.concat(rows, ARGV[5]), last}
 """)
 
