@@ -132,6 +132,15 @@ def test_a_listing_that_was_given_up_lets_go_of_its_jobs(make_pool, monkeypatch)
     until(lambda: held() is None)
 
 
+def test_every_letter_is_in_a_group_however_many_kinds_there_are(make_pool):
+    bury(
+        make_pool(),
+        "get",
+        *[f"no {one}{other}" for one in "abcdefghijkl" for other in "mnopqrstuvwx"],
+    )
+    assert len(read(remote(), "jobs", states=DEAD, grouped=True).jobs) == 144
+
+
 def test_errors_are_grouped_by_their_shape(make_pool):
     local = make_pool()
     bury(local, "get", "HTTP 404 for http://a/1", "HTTP 404 for http://b/2", "HTTP 500 for /x")

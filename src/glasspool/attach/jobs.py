@@ -12,7 +12,6 @@ from glasspool.model.errors import PoolClosed, QueueFull
 from glasspool.model.jobs import Home, JobInfo, Selection
 
 ROOM_TIMEOUT = 3.0  # seconds that a replay waits for a full queue to take one more
-MAX_GROUPS = 100  # in one page
 NEWEST = 50  # letters of one group, in one page
 
 # What varies between errors of one kind. Status codes and errnos tell kinds apart, so they stay.
@@ -31,7 +30,7 @@ def _group(letter: ListedJob | JobInfo) -> str:
 def present(found: Iterable[ListedJob], wanted: Filter) -> tuple[ListedJob, ...]:
     """Group one page of jobs, or keep one group of it, and drop the unwanted tracebacks."""
     if wanted.grouped:
-        found = merge.groups(replace(one, group=_group(one)) for one in found)[:MAX_GROUPS]
+        found = merge.groups(replace(one, group=_group(one)) for one in found)
     elif wanted.group is not None:
         found = [one for one in found if _group(one) == wanted.group][:NEWEST]
     return tuple(one if wanted.tracebacks else replace(one, traceback="") for one in found)
