@@ -33,6 +33,7 @@ KEEP_LETTERS = 10_000
 
 #: A page ends early once its jobs' arguments and results take this many bytes.
 PAGE_BYTES = 1 << 23
+#: A read begins with this many jobs, in case they are large.
 _FIRST_STEP = 16
 
 _WAITING: tuple[JobState, ...] = ("ready", "scheduled")
@@ -133,10 +134,10 @@ class Backlog:
         ]
 
         def jobs_of(task: str) -> Iterator[tuple[Position, StoredJob]]:
-            position, step = after, ceil(limit / len(tasks))
+            position, step = after, min(ceil(limit / len(tasks)), _FIRST_STEP)
             while found := self.backend.find(task, state, label, position, step):
                 yield from found
-                position, step = found[-1][0], min(2 * step, limit)
+                position, step = found[-1][0], min(2 * step, ceil(limit / 4))
 
         return merge(*map(jobs_of, tasks), key=itemgetter(0))
 
