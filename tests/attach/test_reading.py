@@ -138,7 +138,7 @@ def test_every_letter_is_in_a_group_however_many_kinds_there_are(make_pool):
         "get",
         *[f"no {one}{other}" for one in "abcdefghijkl" for other in "mnopqrstuvwx"],
     )
-    assert len(read(remote(), "jobs", states=DEAD, grouped=True).jobs) == 144
+    assert len(read(remote(), "jobs", states=DEAD, grouped=True, limit=PAGE).jobs) == 144
 
 
 def test_errors_are_grouped_by_their_shape(make_pool):
