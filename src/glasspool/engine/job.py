@@ -63,7 +63,7 @@ class Job(Future[R]):
 
     __slots__ = (
         *("_decided", "_entry", "_exception", "_result", "_scheduler", "_state", "_watch"),
-        *("_unread", "attempts", "id"),
+        *("attempts", "id"),
     )
 
     id: int  # `Intake.admit` sets these three.
@@ -72,13 +72,13 @@ class Job(Future[R]):
 
     # Few jobs set these attributes, so they have no slots.
     _asked = False
+    _unread: UnreadFailure | None = None
     _sleepers: list[Waker] | None = None
 
     def __init__(self) -> None:
         self._state = PENDING
         self._decided: str | None = None
         self._result = self._exception = None
-        self._unread: UnreadFailure | None = None
         self._watch: _Watch | None = None
         #: How many attempts have started.
         self.attempts = 0

@@ -201,7 +201,7 @@ class Scheduler:
                 workers.report_in(worker)
             if admission.inbox or lock.commands or admission.line:
                 now = self._catch_up()
-            if not (self.paused or admission.sealed or workers.surplus):
+            if self.ready.pool.waiting and not (self.paused or admission.sealed or workers.surplus):
                 job = self.start(worker, now)
                 if job is not None:
                     idle = workers.next_idle
