@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -172,6 +172,11 @@ class _Socket:
 
     def close(self) -> None:
         self._connection.disconnect()
+
+    def __del__(self) -> None:
+        """Close a socket that a Ctrl-C has dropped. redis-py's own would wait for the collector."""
+        with suppress(Exception):
+            self.close()
 
 
 def _client_for(url: str) -> redis.Redis:
