@@ -584,3 +584,12 @@ def test_a_listing_of_many_tasks_reads_each_job_about_once(address, pools, backl
     monkeypatch.setattr(backlog.backend, "find", lambda *a: read.extend(rows := find(*a)) or rows)
     assert len({job.id for job in Selection().every_job(backlog)}) == 4000
     assert len(read) < 2 * 4000
+
+
+def test_an_order_that_a_pool_stores_is_obeyed_before_its_next_heartbeat(path, pools, monkeypatch):
+    monkeypatch.setattr(feeder.Feeder, "interval", 10 * PATIENCE)
+    pool = pools(path)
+    pool.task(len).push("x")
+    assert pool.wait_idle(PATIENCE)
+    pool.store.backlog.order(None, paused=True)  # This is what a command on its socket calls.
+    until(lambda: pool.stats().state == "paused")

@@ -78,6 +78,7 @@ class Backlog:
     def order(self, task: str | None, *, by: str | None = None, **settings: Any) -> None:
         """Tell every process of this name, now and later. `orders` lists the settings."""
         self.backend.put(orders.values_for(task, by, settings))
+        self.on_change("", "ordered", 1)
 
     # Finding jobs.
 

@@ -118,7 +118,6 @@ class PoolStore:
 
     def order(self, task: str | None, **settings: Any) -> None:
         self.backlog.order(task, **settings)
-        self._feeder.refresh()
 
     def push(
         self,
