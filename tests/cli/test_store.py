@@ -14,7 +14,7 @@ from benchmarks.streams_redis import RedisServer
 from glasspool import RateLimit
 from glasspool.attach import merge, published
 from glasspool.attach.stored import StoreReader
-from glasspool.cli.exporter import Collector
+from glasspool.cli.exporter import FleetCollector
 from glasspool.model.stats import Hold
 from tests.attach.harness import NASTY, glasspool, harmless
 from tests.cli.test_commands import records, run
@@ -225,7 +225,7 @@ def test_the_exporter_counts_a_backlog_once_and_with_no_process(make_pool, path)
     for pool in pools:
         pool.task(abs).push_many(range(4))
     with StoreReader(path) as reader:
-        collector = Collector(reader, None, None)
+        collector = FleetCollector(reader, None, None)
 
         def scrape():
             samples = (one for family in collector.collect() for one in family.samples)

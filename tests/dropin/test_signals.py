@@ -116,6 +116,24 @@ def test_sigterm_drains_and_then_ends_the_program(program, place):
     assert run.ends(128 + SIGTERM) == ["draining", "queued"]
 
 
+def test_sigterm_ends_a_program_that_it_finds_in_a_finalizer(program):
+    run = program("""
+        class Slow:
+            def __del__(self):
+                say("ready")
+                forever()
+
+        pool = Pool(1, handle_signals=True)
+        pool.submit(int)
+        try:
+            Slow()
+            forever()
+        finally:
+            say("finally")
+    """)
+    assert run.after("ready", SIGTERM).ends(128 + SIGTERM) == ["finally"]
+
+
 def test_the_signal_that_ends_the_program_still_finds_its_handler(program):
     run = program("""
         kill, sending = os.kill, threading.Event()

@@ -162,6 +162,25 @@ def test_counters_outlast_the_exporter_itself(puppet, home):
     assert not list(home.glob("*.exporter"))
 
 
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_signal_that_lands_in_a_finalizer_ends_it(name, home):
+    result = run_python(f"""
+        import signal
+        from glasspool.attach.final_totals import TotalsListener
+        from glasspool.cli.main import main
+
+        class Signals:
+            def __del__(self):
+                TotalsListener.wait = wait
+                signal.raise_signal(signal.{name})
+
+        wait, TotalsListener.wait = TotalsListener.wait, lambda *_: Signals()
+        main(["exporter", "--port=0"])
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert not list(home.glob("*.exporter"))
+
+
 def test_a_damaged_memory_is_started_afresh(home, capfd):
     (home / f"exporter-{(port := free_port())}.v1.json").write_text('{"totals": [')
     with exporter(port):

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -33,10 +33,13 @@ from glasspool.observe.ledger import Total
 #: How long a scrape waits for the processes. One that takes longer shows its last answer.
 SCRAPE_TIMEOUT = 0.5
 
+#: How often the exporter looks whether it has been asked to end.
+POLL = 0.1
+
 _option = partial(click.option, show_default=True)
 
 
-class Collector:
+class FleetCollector:
     """Collects `reader`'s pools, and the final totals of those that end in the folder `home`.
 
     `memory` is a file that carries the counters over a restart of the exporter itself. Without it
@@ -52,13 +55,15 @@ class Collector:
         self._silent_since: dict[int, float] = {}  # by pid
         self._fleet = _recall(memory)
 
-    def run(self, interval: float) -> None:
-        """Read between scrapes too, so that a killed process loses little. Never returns."""
-        self._running = True
-        while True:
-            with suppress(ControlError):  # the next scrape reports it
-                self._read()
-            (self._listener.wait if self._listener else time.sleep)(interval)
+    def run(self, interval: float, until: Callable[[], object]) -> None:
+        """Read between scrapes too, so that a killed process loses little."""
+        self._running, read_at = True, time.monotonic()
+        while not until():
+            if time.monotonic() >= read_at:
+                with suppress(ControlError):  # The next scrape reports it.
+                    self._read()
+                read_at = time.monotonic() + interval
+            (self._listener.wait if self._listener else time.sleep)(min(interval, POLL))
 
     def close(self) -> None:
         if self._listener:
@@ -172,13 +177,16 @@ def exporter(
     of_store = "" if store is None else f"-{zlib.crc32(ascii(reader.place).encode()):08x}"
     memory = Path(home, f"exporter-{port}.v{VERSION}{of_store}.json") if port else None
     registry = CollectorRegistry()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), ExitStack() as stack:
+    # The handler raises nothing, since Python drops an exception that lands in a finalizer.
+    received: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: received.append(number))
+    with ExitStack() as stack:
         try:
             check_period("--interval", interval)
             check_period("--stalled-after", stalled_after)
             prepare(home)
-            collector = Collector(reader, home if store is None else None, memory)
+            collector = FleetCollector(reader, home if store is None else None, memory)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         except OSError as error:
@@ -191,4 +199,4 @@ def exporter(
         except (OSError, ValueError) as error:
             raise click.ClickException(str(error.args[-1])) from None
         click.echo(f"Serving {server.url} for the pools in {reader.place}")
-        collector.run(interval)
+        collector.run(interval, until=lambda: received)

@@ -25,6 +25,9 @@ from glasspool.threads.identity import on_main_thread
 #: An exit that waits for longer than this says so.
 _QUIET_TIMEOUT = 2.0
 
+#: A signal is repeated after this long, so that the main thread has left the hook that asked.
+_SIGNAL_DELAY = 0.1
+
 #: Every pool that still exists, so that a fork can reach those that are asleep too.
 engines: "WeakSet[Engine]" = WeakSet()
 
@@ -181,6 +184,11 @@ class _Sigterm:
         for engine in pools:
             engine.wait_closed()
         self._closed = True
+        self._signal()
+
+    def _signal(self, delay: float = 0) -> None:
+        """Have the main thread end the program, unless it has begun to."""
+        time.sleep(delay)
         if self._listening() and next(self._claims) == 0:
             try:
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -206,9 +214,20 @@ class _Sigterm:
         if callable(self._previous):
             self._previous(signal.SIGTERM, frame)
         elif self.received:
-            raise SystemExit(128 + signal.SIGTERM)
+            end = SystemExit(128 + signal.SIGTERM)
+            sys.unraisablehook = partial(self._unraisablehook, sys.unraisablehook, end)
+            raise end
         else:
             signal.raise_signal(signal.SIGTERM)
+
+    def _unraisablehook(self, hook: Any, end: SystemExit, dropped: Any) -> None:
+        """Signal again if `end` was raised inside a finalizer, where Python drops it."""
+        if dropped.exc_value is end:
+            signal.signal(signal.SIGTERM, self._handle)
+            self._claims = count()
+            callback_threads.soon(self._signal, _SIGNAL_DELAY)
+        else:
+            hook(dropped)
 
     def _excepthook(
         self,
