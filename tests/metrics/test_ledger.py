@@ -6,6 +6,7 @@ import random
 from collections import Counter
 from dataclasses import replace
 
+from glasspool import Pool
 from glasspool.model.histogram import BOUNDS, Histogram
 from glasspool.model.sources import SourceStats, TaskBacklog
 from glasspool.model.stats import LimitStats, TaskStats
@@ -159,6 +160,17 @@ def test_a_stored_backlog_counts_once_and_not_from_a_process_that_lost_it():
     assert (gauges["store_ready", "/a.db"], gauges["store_dead_letters_stored", "/a.db"]) == (50, 2)
     assert (gauges["store_connected", "/a.db"], gauges["store_connected", "/b.db"]) == (1, 0)
     assert ("store_ready", "/b.db") not in gauges
+
+
+def test_a_process_that_has_not_opened_its_store_hides_no_outage(tmp_path):
+    with Pool(name="mail", store=tmp_path / "jobs.db", produce_only=True) as master:
+        [unopened] = master.stats().stores
+    address = unopened.address
+    for view in (unopened, replace(unopened, consuming=True)):
+        worker = SourceStats(address, connected=False, ready=900)
+        gauges = shown(fleet_of(reading(0, sources=(view,)), reading(0, sources=(worker,))))
+        assert gauges["store_connected", address] == 0
+        assert ("store_ready", address) not in gauges
 
 
 def test_limits_are_shown_by_task_and_never_by_key():

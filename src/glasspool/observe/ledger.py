@@ -265,7 +265,9 @@ def _highest(records: Collection[object], names: tuple[str, ...]) -> dict[str, A
 
 def _shared_source(views: list[SourceStats]) -> SourceStats:
     """Merge several views of one source. Each has its whole backlog, so they are not added."""
-    current = [view for view in views if view.connected] or views
+    # A pool that has not opened its store, as in a server's master, says nothing of an outage.
+    heard = [one for one in views if one != SourceStats(one.address, consuming=one.consuming)]
+    current = [view for view in heard if view.connected] or heard or views
     by_task: dict[str, list[TaskBacklog]] = {}
     for view in current:
         for name, task in view.tasks.items():

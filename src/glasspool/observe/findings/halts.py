@@ -93,7 +93,7 @@ def limit_tripped(case: Case) -> Finding | None:
         "limit_tripped",
         "error",
         f"The {words.limit(limit)} of {words.held(limit)} {did}",
-        f"Its state: {clip(limit.detail, 240)}.{others}",
+        f"Its state: {clip(limit.detail, 240).removesuffix('.')}.{others}",
         remedy,
         limit.task,
     )
