@@ -149,3 +149,14 @@ def test_a_live_change_reaches_more_keys_than_one_slice(make_pool):
 def test_a_rule_that_cannot_be_made_is_refused_when_its_task_is_declared(make_pool):
     with pytest.raises(TypeError, match="functions that make a Rule"):
         make_pool(1).task(same, rules=[dict])
+
+
+def test_a_busy_pool_that_switches_to_auto_does_not_jump_to_the_ceiling(make_pool, latch):
+    pool = make_pool(16)
+    task = pool.task(latch)
+    for _ in range(300):
+        task.push()
+    latch.entered(16)
+    pool.resize("auto")
+    until(lambda: pool.stats().holds)
+    assert pool.stats().in_flight < 64  # Jobs that hang let in 40 after nine minutes.

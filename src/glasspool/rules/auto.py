@@ -93,6 +93,8 @@ class AutoConcurrency(Rule):
         if working > 1:
             self._busy += (working - 1) * (now - self._counted_at)
         self._counted_at = now
+        if self._active_at == -math.inf:  # After a resize, jobs that it never saw start may run.
+            self._active_at = now
         if working > self.limit or (load.blocked and not _may_wait(load, 0)):
             self._let_in += 1
             self._why = "more are let in while none ends, in case they are long or wait for others"
