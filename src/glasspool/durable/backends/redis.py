@@ -215,7 +215,7 @@ class RedisBackend:
         now, counts, owners, values = self._run("count stored jobs", scripts.SURVEY)
         return Survey(
             now,
-            {text_of(task): TaskCount(*count) for task, *count in counts if any(count[:5])},
+            {text_of(task): TaskCount(*count) for task, *count in counts},
             {
                 text_of(owner): Owner("live" if live else "silent", text_of(declares))
                 for owner, live, declares in owners

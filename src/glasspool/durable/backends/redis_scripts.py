@@ -188,6 +188,12 @@ for task, places in pairs(done) do
 end
 for _, change in ipairs(changes) do apply(unpack(change)) end
 
+-- A program may declare hundreds of tasks, of which few have a waiting job.
+for i = #wants, 1, -1 do
+  local ready, scheduled = index('ready', wants[i][1]), index('scheduled', wants[i][1])
+  if call('ZCARD', ready) + call('ZCARD', scheduled) == 0 then table.remove(wants, i) end
+end
+
 -- Jobs that are due go to the back of their lines, in the order in which they fell due.
 local due, task_at, budget = {}, {}, STEP_BYTES
 for _, want in ipairs(wants) do
@@ -340,7 +346,7 @@ end
 #: Returns the time, each task with the fields of its `TaskCount`, the owners and the values.
 SURVEY = reading("""
 local counts, known = {}, {}
-for i, task in ipairs(call('SMEMBERS', prefix .. 'tasks')) do
+for _, task in ipairs(call('SMEMBERS', prefix .. 'tasks')) do
   local count = {task}
   for n, state in ipairs({'ready', 'scheduled', 'taken', 'dead'}) do
     count[n + 1] = call('ZCARD', index(state, task))
@@ -352,7 +358,7 @@ for i, task in ipairs(call('SMEMBERS', prefix .. 'tasks')) do
   count[7] = head and tonumber(at_and_id_in(head, key):sub(1, 15)) or false
   count[8] = first_due(task) or false
   count[9] = opens and math.min(opens, LAST_TIME) or false
-  counts[i] = count
+  if math.max(unpack(count, 2, 6)) > 0 then counts[#counts + 1] = count end
 end
 -- An owner must not take for silent the others whom its next renewal will excuse.
 local excusing = after_outage and call('ZSCORE', owners, me)

@@ -51,6 +51,10 @@ _HEAD = "(SELECT head FROM glasspool_lines WHERE {} AND task = t ORDER BY rank, 
 
 _UNFILED = "(SELECT seq FROM glasspool_inbox WHERE pool = :pool ORDER BY seq LIMIT 1)"
 
+# The tasks that have waiting jobs. The nameless one is there so that a query always gives a row.
+_WAITING_TASKS = """(SELECT task AS t FROM glasspool_counts WHERE pool = :pool
+    AND state IN ('ready', 'scheduled') AND jobs > 0 UNION SELECT '') AS tasks"""
+
 
 class SqlBackend(ABC):
     """Implements `Backend` in SQL. A subclass connects, appends to the inbox and listens."""
@@ -158,11 +162,12 @@ class SqlBackend(ABC):
         return self._renewed > -math.inf and clock() - self._renewed > self.lease / 10
 
     def _read_wanted(self, db: Transaction, turn: Turn) -> list[Any]:
-        """For each wanted task, read when a job is next due, when a held line next opens, the
-        best job that may start, and the first job in the inbox.
+        """For each wanted task that has waiting jobs, read when one is next due, when a held line
+        next opens, the best job that may start, and the first job in the inbox.
         """
         columns = f"t, {_DUE}, {_OPENS}, {_HEAD.format(OPEN)}, {_UNFILED}"
-        return db.rows(columns, db.batch("t"), batch=[want[:1] for want in turn.wants])
+        wanted = {"", *[want.task for want in turn.wants]}
+        return [row for row in db.rows(columns, _WAITING_TASKS) if row[0] in wanted]
 
     def _idle(self, db: Transaction, turn: Turn) -> Taken | None:
         """Answer a turn that has nothing to do, without taking the pool's lock."""
