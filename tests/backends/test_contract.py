@@ -435,6 +435,18 @@ def test_values_and_their_jobs_are_written_only_as_expected(store):
     assert payloads(take(store)) == ["first", "second"]
 
 
+@pytest.mark.parametrize("value", [None, "", "é"])
+def test_every_kind_of_turn_reads_the_watched_value(connect, value):
+    store, other = connect(), connect()
+    other.put({"watched": value, "another": "x"})
+    assert store.turn(Turn(watch="watched")).watched == value
+    other.push([job(), job()])
+    taken = store.turn(Turn(wants=[want()], limit=1, watch="watched"))
+    assert (len(taken.jobs), taken.watched) == (1, value)
+    taken = decide(store, lambda offer: Decision(offer.jobs, {}, False), watch="watched")
+    assert (len(taken.jobs), taken.watched) == (1, value)
+
+
 @pytest.mark.parametrize("news", ["push", "edit", "put", "notify"])
 def test_a_listener_hears_of_another_owner(connect, news):
     listener, other = connect(), connect()

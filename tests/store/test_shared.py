@@ -389,6 +389,29 @@ def test_a_job_that_old_code_cannot_run_keeps_none_of_its_places(pools, path, no
     until(lambda: old.pool.stats().succeeded)
 
 
+@pytest.mark.parametrize("whose", ["job", None])
+@pytest.mark.parametrize("options", [{}, {"rate_limit": RateLimit(3, 3600)}])
+def test_a_pause_needs_no_heartbeat_and_nor_does_its_end(
+    pools, address, backlog, monkeypatch, whose, options
+):
+    ran, paused, listen = [], threading.Event(), StoreFeeder.listen
+    monkeypatch.setattr(StoreFeeder, "interval", 10 * PATIENCE)
+    monkeypatch.setattr(StoreFeeder, "listen", lambda self, _: listen(self, 0.05))
+    pool = pools(address, 1)
+    task = pool.task(lambda n: ran.append(n) or paused.wait(PATIENCE), name="job", **options)
+    task.push(0)
+    until(lambda: ran)
+    task.push_many([1, 2])
+    backlog.order(whose, paused=True)
+    paused.set()
+    # The turn that settles the first job also takes the second, which must not start.
+    until(lambda: pool.stats().stores[0].orders and pool.stats().succeeded)
+    until(lambda: (now := backlog.stats()).ready + now.taken == 2)
+    assert ran == [0]
+    backlog.order(whose, paused=False)
+    until(lambda: ran == [0, 1, 2])
+
+
 def test_a_pool_whose_tasks_are_all_paused_rests(pools, path):
     pool = pools(path)
     task = pool.task(abs)

@@ -120,6 +120,7 @@ class Turn(NamedTuple):
     lines: Collection[Line] = ()
     #: A turn calls this quick function once, if it has a job to offer or `lines` is not empty.
     decide: Callable[[Offer], Decision] | None = None
+    watch: str = ""  # The name of a value to read, which costs no further round trip.
 
 
 class Taken(NamedTuple):
@@ -130,6 +131,7 @@ class Taken(NamedTuple):
     #: near 0 if the turn left work undone, as when another process was deciding.
     due_in: float
     decided: bool  # Whether `decide` was called and its decision has been written.
+    watched: str | None  # The value that `Turn.watch` names, as it was when the jobs were read.
 
 
 class TaskCount(NamedTuple):

@@ -161,7 +161,8 @@ class RedisBackend:
         wants = [(*want[:3], dict(want.rooms)) for want in turn.wants]
         asked = wants, turn.limit, turn.max_bytes, list(turn.lines), DECISION_TIMEOUT * 1000
         run = partial(self._run, "take stored jobs")
-        rows, due_ms, blocked, *offer = run(scripts.TURN, done, _changes(turn.changes), *asked)
+        reply = run(scripts.TURN, done, _changes(turn.changes), *asked, turn.watch)
+        rows, due_ms, blocked, watched, *offer = reply
         jobs, decided = jobs_of(rows, me), False
         if offer:
             decision = turn.decide(_offer(*offer)) if turn.decide else Decision((), {}, False)
@@ -176,7 +177,7 @@ class RedisBackend:
         due_in = math.inf if due_ms is None else due_ms / 1000
         if blocked:
             due_in = min(due_in, random.uniform(*_RETRY_AFTER))
-        return Taken(jobs, due_in, decided)
+        return Taken(jobs, due_in, decided, None if watched is None else text_of(watched))
 
     def edit(self, changes: Sequence[Change]) -> int:
         return int(self._run("change stored jobs", scripts.EDIT, _changes(changes)) or 0)

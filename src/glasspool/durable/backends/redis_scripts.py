@@ -165,10 +165,10 @@ local function enter_task(want, lines)
 end
 """
 
-#: Settles, promotes and reads. It returns the rows that it took, the time until there is more, and
-#: whether another owner is deciding. If it took the decision lock, the parts of an offer follow.
+#: Settles, promotes and reads. It returns the rows that it took, the time until there is more,
+#: whether another owner is deciding, and the watched value. If it took the lock, an offer follows.
 _TURN = r"""
-local done, changes, wants, limit, max_bytes, lines, hold = unpack(arguments)
+local done, changes, wants, limit, max_bytes, lines, hold, watch = unpack(arguments)
 if #wants + #lines > 0 or call('ZSCORE', owners, me) then renew() end
 
 for task, places in pairs(done) do
@@ -243,7 +243,8 @@ while left > 0 and heap[1] and (max_bytes > 0 or left == limit) do
 end
 
 local taken_rows, due_in = finish(wants)
-if locked or #gated == 0 then return {taken_rows, due_in, blocked and 1 or 0} end
+local watched = call('HGET', prefix .. 'values', watch)
+if locked or #gated == 0 then return {taken_rows, due_in, blocked and 1 or 0, watched} end
 call('HSET', meta, 'locked_by', me, 'locked_until', time + hold)
 local gates = {}
 for _, line in ipairs(gated) do
@@ -251,7 +252,7 @@ for _, line in ipairs(gated) do
   if state then gates[#gates + 1] = line[1] .. '\0' .. line[2] .. '\0' .. state end
 end
 local everyone = call('ZRANGE', owners, 0, -1)
-return {taken_rows, due_in, 0, time, table.concat(offered, '\0'), gates, everyone}
+return {taken_rows, due_in, 0, watched, time, table.concat(offered, '\0'), gates, everyone}
 """
 TURN = writing(_TAKING + _CHANGING + _MERGING + _TURN)
 

@@ -50,6 +50,7 @@ _OPENS = f"(SELECT opens FROM glasspool_lines WHERE {CLOSED} AND task = t ORDER 
 _HEAD = "(SELECT head FROM glasspool_lines WHERE {} AND task = t ORDER BY rank, head LIMIT 1)"
 
 _UNFILED = "(SELECT seq FROM glasspool_inbox WHERE pool = :pool ORDER BY seq LIMIT 1)"
+_WATCHED = "(SELECT value FROM glasspool_values WHERE pool = :pool AND key = :watch)"
 
 # The tasks that have waiting jobs. The nameless one is there so that a query always gives a row.
 _WAITING_TASKS = """(SELECT task AS t FROM glasspool_counts WHERE pool = :pool
@@ -163,18 +164,20 @@ class SqlBackend(ABC):
 
     def _read_wanted(self, db: Transaction, turn: Turn) -> list[Any]:
         """For each wanted task that has waiting jobs, read when one is next due, when a held line
-        next opens, the best job that may start, and the first job in the inbox.
+        next opens, the best job that may start, the first job in the inbox and the watched value.
         """
-        columns = f"t, {_DUE}, {_OPENS}, {_HEAD.format(OPEN)}, {_UNFILED}"
+        columns = f"t, {_DUE}, {_OPENS}, {_HEAD.format(OPEN)}, {_UNFILED}, {_WATCHED}"
         wanted = {"", *[want.task for want in turn.wants]}
-        return [row for row in db.rows(columns, _WAITING_TASKS) if row[0] in wanted]
+        return [
+            row for row in db.rows(columns, _WAITING_TASKS, watch=turn.watch) if row[0] in wanted
+        ]
 
     def _idle(self, db: Transaction, turn: Turn) -> Taken | None:
         """Answer a turn that has nothing to do, without taking the pool's lock."""
         tasks = self._read_wanted(db, turn)
         due_in = _due_in(tasks, db.now)
-        work = any(unfiled or (head and turn.limit) for *_, head, unfiled in tasks)
-        return None if work or due_in <= 0 else Taken([], due_in, False)
+        work = any(unfiled or (head and turn.limit) for *_, head, unfiled, _ in tasks)
+        return None if work or due_in <= 0 else Taken([], due_in, False, tasks[0][-1])
 
     def _turn(self, tables: Tables, turn: Turn, offers: list[Offer]) -> Taken:
         """Take a turn. If a full disk undid it after it had made `offers`, it decides nothing."""
@@ -187,7 +190,7 @@ class SqlBackend(ABC):
         tasks, stale, open_tasks = self._read_wanted(db, turn), False, []
         if due_tasks := {task for task, due, *_ in tasks if due is not None and due <= db.now}:
             tables.promote(due_tasks)
-        for task, _, opens, head, _ in tasks:
+        for task, _, opens, head, *_ in tasks:
             is_due = task in due_tasks
             if is_opening := opens is not None and opens <= db.now:
                 tables.open_due_lines(task)
@@ -218,7 +221,7 @@ class SqlBackend(ABC):
         db.must_last = bool(jobs or turn.changes or due_tasks or decided)
         if jobs or decided or self._lease_is_old():
             self._write_lease(db)
-        return Taken(jobs, 0 if undone else max(_due_in(tasks, db.now), 0), decided)
+        return Taken(jobs, 0 if undone else max(_due_in(tasks, db.now), 0), decided, tasks[0][-1])
 
     def _write_lease(self, db: Transaction, texts: bool = False) -> None:
         """Write this owner's row, with a lease a tenth longer so that idle turns need not."""

@@ -11,6 +11,7 @@ from glasspool.durable.backends.protocol import Backend, Change, Line, StoredJob
 from glasspool.durable.feeder import MAX_BYTES, Feeder, Phase
 from glasspool.durable.store.backlog import Backlog
 from glasspool.durable.store.gates import POOL, Gates
+from glasspool.durable.store.orders import LAST_ORDER
 from glasspool.durable.store.rescue import taken_by
 from glasspool.durable.store.tasks import DeclaredTask
 from glasspool.durable.store.upkeep import Upkeep
@@ -176,8 +177,11 @@ class StoreFeeder(Feeder):
             lines.setdefault(POOL, 0)
         gates.claim(lines, self.held.values(), self._just_surveyed, self.round_trip)
         wants = self._wants(room) if looking else []
-        turn = Turn(done, changes, wants, room, MAX_BYTES // 2, [*gates.claims], gates.decide)
-        jobs = self._take_turn(turn) if done or changes or wants or gates.claims else []
+        claims = list(gates.claims)
+        turn = Turn(done, changes, wants, room, MAX_BYTES // 2, claims, gates.decide, LAST_ORDER)
+        # A paused pool wants no jobs, but only a turn can tell it at once that it has been resumed.
+        needed = done or changes or looking or claims or self.upkeep.is_paused(None)
+        jobs = self._take_turn(turn) if needed else []
         deliveries = self._deliveries(jobs)
         take_at = max(-inf if self._poked else self._take_at, gates.pool_opens)
         self.due_at = -inf if self._changes else min(gates.due_at, take_at if room > 0 else inf)
@@ -188,7 +192,10 @@ class StoreFeeder(Feeder):
     def _take_turn(self, turn: Turn) -> list[StoredJob]:
         began, refused = clock(), False
         try:
-            jobs, due_in, decided = self.backend.turn(turn)
+            jobs, due_in, decided, last_order = self.backend.turn(turn)
+            if last_order != self.upkeep.last_order:  # Obey before any of these jobs can start.
+                self.upkeep.obey(self.upkeep.look())
+                self.refresh()
         except BaseException:
             self.gates.abort()
             raise

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from glasspool.durable.ids import new_id
 from glasspool.durable.store.notes import read_object, write_object
 from glasspool.model import checks
 from glasspool.model.errors import PoolClosed
@@ -15,6 +16,8 @@ from glasspool.observe.wording import words
 from glasspool.threads.wall import wall
 
 _PREFIX = "order:"
+#: The name of a value that changes with every order, so that a turn need watch only this one.
+LAST_ORDER = "last_order"
 
 #: The settings that stand until they are lifted, each with the value that lifts it. A `rate` is a
 #: `RateLimit` or None. A `shutdown` never stands: only the processes that are alive obey it.
@@ -38,7 +41,7 @@ class Order(NamedTuple):
 
 def values_for(task: str | None, by: str | None, given: Mapping[str, Any]) -> dict[str, str | None]:
     """Check some settings, and encode them. A lifted order stays, to say who lifted it."""
-    values: dict[str, str | None] = {}
+    values: dict[str, str | None] = {LAST_ORDER: new_id()}
     for setting, value in given.items():
         if setting == "rate" and isinstance(value, RateLimit):
             value = [value.n, value.per]

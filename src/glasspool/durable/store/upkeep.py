@@ -9,7 +9,7 @@ from glasspool.durable.backends.protocol import Backend, StoreError, Survey, Tas
 from glasspool.durable.feeder import Feeder, Phase
 from glasspool.durable.store.backlog import CANCEL, KEEP_LETTERS, KEEP_SECONDS, Backlog
 from glasspool.durable.store.notes import read_object, write_object
-from glasspool.durable.store.orders import Obedience, paused_in
+from glasspool.durable.store.orders import LAST_ORDER, Obedience, paused_in
 from glasspool.durable.store.progress import BatchProgress
 from glasspool.durable.store.report import StoreReporter
 from glasspool.durable.store.rescue import Rescuer
@@ -48,12 +48,13 @@ class Upkeep:
         self.declares = self.about = ""
         self.clock_offset = -inf  # the store's clock less this process's
         self.cancelled: set[str] = set()  # Somebody has asked for the end of these jobs.
+        self.last_order: str | None = None
         self._paused: set[str | None] = set()
         self._limits: dict[str, str] = {}
         self._publish_at = -inf
         self._has_work = self._was_taking = False
 
-    def is_paused(self, task: str) -> bool:
+    def is_paused(self, task: str | None) -> bool:
         return None in self._paused or task in self._paused
 
     def now(self) -> float:
@@ -66,9 +67,8 @@ class Upkeep:
         """Do every chore, and return whether the store has a job for this process."""
         feeder, declared = self._feeder, dict(self._declared)
         self._publish(declared)
-        survey = self.look()
-        self._obedience.obey(survey.values)
-        self.tasks, self._paused = list(declared.values()), paused_in(survey.values)
+        self.obey(survey := self.look())
+        self.tasks = list(declared.values())
         if self._backend.caution:
             self.report.warn_once("not_durable", self._backend.caution)
         self._cancel(survey)
@@ -87,6 +87,10 @@ class Upkeep:
         counts = [c for t, c in survey.counts.items() if t in declared and not self.is_paused(t)]
         self._has_work = any(c.ready and (c.opens or 0) <= survey.now for c in counts)
         return self._has_work or any(c.due is not None or c.opens is not None for c in counts)
+
+    def obey(self, survey: Survey) -> None:
+        self._obedience.obey(survey.values)
+        self._paused, self.last_order = paused_in(survey.values), survey.values.get(LAST_ORDER)
 
     def _push_ticks(self, survey: Survey) -> bool:
         """Push the periodic jobs that are due, and return whether any task has a schedule."""
