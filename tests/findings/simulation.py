@@ -59,6 +59,7 @@ class Simulation:
         for _ in range(seconds):
             self._second()
             self.monitor.tick()
+            assert not [event for event in self.events.recent.copy() if event.traceback]
             kinds.append([finding.kind for finding in self.monitor.findings])
         return kinds
 

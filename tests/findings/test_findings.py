@@ -7,7 +7,8 @@ import pytest
 
 from glasspool import RateLimit, RetryAfter, current_job
 from glasspool.observe import history
-from glasspool.observe.findings import jobs
+from glasspool.observe.findings import DETECTORS, jobs
+from glasspool.observe.findings.case import detector
 from glasspool.observe.monitor import Monitor
 from tests.support import until
 
@@ -54,6 +55,16 @@ def test_held_by_the_pools_rate_limit(make_pool):
     pool.task(nap).push_many([0] * 100)
     assert "limit of 2/s" in finding(pool, "rate_limited").evidence
     assert kinds(pool) == {"rate_limited"}
+
+
+def test_a_detector_that_raises_is_reported_once_and_silences_no_other(make_pool, monkeypatch):
+    faulty = detector("faulty")(lambda case: 1 / 0)
+    monkeypatch.setattr("glasspool.observe.monitor.DETECTORS", (faulty, *DETECTORS))
+    pool = make_pool(4, rate_limit=RateLimit(2))
+    pool.task(nap).push_many([0] * 100)
+    finding(pool, "rate_limited")
+    [fault] = [event for event in pool.host.events.recent.copy() if event.traceback]
+    assert (fault.name, fault.detail) == ("pool.callback_failed", "detecting faulty raised")
 
 
 def test_held_by_a_keys_rate_limit(make_pool):

@@ -6,9 +6,10 @@ import weakref
 from collections import deque
 from dataclasses import replace
 
-from glasspool.model.events import INFO, WARNING, Event
+from glasspool.model.events import ERROR, INFO, WARNING, Event
 from glasspool.model.findings import Finding
 from glasspool.model.protocols import Watched
+from glasspool.model.text import describe, format_traceback
 from glasspool.observe.findings import DETECTORS
 from glasspool.observe.findings.case import Case, Detector
 from glasspool.observe.history import History
@@ -52,6 +53,7 @@ class Monitor:
         self.profiler = Profiler(pool)
         self._debouncers = [_Debouncer(detector) for detector in DETECTORS]
         self._findings: tuple[Finding, ...] = ()
+        self._faulty: set[str] = set()
         self._unlogged: deque[tuple[Event, threading.Event]] = deque(maxlen=MAX_UNLOGGED)
         self._writing = threading.Lock()
         _monitors[id(pool)] = self
@@ -84,12 +86,23 @@ class Monitor:
         raised: list[Finding] = []
         for each in self._debouncers:
             unless = each.detector.unless
-            if seen := None if case.knows(*unless) else each.detector.detect(case):
+            if seen := None if case.knows(*unless) else self._ask(each.detector, case):
                 case.known.add(seen.kind)
             each.hear(seen)
             if each.finding and not any(cause.kind in unless for cause in raised):
                 raised.append(each.finding)
         return tuple(raised)
+
+    def _ask(self, detector: Detector, case: Case) -> Finding | None:
+        """Run a detector. One that raises is reported once, and does not silence the others."""
+        try:
+            return detector.detect(case)
+        except Exception as error:
+            if (kind := detector.kinds[0]) not in self._faulty:
+                self._faulty.add(kind)
+                fields = {"error": describe(error), "traceback": format_traceback(error)}
+                self.log("pool.callback_failed", ERROR, detail=f"detecting {kind} raised", **fields)
+            return None
 
     def _announce(self, before: tuple[Finding, ...], after: tuple[Finding, ...]) -> None:
         for one in _missing(before, after):
