@@ -60,7 +60,7 @@ _WAITING_TASKS = """(SELECT task AS t FROM glasspool_counts WHERE pool = :pool
 class SqlBackend(ABC):
     """Implements `Backend` in SQL. A subclass connects, appends to the inbox and listens."""
 
-    address: str
+    address: str  # A subclass sets this and `lease`.
     lease: float
     caution: str | None = None
 
@@ -87,6 +87,12 @@ class SqlBackend(ABC):
     @abstractmethod
     def _push_within(self, connection: Any, jobs: Sequence[NewJob], limit: int | None) -> list[str]:
         """Add jobs to the inbox in a caller's transaction."""
+
+    @abstractmethod
+    def listen(self, timeout: float) -> bool: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
 
     def _status(self, owner: str, expired: bool) -> Literal["live", "silent", "dead"]:
         return "silent" if expired else "live"
