@@ -220,6 +220,13 @@ def test_a_shutdown_that_the_store_refuses_is_not_waited_for(make_pool, path, ho
     assert pool.state == "running"
 
 
+def test_a_pool_that_has_not_opened_its_store_does_not_call_it_empty(make_pool, path):
+    make_pool(store=path, produce_only=True).task(abs).push(1)
+    until(lambda: re.search(r"store +0 +1 +0 ", run("ls")))
+    make_pool(name="idle", store=path, produce_only=True).submit(int).result()
+    assert not re.search(r"store .*0", run("ls", "idle"))
+
+
 def test_the_exporter_counts_a_backlog_once_and_with_no_process(make_pool, path):
     pools = [make_pool(store=path, paused=True) for _ in range(2)]
     for pool in pools:

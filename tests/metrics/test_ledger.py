@@ -166,6 +166,7 @@ def test_a_process_that_has_not_opened_its_store_hides_no_outage(tmp_path):
     with Pool(name="mail", store=tmp_path / "jobs.db", produce_only=True) as master:
         [unopened] = master.stats().stores
     address = unopened.address
+    assert not [key for key in shown(fleet_of(reading(0, sources=(unopened,)))) if address in key]
     for view in (unopened, replace(unopened, consuming=True)):
         worker = SourceStats(address, connected=False, ready=900)
         gauges = shown(fleet_of(reading(0, sources=(view,)), reading(0, sources=(worker,))))

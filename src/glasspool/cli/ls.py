@@ -53,7 +53,9 @@ def _rows(pools: Reader) -> Iterator[tuple[object, ...]]:
             *(now.dead, words.seconds(shot.uptime), _kinds(shot)),
         )
     for one in merge.snapshots([pool.last for pool in pools.members]).stats.distinct_sources():
-        counts = one.taken, one.lag, one.scheduled, None, one.dead
+        counts = (
+            (None,) * 5 if one.unopened else (one.taken, one.lag, one.scheduled, None, one.dead)
+        )
         yield pools.name, one.address, one.kind, *counts, None, None
 
 

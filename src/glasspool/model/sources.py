@@ -30,7 +30,7 @@ class SourceStats:
 
     # Every process that shares the backlog reports the same figures for these.
     ready: int = 0  # due, and taken by no process
-    ready_known: bool = True  # false when Redis cannot count a stream's unread entries
+    ready_known: bool = True  # false for a store not yet read, or a stream that Redis cannot count
     set_aside: int = 0  # the part of `ready` that waits because its key fails or is at its limit
     scheduled: int = 0  # in a delay, a backoff or a hold
     taken: int = 0  # queued or running in some process
@@ -57,6 +57,11 @@ class SourceStats:
     def closed(self) -> bool:
         """Whether this is a stream's consumer that was closed, and so is not connected either."""
         return self.kind == "stream" and not self.consuming
+
+    @property
+    def unopened(self) -> bool:
+        """Whether this is a store that the pool has not tried to read, as in a server's master."""
+        return self.kind == "store" and self.connected and not self.ready_known
 
     @property
     def stream(self) -> str:

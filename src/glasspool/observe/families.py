@@ -112,6 +112,7 @@ def families(pools: list[Total]) -> Iterator[Metric]:
         ({"pool": pool.name, "store": store.address}, store)
         for pool in pools
         for store in pool.stores
+        if not store.unopened
     ]
     by_stored_task: _Series = [
         ({**labels, "task": name}, task)

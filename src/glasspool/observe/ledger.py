@@ -265,8 +265,7 @@ def _highest(records: Collection[object], names: tuple[str, ...]) -> dict[str, A
 
 def _shared_source(views: list[SourceStats]) -> SourceStats:
     """Merge several views of one source. Each has its whole backlog, so they are not added."""
-    # A pool that has not opened its store, as in a server's master, says nothing of an outage.
-    heard = [one for one in views if one != SourceStats(one.address, consuming=one.consuming)]
+    heard = [view for view in views if not view.unopened]
     current = [view for view in heard if view.connected] or heard or views
     by_task: dict[str, list[TaskBacklog]] = {}
     for view in current:

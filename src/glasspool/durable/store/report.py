@@ -64,7 +64,7 @@ class StoreReporter:
 
     def __init__(self, events: Events, address: str, consuming: bool) -> None:
         self._events, self._address = events, address
-        self._stats = SourceStats(address, consuming=consuming)
+        self._stats = SourceStats(address, ready_known=False, consuming=consuming)
         self._looked_up: set[str] = set()
         self._undeclared: set[str] = set()
         self._said: set[object] = set()
