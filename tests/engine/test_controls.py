@@ -203,3 +203,35 @@ def test_an_idle_pool_says_so_even_with_no_time_to_wait(make_pool, monkeypatch):
     assert pool.wait_idle()
     monkeypatch.setattr(Workers, "rest", lambda *args: (time.sleep(0.01), rest(*args)))
     assert pool.wait_idle(0)
+
+
+def test_a_wait_for_a_job_of_a_paused_task_is_no_deadlock(make_pool):
+    pool = make_pool(2)
+    inner = pool.task(same)
+    inner.pause()
+    outer = pool.submit(inner.call, 1)
+    scheduler = pool._engine.runtime.scheduler
+    until(lambda: outer.done() or pool.host.locked(lambda: bool(scheduler.deadlocks.waits)))
+    inner.resume()
+    assert outer.result(PATIENCE) == 1
+
+
+def test_a_job_that_pushes_to_a_paused_task_waits_for_room(make_pool):
+    pool = make_pool(2, max_queue=3)
+    inner = pool.task(same)
+    inner.pause()
+    outer = pool.submit(inner.push_many, range(100))
+    until(lambda: outer.done() or pool.stats().blocked_producers)
+    assert pool.stats().queued == 4
+    inner.resume()
+    assert outer.result(PATIENCE) == 100
+
+
+def test_a_paused_task_does_not_make_a_pool_with_an_overdue_thread_stuck(make_pool, latch):
+    pool = make_pool(2)
+    pool.task(latch, attempt_timeout=0.01).push()
+    until(lambda: pool.stats().overdue)
+    task = pool.task(same)
+    task.pause()
+    task.push(1)
+    assert not pool.stats().stuck

@@ -59,7 +59,7 @@ class DeadlockDetector:
             return False
         ready = self._ready
         return not self._workers.free or not (
-            scheduled or ready.peek(now, past_pool_rules=True) or ready.waits_for_time(now)
+            scheduled or ready.peek(now, past_pool_rules=True) or ready.will_open(now)
         )
 
     def _a_timeout_will_come(self) -> bool:

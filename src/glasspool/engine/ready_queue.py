@@ -179,9 +179,9 @@ class ReadyQueue:
         if self._outdated:
             self._alarm(now)
 
-    def waits_for_time(self, now: float) -> bool:
-        """Whether time alone will open some gate that is held."""
-        return any(gate.opens_at(gate.first(), now) < inf for gate in self.held)
+    def will_open(self, now: float) -> bool:
+        """Whether some held gate waits only for time or a resume, and not for a job to end."""
+        return any(g.limits.paused or g.opens_at(g.first(), now) < inf for g in self.held)
 
     def open_gates(self) -> Iterator[Gate]:
         """The gates with jobs that no rule is known to hold, roughly in order."""

@@ -124,7 +124,7 @@ class Timeouts:
             return False
         if not workers.free:
             return len(workers.all) == workers.overdue
-        return not (scheduler.scheduled or ready.peek(now, True) or ready.waits_for_time(now))
+        return not (scheduler.scheduled or ready.peek(now, True) or ready.will_open(now))
 
     # Outside the lock.
 
