@@ -314,3 +314,18 @@ def test_errors_that_reach_one_large_client_do_not_stop_the_rows_after_a_slow_on
         return row != 9 or last.wait(PATIENCE)
 
     assert list(make_task(call).imap(range(4000), return_exceptions=True))[9] is True
+
+
+def test_a_window_that_max_queue_bounds_grows_with_a_resize_before_any_job_ends(make_pool):
+    pool, hold, results = make_pool(1, max_queue=0), Hold(), []
+    outcomes = pool.task(hold, name="hold").imap(range(8))
+    consumer = threading.Thread(target=results.extend, args=(outcomes,))
+    consumer.start()
+    try:
+        hold.reached()
+        pool.resize(4)
+        hold.reached(3)
+    finally:
+        hold.release()
+        consumer.join(PATIENCE)
+    assert len(results) == 8

@@ -79,6 +79,7 @@ class Window(Sink):
         input_error: Exception | None = None
         reading = True
         try:
+            self._scheduler.on_resize.add(self.wake)
             while reading or given < self._read_count:
                 if self._aborted is not None and not arrived:
                     raise self._aborted
@@ -214,6 +215,7 @@ class Window(Sink):
     def _close(self) -> None:
         """Cancel the jobs that have not started. Those that run finish, as `map`'s do."""
         self._closed = True
+        self._scheduler.on_resize.discard(self.wake)
         if jobs := list(self._jobs()):
             self._scheduler.lock.post(partial(_withdraw_waiting, self._scheduler, jobs))
         for held in (self._places, self._arrived, self._early):

@@ -71,6 +71,7 @@ class Scheduler:
         self.letters = Letters(settings.max_dead_letters)
         self.deadlocks = DeadlockDetector(self.workers, self.ready, self.admission.blocked_workers)
         self.sources: list[Source] = []
+        self.on_resize: set[Callable[[], object]] = set()  # These wake each `imap` to read on.
         self.paused = settings.paused
         self.unfinished = self.scheduled = self.dead = 0
 
@@ -384,6 +385,8 @@ class Scheduler:
         admission.limit = capacity
         self.collect()  # The jobs now in the inbox were submitted under the old capacity.
         admission.capacity = capacity
+        for wake in list(self.on_resize):
+            wake()
 
     def shut(self) -> None:
         """Apply an `Admission.close`: refuse the waiting producers that the new phase shuts out."""
