@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from glasspool import RateLimit
+from glasspool import RateLimit, RetryAfter, current_job
 from glasspool.rules.rate import RateWindow
 from glasspool.rules.rule import Rule, Status
 from tests.engine.jobs import same
@@ -160,3 +160,25 @@ def test_a_busy_pool_that_switches_to_auto_does_not_jump_to_the_ceiling(make_poo
     pool.resize("auto")
     until(lambda: pool.stats().holds)
     assert pool.stats().in_flight < 64  # Jobs that hang let in 40 after nine minutes.
+
+
+@pytest.mark.parametrize("rate", ["1000/s", None])
+def test_an_automatic_limit_stops_spacing_starts_at_a_rate_that_has_been_raised(make_pool, rate):
+    def refused_once(number):
+        if number == 0 and current_job().attempt == 1:
+            raise RetryAfter(0)
+
+    pool = make_pool(1)
+    task = pool.task(refused_once, max_concurrency="auto", rate_limit="5/h", retries=1)
+    task.push_many(range(4))
+    until(lambda: any("spaces out" in hold.detail for hold in pool.stats().holds))
+    task.set_rate_limit(rate)
+    assert pool.wait_idle(PATIENCE)
+
+
+@pytest.mark.parametrize(("own", "ceiling"), [("auto", 256), (8, 256), (300, 300)])
+def test_auto_does_not_keep_an_earlier_resize_as_its_ceiling(make_pool, own, ceiling):
+    pool = make_pool(own)
+    pool.resize(1000)
+    pool.resize("auto")
+    assert pool.stats().max_workers == ceiling

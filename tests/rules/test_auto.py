@@ -9,7 +9,7 @@ from glasspool import Breaker
 from glasspool.rules.auto import START, AutoConcurrency
 from glasspool.rules.breaker import CircuitBreaker
 from tests.rules.services import KINDS, SIZES, score, service_for
-from tests.rules.simulator import Paced, Service, Simulation
+from tests.rules.simulator import Fixed, Paced, Service, Simulation
 
 
 def simulation(service, *other_rules, **options):
@@ -207,3 +207,32 @@ def test_cache_hits_neither_swamp_the_service_nor_pin_the_limit(hit):
 def test_a_job_that_is_refused_for_ever_at_long_intervals_dies():
     run = Simulation(Service(1, refuses=lambda load: 1), [AutoConcurrency(0.01), Paced(1, 100)])
     assert run.run(1, until=10_000).dead == [1]
+
+
+def resized_to_auto(service, size):
+    """A pool that has run at a fixed size for a while, with a deep backlog."""
+    run = Simulation(service, [Fixed(lambda _: size)]).run(10**9, until=20.3 * service.length)
+    run.rules, run.peak, run.succeeded = [AutoConcurrency()], 0, 0
+    return run
+
+
+@pytest.mark.parametrize("size", [16, 64])
+def test_a_pool_that_swamps_its_service_is_not_made_larger_by_a_resize_to_auto(size):
+    service = Service(8, 0.1, SIZES["varied"], curve=lambda load: min(load, load**-0.3))
+    run = resized_to_auto(service, size).run(until=12)
+    assert run.peak <= max(size + 1, 24)
+    assert run.succeeded > 0.7 * 8 * 100
+
+
+@pytest.mark.parametrize("size", [2, 16, 100])
+def test_jobs_that_hang_since_before_a_resize_to_auto_do_not_starve_the_others(size):
+    run = resized_to_auto(Service(200, 0.1, hangs=1), size)
+    run.service.hangs = 0
+    assert run.run(until=15).succeeded > 1000
+
+
+@pytest.mark.parametrize("rate", [0, 1000])
+def test_a_changed_rate_does_not_hurry_in_more_jobs_while_none_ends(rate):
+    run = Simulation(Service(200, 1000), [AutoConcurrency(50)]).run(10**6, until=0.2)
+    run.rules[0].follow_rate(rate)
+    assert run.run(until=2).peak <= (100 if rate else 24)

@@ -23,7 +23,7 @@ def set_paused(scheduler: Scheduler, paused: bool) -> bool:
 
 
 def resize(scheduler: Scheduler, settings: Settings, size: int | Literal["auto"]) -> None:
-    workers = max(AUTO_CEILING, scheduler.workers.size) if size == "auto" else size
+    workers = max(AUTO_CEILING, settings.max_workers) if size == "auto" else size
     scheduler.resize(workers, settings.capacity(workers))
     if scheduler.ready.auto != (size == "auto"):
         scheduler.ready.auto = size == "auto"

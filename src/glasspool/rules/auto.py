@@ -49,6 +49,7 @@ class AutoConcurrency(Rule):
 
     def __init__(self, rate: float = 0) -> None:
         self._rate = rate  # the starts a second that the task's rate limit allows, if it has one
+        self._opening_rate = rate
         self._why = "no more have been needed yet"
         self._curve: Curve | None = None  # A key that never has a backlog never needs one.
         self._brake: Brake | None = None  # Nor does one that never fails.
@@ -58,6 +59,7 @@ class AutoConcurrency(Rule):
         self._length = self._usual = 0.0  # near the longest of recent attempts, and their mean
         self._active_at = self._needed_until = self._announced_at = -math.inf
         self._rests_until = self._paced_at = self._paced_until = -math.inf  # for spacing starts
+        self._since = math.inf  # Attempts that began earlier are from before a resize to "auto".
         self._counted_at = 0.0  # when `_busy` was last added to
         self._opening: float = START / 2 if rate else START  # the first jobs that must yet end
         self._first_until = math.inf  # The first jobs are those that start before this.
@@ -66,6 +68,12 @@ class AutoConcurrency(Rule):
         self._stall: Stall | None = None
         self._needed = 1  # the concurrency that ended the last stall
         self._begin_round(START)
+
+    def follow_rate(self, rate: float) -> None:
+        """Take a live change of the rate limit, which never speeds up an opening under way."""
+        if rate != self._rate:
+            self._rate, self._opening_rate = rate, min(rate, self._opening_rate)
+            self._rests_until = self._paced_until = -math.inf
 
     def _begin_round(self, limit: int) -> None:
         self.limit = limit
@@ -82,19 +90,22 @@ class AutoConcurrency(Rule):
         pause = self._let_in / PACE + (crowded / 2) ** 3
         pause += STALL_TIMEOUT + (0 if self._opening else 4 * self._length)
         # A rate limit says what pace the service takes, which is believed for a while.
-        if self._opening and self._let_in < SWAMPED * self._rate and not load.blocked:
-            pause = min(pause, STALL_TIMEOUT / 10 + self._let_in / self._rate)
+        if self._opening and self._let_in < SWAMPED * self._opening_rate and not load.blocked:
+            pause = min(pause, STALL_TIMEOUT / 10 + self._let_in / self._opening_rate)
         return self._active_at + pause
 
     def started(self, job: JobView, load: Load, now: float) -> None:
         if now < self._paced_until:
             self._rests_until = max(self._rests_until, now - LEAST_WORK) + 1 / self._rate
         working = load.running - load.blocked
+        if self._since == math.inf:
+            self._since, self._active_at, self._counted_at = now - 0.001, now, now
+            if working > CROWD:  # An opening would take the crowd that it finds for its limit.
+                self._opening = 0
+            return
         if working > 1:
             self._busy += (working - 1) * (now - self._counted_at)
         self._counted_at = now
-        if self._active_at == -math.inf:  # After a resize, jobs that it never saw start may run.
-            self._active_at = now
         if working > self.limit or (load.blocked and not _may_wait(load, 0)):
             self._let_in += 1
             self._why = "more are let in while none ends, in case they are long or wait for others"
@@ -117,6 +128,14 @@ class AutoConcurrency(Rule):
         gap = now - self._counted_at
         self._busy += working * (gap if gap < seconds else seconds)
         self._counted_at = now
+        if now - seconds < self._since:
+            # The search starts small even in a busy pool, whose old size may swamp the service.
+            self._active_at, self._length = now, max(self._length, seconds / 2)
+            if working <= CROWD and self._curve is None:
+                self._opening, self._first_until = START, math.inf
+                self._let_in, self._brake = 0, None
+            self._begin_round(max(self.limit, START))
+            return False
         if seconds * UNLIKE < self._usual and fault is None and self._stall is None:
             self._usual -= seconds / 8  # A cache has answered, which says nothing of the service.
             return False

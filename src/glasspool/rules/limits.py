@@ -58,6 +58,9 @@ class Limits:
         """Whether the task finds its own concurrency, in a pool that is or is not `"auto"`."""
         return not self.fifo and (self.concurrency == "auto" or (auto and self.concurrency is None))
 
+    def _starts_a_second(self) -> float:
+        return min((each.n / each.per for each in self.rates if not each.cost), default=0)
+
     def shared_rules(self) -> list[Rule]:
         """Make those rules for one key that hold across all the processes of a store."""
         rules: list[Rule] = [RateWindow(limit) for limit in self.rates]
@@ -80,8 +83,7 @@ class Limits:
         if self.is_shared:
             rules += [self.permits(self, key)] if self.permits else self.shared_rules()
         if self.adapts(auto):
-            rate = min((each.n / each.per for each in self.rates if not each.cost), default=0)
-            rules.append(_auto.AutoConcurrency(rate))
+            rules.append(_auto.AutoConcurrency(self._starts_a_second()))
         return rules + [Guard(make) for make in self.custom]
 
     def renew_rules(self, old: Iterable[Rule], auto: bool, key: Hashable) -> list[Rule]:
@@ -95,5 +97,7 @@ class Limits:
                 rule.carry_on_from([each for each in old if isinstance(each, RateWindow)])
             elif kept := next((each for each in spare if type(each) is type(rule)), None):
                 spare.remove(rule := kept)
+                if self.adapts(auto) and isinstance(rule, _auto.AutoConcurrency):
+                    rule.follow_rate(self._starts_a_second())
             rules.append(rule)
         return [rule for rule in spare if isinstance(rule, RetryAfterHold)] + rules
