@@ -316,15 +316,19 @@ def test_errors_that_reach_one_large_client_do_not_stop_the_rows_after_a_slow_on
     assert list(make_task(call).imap(range(4000), return_exceptions=True))[9] is True
 
 
-def test_a_window_that_max_queue_bounds_grows_with_a_resize_before_any_job_ends(make_pool):
+def test_a_window_that_max_queue_bounds_grows_at_once_with_a_resize(make_pool, monkeypatch):
+    timeouts, wait_for = [], window.wait_for
+    monkeypatch.setattr(
+        window, "wait_for", lambda *args: timeouts.append(args[-1]) or wait_for(*args)
+    )
     pool, hold, results = make_pool(1, max_queue=0), Hold(), []
     outcomes = pool.task(hold, name="hold").imap(range(8))
     consumer = threading.Thread(target=results.extend, args=(outcomes,))
     consumer.start()
     try:
-        hold.reached()
+        until(lambda: None in timeouts)  # The consumer sleeps at its full window.
         pool.resize(4)
-        hold.reached(3)
+        hold.reached(4)
     finally:
         hold.release()
         consumer.join(PATIENCE)
