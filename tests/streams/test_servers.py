@@ -8,6 +8,7 @@ import pytest
 import redis
 
 from benchmarks.streams_redis import RedisServer, unused_port
+from glasspool import Pool, StoreError
 from glasspool.streams import Consumer, StreamError
 from tests.streams.helpers import Seen, fail
 from tests.support import needs, run_python, until
@@ -183,3 +184,7 @@ def test_a_cluster_of_three(rig_on):
         round_trip(rig, client, client, stream)
     assert all(node.redis.dbsize() for node in nodes)
     assert "give Consumer a redis.RedisCluster" in refusal(rig, nodes[1].server.url)
+    pool = Pool(name="mail", store=rig.server.url, produce_only=True)
+    rig.stack.callback(pool.stop)
+    with pytest.raises(StoreError, match="This is a node of a cluster"):
+        pool.task(abs).push(1)

@@ -16,6 +16,7 @@ try:
     from redis.client import NEVER_DECODE
     from redis.exceptions import (
         AskError,
+        ClusterCrossSlotError,
         NoPermissionError,
         NoScriptError,
         OutOfMemoryError,
@@ -215,7 +216,8 @@ def _advice(error: BaseException) -> str:
     if isinstance(error, redis.AuthenticationError):
         return "Check the user name and the password."
     # Before version 6, redis-py gives these replies no class of their own.
-    if isinstance(error, AskError) or str(error).startswith(("MOVED ", "ASK ")):
+    moved = str(error).startswith(("MOVED ", "ASK ", "CROSSSLOT "))
+    if moved or isinstance(error, AskError | ClusterCrossSlotError):
         return "This is a node of a cluster: give Consumer a redis.RedisCluster, or use one server."
     if isinstance(error, NoPermissionError) or "can't run this command" in str(error):
         return "Give this Redis user the rights that the manual lists."
