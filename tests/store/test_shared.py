@@ -524,3 +524,15 @@ def test_a_full_store_that_refuses_a_tick_is_still_run_down(pools, address, redi
         until(lambda: pool.stats().tasks["abs"].succeeded == 5)
     finally:
         redis_server.client.config_set("maxmemory", 0)
+
+
+def test_a_line_that_a_slower_process_closed_under_the_old_rate_is_reopened(pools, path):
+    slow = pools(path).task(abs, rate_limit=RateLimit(1, 3600))
+    slow.push_many(range(3))
+    until(lambda: any((hold.opens_in or 0) > 3000 for hold in slow.pool.stats().holds))
+    with closing(Store(path).open("mail")) as backend:
+        # Another process has noted the new limit already, and this one has closed the line since.
+        until(lambda: backend.survey().values.get("limits:abs"))
+        backend.put({"limits:abs": None})
+    slow.set_rate_limit(None)
+    until(lambda: slow.pool.stats().succeeded == 3)

@@ -160,7 +160,8 @@ class Upkeep:
         """Reopen the lines of each task whose limits have changed, as the old ones closed them."""
         for task in self.tasks if self._was_taking else ():
             name, text = f"limits:{task.name}", task.limits.describe_shared()
-            if self._limits.get(name) != text and survey.values.get(name, "") != text:
+            # Even if another process has reopened them, this one may have closed them again since.
+            if self._limits.get(name, survey.values.get(name, "")) != text:
                 self._backend.reopen(task.name)
                 self._backend.put({name: text or None})
             self._limits[name] = text
