@@ -536,3 +536,16 @@ def test_a_line_that_a_slower_process_closed_under_the_old_rate_is_reopened(pool
         backend.put({"limits:abs": None})
     slow.set_rate_limit(None)
     until(lambda: slow.pool.stats().succeeded == 3)
+
+
+def test_a_new_max_concurrency_counts_the_stored_jobs_that_already_run(pools, address):
+    tally = Tally()
+    task = pools(address, 8).task(tally, name="job")
+    for number in range(4):
+        task.push(number, 3600)
+    until(lambda: tally.running == 4)
+    task.set_max_concurrency(2)
+    until(lambda: any(each.detail == "4 of 2 running" for each in task.pool.stats().limits))
+    task.push(4, 3600)
+    until(lambda: any(hold.reason == "max_concurrency" for hold in task.pool.stats().holds))
+    assert tally.peak == 4

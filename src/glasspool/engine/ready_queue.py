@@ -174,6 +174,8 @@ class ReadyQueue:
         for _ in range(min(len(self._outdated), SLICE)):
             gate = self._outdated.pop()
             gate.rules = gate.limits.renew_rules(gate.rules, self.auto, gate.key)
+            for rule in gate.rules:
+                rule._renewed(gate)
             if gate.held:
                 self._enter_heap(gate)
         if self._outdated:

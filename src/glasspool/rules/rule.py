@@ -108,6 +108,9 @@ class Rule:
         """
         return -math.inf
 
+    def _renewed(self, load: Load) -> None:
+        """A live change has just made or kept this rule, so attempts may be running already."""
+
     def started(self, job: JobView, load: Load, now: float) -> None:
         """An attempt has started."""
 

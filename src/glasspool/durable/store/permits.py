@@ -98,6 +98,11 @@ class Permits(Rule):
         self.wanted = PlainJob(job.id, job.failed, job.costs)
         return max(self.opens, now + RECHECK)
 
+    def _renewed(self, load: Load) -> None:
+        self.load = load
+        if self.running:  # The store must count these before it grants any place.
+            self._call(self, True)
+
     def started(self, job: JobView, load: Load, now: float) -> None:
         cost = cost_of(job, self.limits)
         self._credit.subtract(cost)
