@@ -90,8 +90,8 @@ def _record_of(pools: Reader) -> FlightRecord:
 
 
 class Scene(NamedTuple):
-    reader: Reader  # of what the snapshot lacks
-    snapshot: Snapshot  # with all the points of its charts
+    reader: Reader  # Panes ask this for what the snapshot lacks, such as lists of jobs.
+    snapshot: Snapshot  # Its `points` are the whole chart, not only those of the last reading.
     ending: FinalReport | None = None
     back: int = 0  # how many of the record's moments it lies before the present
     moments: int = 0  # how far back one can go

@@ -138,7 +138,8 @@ def traceback_text(traceback: str) -> Text:
 
 
 GAP = 2
-# A spare column goes before text is cut below this width: the first for 1 and 2, else the second.
+# A column with `spare` of 1 or 2 is dropped rather than cut any text below `SQUEEZED` cells. One
+# with a higher `spare` is dropped rather than cut any below `ROOMY`.
 SQUEEZED, ROOMY = 14, 36
 
 

@@ -188,7 +188,8 @@ class Pool(ExecutorInsides):
         if isinstance(error, KeyboardInterrupt):
             engine.interrupt()
         if type(self).shutdown is not Pool.shutdown:
-            self.shutdown(wait=True)  # A subclass counts on being called.
+            # A subclass that overrides `shutdown` expects `with` to call it.
+            self.shutdown(wait=True)
         else:
             engine.close()
         if process.sigterm.received and engine.settings.handle_signals and on_main_thread():

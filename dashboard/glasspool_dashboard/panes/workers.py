@@ -36,7 +36,7 @@ class Workers(Listing):
         table = Table("Running", _COLUMNS, "No job is running.")
         super().__init__(table, Detail("Stack"), classes="split")
         self._jobs: list[Working] = []
-        self._opened = False  # each job has a row of its own
+        self._opened = False  # If true, jobs with the same stack get a row each.
 
     @property
     def chosen(self) -> list[Working]:

@@ -79,7 +79,8 @@ class Process:
         """Turn every way in which a request can fail into a `ControlError`."""
         try:
             yield
-        except (TimeoutError, BlockingIOError):  # the second: its backlog is full
+        except (TimeoutError, BlockingIOError):
+            # `BlockingIOError` means that the socket's queue of connections is full.
             raise NotAnswering(f"process {self.pid} did not answer in {timeout:g} s") from None
         except (ConnectionError, FileNotFoundError, http.client.IncompleteRead) as error:
             if isinstance(error, ConnectionRefusedError):

@@ -92,14 +92,16 @@ class OrderFile:
         with self.file:
             if self._alone() and self.exists() and (at_once or not self._masters()):
                 os.unlink(self._path)
-            fcntl.flock(self.file, fcntl.LOCK_UN)  # a child that a C library forked shares it
+            # Closing would not unlock it if a child forked by a C library shares the descriptor.
+            fcntl.flock(self.file, fcntl.LOCK_UN)
 
     def add(self, name: str, order: Order) -> None:
         self._append({"pool": name, "order": changed_fields(replace(order, hold=False))})
 
     def orders(self, name: str) -> list[Order]:
         """The last order about each setting."""
-        lines = (line for line in self._lines() if line.get("pool") == name)  # Names may share it.
+        # The file is named by a CRC of the pool name, so two names may share it.
+        lines = (line for line in self._lines() if line.get("pool") == name)
         every = (typed(Order, line["order"]) for line in lines)
         latest = {order.subject: order for order in every}
         return [order for order in latest.values() if order.verb != "resume"]

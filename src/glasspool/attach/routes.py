@@ -76,7 +76,8 @@ def _route(exchange: Exchange, pools: Mapping[int, Session]) -> None:
     else:
         by = exchange.asker()
         if isinstance(request, Order) and request.hold and (store := session.pool.store):
-            return exchange.answer(orders.keep(store.backlog, request, by))  # All log it.
+            # No event is emitted here: each process logs the order when it reads it from the store.
+            return exchange.answer(orders.keep(store.backlog, request, by))
         if isinstance(request, Order):
             reply = session.obey(request)
         else:

@@ -60,7 +60,8 @@ class Window(Sink):
         self._places: dict[object, int] = {}  # This is where each unfinished item stood.
         self._arrived: deque[tuple[object, Any]] = deque()
         self._early: dict[int, Any] = {}  # These outcomes wait for an earlier item's, by place.
-        self._excused: dict[int, int] = {}  # By place, the sizes of early ones in spare memory.
+        # By place, the bytes that each outcome in `_early` has been charged to `_spare_memory`.
+        self._excused: dict[int, int] = {}
         self._spare_memory = SPARE_MEMORY
         self._stalled_at = -1, 0.0  # The consumer has waited at this place since this time.
         self._read_count = 0

@@ -89,7 +89,8 @@ class Feeder(ABC):
         self._mean_size = 1.0  # of the jobs in the last batch
         self._refresh = self._reached = self._leaving = self._process_ending = False
         self._surplus = 0
-        # Each wait replaces the request. A turn that finds no work confirms the one that it saw.
+        # `look_again` makes a new `_idle_request`. A turn that finds no work copies the one that it
+        # began with to `_idle_confirmed`. While the two differ, the source may have jobs.
         self._idle_request = object()
         self._idle_confirmed: object = None
 

@@ -56,7 +56,8 @@ class Admission:
         self._name = name
         self.inbox: deque[Entry] = deque()
 
-        # Threads race to close a pool, and to add to a set is atomic where to take a `max` is not.
+        # The phase is the highest in this set. Threads race to close a pool, and `set.add` is
+        # atomic, while `phase = max(phase, new)` is not.
         self._phases = {OPEN}
 
         # Producers read these without the lock.

@@ -34,7 +34,7 @@ _LONG_INBOX = 1024
 #: The longest that a producer stands aside while the timer starts a worker for its job.
 _START_TIMEOUT = 0.02
 
-#: While this holds a function, the last one runs every pool's jobs: see `glasspool.testing`.
+#: Each open `glasspool.testing.inline()` adds a function here. The last runs every pool's jobs.
 inline_runners: list[Callable[[Scheduler, Entry], None]] = []
 
 

@@ -213,7 +213,8 @@ class Scheduler:
                     ):
                         self._share_work(now)
                     return job
-            if done is None:  # To drop `done` may run finalizers, so a worker rests a turn later.
+            # Dropping `done` may run finalizers, so the worker goes idle only on its next turn.
+            if done is None:
                 self._rest(worker)
             return None
         finally:

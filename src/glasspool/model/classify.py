@@ -64,7 +64,8 @@ _MESSAGES: dict[Kind, str] = {
 }
 # AWS sends most throttling codes with the status 400.
 _THROTTLING = "Throttl|SlowDown|TooManyRequests|RequestLimitExceeded|ThroughputExceeded"
-# One of these, raised while another error is handled, is a bug in the handler and no wrapper.
+# One of these, raised while another error is being handled, is taken for a bug in the `except`
+# block, and not for a wrapper of that error.
 _BUGS = (ArithmeticError, AssertionError, AttributeError, LookupError, NameError, TypeError)
 _BUILT_IN = frozenset({*_BUGS, Exception, KeyError, RuntimeError, ValueError, ZeroDivisionError})
 

@@ -38,7 +38,8 @@ class Cron:
     def after(self, time: float) -> float:
         """Return the first tick later than `time`, in seconds since the epoch."""
         ticks = CronSim(self.expression, datetime.fromtimestamp(time, ZoneInfo(self.tz)))
-        # In the hour that autumn repeats, the library can name a tick of the first pass.
+        # When clocks go back, an hour repeats, and cronsim may return a tick from its first
+        # occurrence, which is already past.
         return next(when for tick in ticks if (when := tick.timestamp()) > time)
 
 

@@ -140,7 +140,7 @@ class _Stack(NamedTuple):
     """What is known of one path to a `raise`. Formatting it costs as much as fifty jobs."""
 
     text: str
-    shown: list[int]  # the positions of the entries in `text`
+    shown: list[int]  # the indexes of the traceback entries that `text` shows
     hints: dict[tuple[type, str], str]
     codes: list[CodeType]  # These are kept alive because the cache's key holds their ids.
 

@@ -7,8 +7,8 @@ from typing import Any, Self
 from glasspool.model.naming import OTHER
 from glasspool.observe.ledger import Account, Ledger, Total
 
-#: A process without a pool may make another, and will then report its old counts again. So the
-#: marks of one that has left are kept while it lives, and those of this many more besides.
+#: A process with no pool left may make another, and then reports its old counts again. So its last
+#: counts are kept while it lives, and in any case for this many of the latest absent processes.
 REMEMBERED = 200
 
 

@@ -93,7 +93,8 @@ class Profiler:
                 began = time.thread_time()
                 self._sample(self._pool.running())
                 gap = max(FAST_GAP, (time.thread_time() - began) / FAST_SHARE)
-                time.sleep(gap * _random.uniform(0.5, 1.5))  # Jitter keeps it out of jobs' step.
+                # A random gap keeps the samples from falling in step with periodic jobs.
+                time.sleep(gap * _random.uniform(0.5, 1.5))
         finally:
             self._watching.release()
 

@@ -17,7 +17,8 @@ from glasspool.model.stats import Stats
 from glasspool.observe.ledger import Account, Ledger, Total
 from glasspool.threads.hooks import after_fork, no_fork
 
-MAX_UNSETTLED = 32  # When nobody reads, the end that fills the inbox this far adds it up.
+#: Once this many ended pools wait in `_inbox`, they go into the ledger even if nobody reads it.
+MAX_UNSETTLED = 32
 
 
 class EndedPool(NamedTuple):
@@ -88,7 +89,8 @@ class Totals:
 
     def _on_end(self, pool: Watched, stats: Stats) -> None:
         if self._lingering:
-            self._look_again(2)  # An end adds one straggler at most, so they cannot pile up.
+            # Each pool that ends adds at most one to `_lingering`, so checking two keeps it short.
+            self._look_again(2)
         self._retire(pool, stats)
         if len(self._inbox) >= MAX_UNSETTLED and (lock := self._lock).acquire(blocking=False):
             try:

@@ -197,7 +197,8 @@ class AutoConcurrency(Rule):
     def _failed(self, job: JobView, load: Load, now: float, seconds: float, fault: Fault) -> bool:
         """Give way if a failure shows overload. Returns whether the failure is excused."""
         if self._rate and fault.kind == "overloaded":
-            # A rate limit lets its whole allowance go at once, so even starts are tried first.
+            # A rate limit allows a burst, which may be what overloaded the service. So space the
+            # starts evenly before lowering the concurrency.
             self._paced_at = self._paced_at if now < self._paced_until else now
             self._paced_until = now + REMEMBER
             if now - seconds < self._paced_at + min(self._length, 1):

@@ -12,7 +12,8 @@ from glasspool.rules.rule import Fault, JobView, Load, Rule, Status
 FIRST_PAUSE, PAUSE_SHARE, LONGEST_PAUSE = 0.01, 0.06, 5.0
 # A probe holds up the next one for this long, or ten times as long as the last failure took.
 PROBE_TIMEOUT = 2.0
-LONGEST_STEP = 0.2  # After an outage, the jobs at once double at least this often.
+#: After an outage, the allowed concurrency doubles at least once in this many seconds.
+LONGEST_STEP = 0.2
 GRACE = 5.0  # how long a streak that is too short to open the breaker waits for one more job
 MEMORY = 600.0  # how long jobs that failed while others got answers stay under suspicion
 MOST_MARKS = 32

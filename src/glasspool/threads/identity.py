@@ -111,4 +111,5 @@ class WorkerThread(PoolThread):
     @property
     def daemon(self) -> bool:  # type: ignore[override]
         own = self._working and self.ident == threading.get_ident()
-        return not (own or self is threading.main_thread())  # In a job's fork, it is main.
+        # If a job forks, this is the child's main thread, which is never a daemon.
+        return not (own or self is threading.main_thread())

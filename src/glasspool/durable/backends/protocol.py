@@ -164,8 +164,8 @@ class Survey(NamedTuple):
     values: dict[str, str]
 
 
-#: Where a job stands in a listing. Positions of one state compare in its order, also across tasks,
-#: and stay the same through JSON.
+#: A job's sort key in a `find` listing, which can be passed back as `after`. The keys of one state
+#: sort in listing order, even across tasks, and are unchanged by a round trip through JSON.
 Position = list[Any]
 
 

@@ -223,7 +223,8 @@ class SqlBackend(ABC):
         jobs = tables.take(jobs, self.me)
         if stale or (decided and any(opens for _, _, opens, *_ in tasks)):
             tasks = self._read_wanted(db, turn)
-        # An undone deletion only repeats its job, but an undone take would run one twice at once.
+        # If a server crash loses a deletion, the job only runs again. If it loses a take, two
+        # processes could run the job at once, so that commit must reach the disk.
         db.must_last = bool(jobs or turn.changes or due_tasks or decided)
         if jobs or decided or self._lease_is_old():
             self._write_lease(db)

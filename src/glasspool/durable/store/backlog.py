@@ -23,11 +23,11 @@ from glasspool.model.sources import SourceStats
 from glasspool.model.text import clean, clean_block
 from glasspool.threads.wall import wall
 
-#: What the name of a value starts with that asks for the end of a job which some process has.
+#: The store value `cancel:JOB_ID` asks the process that has taken that job to end it.
 CANCEL = "cancel:"
 
-#: A letter is dropped only when it is older than this and that many newer ones exist. So neither
-#: a long outage nor a clock that jumps can empty the store.
+#: A letter is dropped only if it is older than `KEEP_SECONDS` and `KEEP_LETTERS` newer ones exist.
+#: So neither a long outage nor a clock that jumps can empty the store.
 KEEP_SECONDS = 30 * 86400
 KEEP_LETTERS = 10_000
 

@@ -67,5 +67,5 @@ def digest(key: Hashable) -> str:
 def _spelling(key: Hashable) -> str:
     if type(key) is tuple:
         return f"({', '.join(map(_spelling, key))}{',' if len(key) == 1 else ''})"
-    # The engine stands a token in for a key that is an object, and the token keeps its `ascii`.
+    # The engine replaces a key that is an object with a token, whose `spelling` is `ascii(key)`.
     return getattr(key, "spelling", None) or ascii(key)

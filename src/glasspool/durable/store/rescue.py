@@ -14,8 +14,8 @@ SILENCE_TIMEOUT = 3.0
 #: After an outage, the other processes get this long to connect again.
 RECONNECT_TIMEOUT = 8.0
 
-#: Nobody can tell which job killed a process, so all that it had are counted. After so many deaths
-#: a job is a suspect, and after one more it runs alone.
+#: Nobody can tell which job killed a process, so a crash counts against every job that it had.
+#: After this many crashes a job is a suspect, and after one more it runs alone.
 SUSPECT_AFTER = 3
 #: A job is poison if a process then dies with no other job, or after this many deaths in all.
 POISON_AFTER = 10

@@ -26,7 +26,8 @@ def _tick(backend: Backend, survey: Survey, task: DeclaredTask, schedule: Schedu
     name, text, now = SCHEDULE + task.name, str(schedule), survey.now / 1000
     before = survey.values.get(name)
     state = read_object(before)
-    # During a deploy two schedules may be at work. Each has missed nothing from before it began.
+    # During a deploy, old and new code may give the task different schedules. `since` holds when
+    # each was first seen, so that ticks from before then do not count as missed.
     since = state.get("since", {})
     jobs, skipped = [], False
     if text not in since:

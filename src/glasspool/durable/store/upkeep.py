@@ -96,7 +96,8 @@ class Upkeep:
         """Push the periodic jobs that are due, and return whether any task has a schedule."""
         try:
             due_in = push_ticks(self._backend, survey, self.tasks)
-        except StoreError as error:  # A full store refuses the push, and must still be run down.
+        except StoreError as error:
+            # A full store refuses the push, but its jobs must still run so that it empties.
             self.report.warn_once("tick_skipped", "a tick could not be stored", error=str(error))
             return False
         self._feeder.heartbeat_at = clock() + due_in + 0.001
