@@ -90,6 +90,8 @@ def _sources(snapshot: Snapshot) -> Iterator[Row]:
         link = Text("connected", GOOD) if one.connected else Text("disconnected", BAD)
         if one.closed or (one.connected and not one.consuming):
             link = Text("closed" if one.closed else "not consuming", MUTED)
+        elif one.unopened:
+            link = Text("not opened yet", MUTED)
         own: tuple[str | Text, ...]
         own = seconds(one.oldest_ready_age or None), count(one.scheduled), "", ""
         if one.kind == "stream":
