@@ -63,6 +63,28 @@ with Pool(1) as pool:
     assert done.stdout.split() == ["{'submitter'}", "submitter"], done.stderr
 
 
+def test_a_stored_job_gets_no_sentry_user_or_trace_from_another(tmp_path):
+    done = run_python(f"""
+        import sentry_sdk
+        from opentelemetry import trace
+        from opentelemetry.instrumentation.threading import ThreadingInstrumentor
+        from opentelemetry.sdk.trace import TracerProvider
+        from glasspool import Pool
+        sentry_sdk.init(dsn="")
+        ThreadingInstrumentor().instrument()
+        sentry_sdk.set_user({{"id": "pusher"}})
+        with TracerProvider().get_tracer("test").start_as_current_span("request"):
+            with Pool(1, name="mail", store={str(tmp_path / "jobs.db")!r}) as pool:
+                @pool.task
+                def send(user):
+                    recording = trace.get_current_span().is_recording()
+                    print(sentry_sdk.get_isolation_scope()._user, recording)
+                    sentry_sdk.set_user({{"id": user}})
+                send.push_many(["ann", "bob"])
+    """)
+    assert done.stdout.splitlines() == ["None False"] * 2, done.stderr
+
+
 @pytest.mark.parametrize("early", ["", "import glasspool", "import glasspool; glasspool.Pool(1)"])
 def test_under_gevent_a_pool_works_or_says_why_not(early):
     done = run_python(f"""

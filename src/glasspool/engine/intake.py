@@ -128,6 +128,9 @@ class Intake:
         if spec.limits.weighted or pool_limits.weighted:
             job.detail().costs = _costs(job, (*spec.limits.rates, *pool_limits.rates))
         if spec.sourced:  # A job that is kept outside the process has no submitter here.
+            # An error tracker still gives it a scope, or it would leave its user to the next job.
+            if job.sink is not None and (carrier := capture(False, self.follows_patch)):
+                job.detail().carrier = carrier
             return
         # A replayed job already has the context in which it was first submitted.
         if not (job.details and job.details.carrier) and (
