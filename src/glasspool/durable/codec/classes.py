@@ -44,7 +44,8 @@ class Classes:
             self._read()
         if (name := self._names.get(kind) or self._unannotated.get(kind)) or not is_model(kind):
             return name
-        # To pydantic a `Page[Item]` equals a `Page`, and openai's replies have odd parameters.
+        # Name a generic model such as `Page[Item]` by its bare class, `Page`. Pydantic compares
+        # their instances as equal, and the parameters may be classes that cannot be named.
         if origin := kind.__pydantic_generic_metadata__["origin"]:
             name = self.name(origin)
         elif self.find(path := f"{kind.__module__}:{kind.__qualname__}") is kind:

@@ -174,7 +174,8 @@ def by_value(value: Any) -> Any:
     elif library == "numpy" and isinstance(value, sys.modules[library].generic):
         if value.dtype.kind in "biufcSU":
             item = value.item()
-            return value if type(item) is type(value) else item  # a long double has no equal
+            # Python has no type for a long double, so `item` returns it as a NumPy scalar.
+            return value if type(item) is type(value) else item
         if value.dtype.kind in "Mm":
             # NumPy gives a bare number for a time that Python's types cannot hold.
             if type(item := value.item()) is not int:

@@ -14,7 +14,8 @@ VERSION = 1
 
 Record = dict[str, Any]
 
-_PROGRAM = os.urandom(8).hex()  # A pid alone recurs, in every container for one.
+#: This tells runs apart, since pids repeat, as they do across containers.
+_PROGRAM = os.urandom(8).hex()
 
 
 class Unusable(Exception):
