@@ -104,9 +104,7 @@ class Intake:
             if (idle := scheduler.workers.next_idle) is not None:
                 if not idle.rung:
                     idle.ring()
-            elif not scheduler.alarm.poked and (
-                scheduler.workers.vacancy or spec.timed or len(admission.inbox) > _LONG_INBOX
-            ):
+            elif not scheduler.alarm.poked:
                 self._call_timer(spec)
         except BaseException:  # After a Ctrl-C the job is either in or out, and nobody is stuck.
             scheduler.lock.post(partial(admission.retract, job))
@@ -177,6 +175,8 @@ class Intake:
         """No worker is idle, so ask the timer to start one or to collect the inbox."""
         scheduler = self.scheduler
         workers, unseen = scheduler.workers, len(scheduler.admission.inbox)
+        if not (workers.vacancy or spec.timed or unseen > _LONG_INBOX):
+            return
         scheduler.alarm.poke()
         # If this thread went on computing, each new worker would wait 10 ms or more for the GIL. So
         # it waits for the timer's tick, as a standard executor waits for `Thread.start`. It does
