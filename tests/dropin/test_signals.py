@@ -134,6 +134,27 @@ def test_sigterm_ends_a_program_that_it_finds_in_a_finalizer(program):
     assert run.after("ready", SIGTERM).ends(128 + SIGTERM) == ["finally"]
 
 
+def test_sigterm_frees_the_locals_of_the_functions_that_it_ends(program):
+    run = program("""
+        import atexit
+
+        class Unflushed:
+            def __del__(self):
+                say("flushed")
+
+        def main():
+            file = Unflushed()
+            say("ready")
+            forever()
+
+        atexit.register(say, "exit")
+        pool = Pool(1, handle_signals=True)
+        pool.submit(int)
+        main()
+    """)
+    assert run.after("ready", SIGTERM).ends(128 + SIGTERM) == ["flushed", "exit"]
+
+
 def test_the_signal_that_ends_the_program_still_finds_its_handler(program):
     run = program("""
         kill, sending = os.kill, threading.Event()

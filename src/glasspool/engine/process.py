@@ -214,15 +214,15 @@ class _Sigterm:
         if callable(self._previous):
             self._previous(signal.SIGTERM, frame)
         elif self.received:
-            end = SystemExit(128 + signal.SIGTERM)
-            sys.unraisablehook = partial(self._unraisablehook, sys.unraisablehook, end)
-            raise end
+            # Nothing may keep the exception, or its frames would keep their files from closing.
+            sys.unraisablehook = partial(self._unraisablehook, sys.unraisablehook)
+            raise SystemExit(128 + signal.SIGTERM)
         else:
             signal.raise_signal(signal.SIGTERM)
 
-    def _unraisablehook(self, hook: Any, end: SystemExit, dropped: Any) -> None:
-        """Signal again if `end` was raised inside a finalizer, where Python drops it."""
-        if dropped.exc_value is end:
+    def _unraisablehook(self, hook: Any, dropped: Any) -> None:
+        """Signal again if the exit was raised inside a finalizer, where Python drops it."""
+        if dropped.exc_type is SystemExit and dropped.exc_value.code == 128 + signal.SIGTERM:
             signal.signal(signal.SIGTERM, self._handle)
             self._claims = count()
             callback_threads.soon(self._signal, _SIGNAL_DELAY)
