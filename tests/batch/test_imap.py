@@ -1,5 +1,6 @@
 """`imap`: lazy, bounded, and tidy when it is left."""
 
+import gc
 import itertools
 import sqlite3
 import threading
@@ -333,3 +334,16 @@ def test_a_window_that_max_queue_bounds_grows_at_once_with_a_resize(make_pool, m
         hold.release()
         consumer.join(PATIENCE)
     assert len(results) == 8
+
+
+def test_an_object_that_holds_an_unfinished_imap_of_its_method_is_collected(make_pool):
+    class Reader:
+        def load(self, number):
+            return number
+
+    pool, reader = make_pool(2), Reader()
+    reader.results = pool.task(reader.load).imap(range(50))
+    next(reader.results)
+    assert pool.wait_idle(PATIENCE)
+    reader = weakref.ref(reader)
+    until(lambda: gc.collect() >= 0 and reader() is None)

@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
+from weakref import WeakMethod
 
 from glasspool.engine.entry import Entry, Sink, TaskSpec
 from glasspool.engine.scheduler import Scheduler
@@ -68,6 +69,8 @@ class Window(Sink):
         self._waker = Waker()
         self._waiting = self._woken = self._closed = self._slow_input = False
         self._aborted: BaseException | None = None
+        # The pool holds this weakly, so that an `imap` that is dropped in a cycle is collected.
+        self._on_resize = WeakMethod(self.wake)
         self.sleep = wait_for
         self.pauses = False
 
@@ -80,7 +83,7 @@ class Window(Sink):
         input_error: Exception | None = None
         reading = True
         try:
-            self._scheduler.on_resize.add(self.wake)
+            self._scheduler.on_resize.add(self._on_resize)
             while reading or given < self._read_count:
                 if self._aborted is not None and not arrived:
                     raise self._aborted
@@ -216,7 +219,7 @@ class Window(Sink):
     def _close(self) -> None:
         """Cancel the jobs that have not started. Those that run finish, as `map`'s do."""
         self._closed = True
-        self._scheduler.on_resize.discard(self.wake)
+        self._scheduler.on_resize.discard(self._on_resize)
         if jobs := list(self._jobs()):
             self._scheduler.lock.post(partial(_withdraw_waiting, self._scheduler, jobs))
         for held in (self._places, self._arrived, self._early):

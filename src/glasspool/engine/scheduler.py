@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 from math import inf
 from typing import TYPE_CHECKING, Any
+from weakref import WeakMethod
 
 from glasspool.engine.admission import Admission, Offer
 from glasspool.engine.deadlines import Deadlines
@@ -71,7 +72,7 @@ class Scheduler:
         self.letters = Letters(settings.max_dead_letters)
         self.deadlocks = DeadlockDetector(self.workers, self.ready, self.admission.blocked_workers)
         self.sources: list[Source] = []
-        self.on_resize: set[Callable[[], object]] = set()  # These wake each `imap` to read on.
+        self.on_resize: set[WeakMethod[Callable[[], None]]] = set()  # These wake each `imap`.
         self.paused = settings.paused
         self.unfinished = self.scheduled = self.dead = 0
 
@@ -386,8 +387,9 @@ class Scheduler:
         admission.limit = capacity
         self.collect()  # The jobs now in the inbox were submitted under the old capacity.
         admission.capacity = capacity
-        for wake in list(self.on_resize):
-            wake()
+        for reference in list(self.on_resize):
+            if wake := reference():
+                wake()
 
     def shut(self) -> None:
         """Apply an `Admission.close`: refuse the waiting producers that the new phase shuts out."""
