@@ -392,8 +392,9 @@ def test_a_job_that_old_code_cannot_run_keeps_none_of_its_places(pools, path, no
 @pytest.mark.parametrize("whose", ["job", None])
 @pytest.mark.parametrize("options", [{}, {"rate_limit": RateLimit(3, 3600)}])
 def test_a_pause_needs_no_heartbeat_and_nor_does_its_end(
-    pools, address, backlog, monkeypatch, whose, options
+    monkeypatch, pools, address, backlog, whose, options
 ):
+    # `monkeypatch` comes first so that it outlasts the pools, or one would listen for minutes.
     ran, paused, listen = [], threading.Event(), StoreFeeder.listen
     monkeypatch.setattr(StoreFeeder, "interval", 10 * PATIENCE)
     monkeypatch.setattr(StoreFeeder, "listen", lambda self, _: listen(self, 0.05))
