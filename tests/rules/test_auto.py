@@ -2,12 +2,14 @@
 
 import math
 from statistics import mean
+from types import SimpleNamespace
 
 import pytest
 
 from glasspool import Breaker
 from glasspool.rules.auto import START, AutoConcurrency
 from glasspool.rules.breaker import CircuitBreaker
+from glasspool.rules.rule import Fault
 from tests.rules.services import KINDS, SIZES, score, service_for
 from tests.rules.simulator import Fixed, Paced, Service, Simulation
 
@@ -78,6 +80,21 @@ def test_jobs_that_always_fail_die_after_few_extra_attempts():
     run = simulation(Service(20, bad=lambda row: True)).run(500)
     assert len(run.dead) == 500
     assert run.attempts < 500 * 4 + 50
+
+
+def test_a_task_that_others_crowd_out_rests_and_keeps_its_last_attempt():
+    rule, job, now = AutoConcurrency(), SimpleNamespace(id=1, failed=0), 0.0
+    load = SimpleNamespace(running=0, blocked=0, waiting=100, pool=SimpleNamespace(running=5))
+    reset = Fault("failed", "no connection is free", True, False, retries=3, retries_left=3)
+    rule.started(job, load, now)
+    rule.ended(job, load, now := now + 0.04, 0.04, None)
+    while rule.limit > 1:
+        rule.ended(job, load, now := now + 0.001, 0.0001, reset)
+    rule.ended(job, load, now := now + 0.001, 0.0001, reset)
+    assert rule.opens_at(job, load, now) > now + 0.01
+    last = reset._replace(retries_left=0)
+    assert rule.ended(SimpleNamespace(id=2, failed=3), load, now + 0.03, 0.0001, last)
+    assert not rule.ended(SimpleNamespace(id=2, failed=6), load, now + 0.06, 0.0001, last)
 
 
 def test_bad_rows_die_and_no_others():

@@ -210,9 +210,10 @@ class AutoConcurrency(Rule):
         probing = counts and self.limit > self._proven
         start, unreachable = now - seconds, fault.kind == "unreachable"
         # Other tasks may be using up the service, and then each must give way.
-        shared = (unreachable or fault.kind == "overloaded") and load.pool.running > load.running
-        if shared and self.limit == 1:
-            self._rests_until = now + LEAST_WORK
+        others = load.pool.running > load.running
+        shared = others and (unreachable or fault.kind == "overloaded")
+        if others and self.limit == 1 and fault.kind != "unknown":
+            self._rests_until = now + LEAST_WORK  # Otherwise its whole backlog could fail at once.
         if (counts or shared) and brake.overloaded(self.limit, start, now, unreachable, shared):
             if self._curve and self._done > 1 and self._seconds:
                 # Otherwise the curve would see only the lucky rounds at a limit that is too high.
@@ -230,8 +231,9 @@ class AutoConcurrency(Rule):
             return True
         if shared:
             return job.failed < MOST_EXCUSES
-        # Soon after an overload, the limit may still be a little too high without showing it.
-        doubtful = self.limit > 1 and now < brake.quiet_at + 30 * self._length
+        # Soon after an overload, this task's limit or another's may still be a little too high.
+        recent = now < brake.quiet_at + 30 * max(self._length, self._usual)
+        doubtful = recent and (self.limit > 1 or others)
         return doubtful and not fault.retries_left and job.failed < 2 * fault.retries
 
     def _end_round(self, load: Load, now: float) -> None:
