@@ -97,6 +97,26 @@ def test_a_task_that_others_crowd_out_rests_and_keeps_its_last_attempt():
     assert not rule.ended(SimpleNamespace(id=2, failed=6), load, now + 0.06, 0.0001, last)
 
 
+def test_the_wait_of_a_job_for_one_of_its_own_task_does_not_grow_each_time():
+    rule, now = AutoConcurrency(), 0.0
+    parent, child = SimpleNamespace(id=1, failed=0), SimpleNamespace(id=2, failed=0)
+
+    def load(running, blocked=0):
+        counts = {"running": running, "blocked": blocked, "waiting": 0, "startable": 0}
+        quiet = {"ceiling": 2, "announce": lambda *_: None}
+        return SimpleNamespace(**counts, **quiet, pool=SimpleNamespace(**counts))
+
+    waits = []
+    for _ in range(12):
+        rule.started(parent, load(1), began := now)
+        now = max(now, rule.opens_at(child, load(1, 1), now))
+        waits.append(now - began)
+        rule.started(child, load(2, 1), now)
+        rule.ended(child, load(1, 1), now := now + 0.001, 0.001, None)
+        rule.ended(parent, load(0), now := now + 0.001, now - began, None)
+    assert max(waits) < 5
+
+
 def test_bad_rows_die_and_no_others():
     service = Service(20, refuses=lambda load: load > 1, bad=lambda row: row % 50 == 0)
     assert sorted(simulation(service).run(3000).dead) == list(range(50, 3001, 50))

@@ -67,6 +67,7 @@ class AutoConcurrency(Rule):
         self._let_in = 0  # in the present stall
         self._stall: Stall | None = None
         self._needed = 1  # the concurrency that ended the last stall
+        self._unstalled_at = -math.inf  # when it did
         self._begin_round(START)
 
     def follow_rate(self, rate: float) -> None:
@@ -157,8 +158,10 @@ class AutoConcurrency(Rule):
         brake = self._brake
         if brake is not None and brake.down and now - seconds < brake.down_at and self.limit > 2:
             self.limit -= 1  # The place of a call from before the outage is not filled again.
-        longer = seconds - self._length
-        self._length += longer * (0.5 if longer > 0.0 else 0.1)
+        # An attempt that waited out a stall is not long, and must not make the next stall longer.
+        if now - seconds >= self._unstalled_at:
+            longer = seconds - self._length
+            self._length += longer * (0.5 if longer > 0.0 else 0.1)
         if fault is not None:
             return fault.kind != "rejected" and self._failed(job, load, now, seconds, fault)
         if 0 < self._usual < LEAST_WORK / UNLIKE and seconds > LEAST_WORK / 4:
@@ -191,6 +194,7 @@ class AutoConcurrency(Rule):
         self._stall = None
         if seconds < stall.seconds / 2:
             self._needed, self._needed_until = stall.running, now + REMEMBER
+            self._unstalled_at = now
             self._why = "raised because jobs were waiting for each other"
             self._begin_round(max(self.limit, stall.running))
 
