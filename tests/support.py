@@ -2,12 +2,15 @@
 
 import gc
 import itertools
+import os
 import shutil
 import socket
 import subprocess
 import sys
 import textwrap
 import time
+from contextlib import suppress
+from functools import cache
 
 import pytest
 
@@ -50,10 +53,27 @@ def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
 
 
+def _bind(port):
+    """Return a descriptor that holds the port, or None if it is taken."""
+    with socket.socket() as probe, suppress(OSError):
+        probe.bind(("127.0.0.1", port))
+        return probe.detach()
+    return None
+
+
+@cache
+def _own_ports():
+    """Claim a block of ports by holding its first, below the range that the system hands out."""
+    first = next(port for port in range(12_000, 32_000, 1000) if _bind(port) is not None)
+    return itertools.cycle(range(first + 1, first + 1000))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Return a port that no recent call, other test run or outgoing connection will have got."""
+    for port in _own_ports():
+        if (descriptor := _bind(port)) is not None:
+            os.close(descriptor)
+            return port
 
 
 def python(source, *args):
