@@ -133,7 +133,7 @@ class Events:
 
     def fault(self, what: str, error: BaseException, from_log: bool = False, **fields: Any) -> None:
         """Report that a piece of user code raised."""
-        self.deliver(self._fault(what, error, **fields), error, from_log)
+        self.deliver(self.record_fault(what, error, **fields), error, from_log)
 
     def deliver(
         self, event: Event, error: BaseException | None = None, from_log: bool = False
@@ -154,9 +154,9 @@ class Events:
                     check_ran("a subscriber", result)
             except BaseException as error:  # It is only logged, as telling subscribers could loop.
                 _let_ctrl_c_through(error)
-                self._write(self._fault("a subscriber", error), error)
+                self._write(self.record_fault("a subscriber", error), error)
 
-    def _fault(self, what: str, error: BaseException, **fields: Any) -> Event:
+    def record_fault(self, what: str, error: BaseException, **fields: Any) -> Event:
         fields.update(error=describe(error), traceback=format_traceback(error))
         return self.record("pool.callback_failed", ERROR, detail=f"{what} raised", **fields)
 

@@ -6,10 +6,9 @@ import weakref
 from collections import deque
 from dataclasses import replace
 
-from glasspool.model.events import ERROR, INFO, WARNING, Event
+from glasspool.model.events import INFO, WARNING, Event
 from glasspool.model.findings import Finding
 from glasspool.model.protocols import Watched
-from glasspool.model.text import describe, format_traceback
 from glasspool.observe.findings import DETECTORS
 from glasspool.observe.findings.case import Case, Detector
 from glasspool.observe.history import History
@@ -100,8 +99,7 @@ class Monitor:
         except Exception as error:
             if (kind := detector.kinds[0]) not in self._faulty:
                 self._faulty.add(kind)
-                fields = {"error": describe(error), "traceback": format_traceback(error)}
-                self.log("pool.callback_failed", ERROR, detail=f"detecting {kind} raised", **fields)
+                self._log_later(self.pool.events.record_fault(f"detecting {kind}", error))
             return None
 
     def _announce(self, before: tuple[Finding, ...], after: tuple[Finding, ...]) -> None:
@@ -117,8 +115,11 @@ class Monitor:
 
         The log is the user's code, and may be the very thing that is stuck.
         """
+        return self._log_later(self.pool.events.record(name, level, **fields))
+
+    def _log_later(self, event: Event) -> threading.Event:
         logged = threading.Event()
-        self._unlogged.append((self.pool.events.record(name, level, **fields), logged))
+        self._unlogged.append((event, logged))
         try:
             threading.Thread(target=self._write, name="glasspool-log", daemon=True).start()
         except RuntimeError:  # No thread can be had, as while Python 3.12 exits.
